@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(detkit_kernels LANGUAGES CXX)
+
+option(DETKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+find_package(Threads REQUIRED)
+set(dir detkit/ops/cpu)
+
+if(NOT MSVC)
+  # A fused multiply-add rounds once where other back ends round twice, and IoU must agree exactly.
+  set_source_files_properties(${dir}/nms.cpp ${dir}/match.cpp
+                              PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+endif()
+
+# One library for each vector width. Python loads the widest that the processor runs, so no
+# instruction of a wider one can leak into a narrower one through a shared inline function.
+function(add_kernels name)
+  add_library(${name} MODULE ${dir}/roi_align.cpp ${dir}/nms.cpp ${dir}/match.cpp)
+  set_target_properties(${name} PROPERTIES PREFIX "kernels-" CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  if(NOT MSVC)
+    target_compile_options(${name} PRIVATE -O3 -fno-trapping-math -Wall -Wextra)
+  endif()
+  if(DETKIT_SANITIZE)
+    set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+    target_compile_options(${name} PRIVATE ${checks} -g -O1)
+    target_link_options(${name} PRIVATE ${checks})
+  endif()
+  install(TARGETS ${name} DESTINATION ${dir})
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  if(MSVC)
+    add_kernels(avx2 /arch:AVX2)
+    add_kernels(avx512 /arch:AVX512)
+  else()
+    add_kernels(avx2 -mavx2 -mfma)
+    add_kernels(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512)
+  endif()
+endif()

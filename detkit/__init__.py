@@ -1,0 +1,36 @@
+"""Train, evaluate and ship Mask R-CNN and Faster R-CNN on your own COCO data."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from detkit.errors import InputError
+
+if TYPE_CHECKING:
+    from detkit.api import build_model, evaluate, train
+    from detkit.engine.run_folder import Run
+    from detkit.predictor import Prediction, Predictor
+
+__all__ = ["InputError", "Prediction", "Predictor", "Run", "build_model", "evaluate", "train"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` needs no torch and `Predictor` needs no Hydra.
+_HOMES = {
+    "build_model": "detkit.api",
+    "evaluate": "detkit.api",
+    "train": "detkit.api",
+    "Run": "detkit.engine.run_folder",
+    "Prediction": "detkit.predictor",
+    "Predictor": "detkit.predictor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("detkit.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'detkit' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "ops"]

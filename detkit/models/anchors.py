@@ -1,0 +1,84 @@
+"""Anchors: the reference boxes at every cell of every pyramid level."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from detkit.errors import InputError
+from detkit.models.sealed import Sealed
+from detkit.ops.contract import geometry_dtype
+from detkit.settings import AnchorSettings
+
+
+class Places(NamedTuple):
+    """Where some anchors sit; every field is int64, of one shape."""
+
+    level: Tensor
+    row: Tensor
+    column: Tensor
+    slot: Tensor  # which of the cell's anchors
+
+
+class AnchorGenerator(Sealed):
+    """Anchors are centred on (column, row) * stride and ordered by level, row, column, size, ratio."""
+
+    shapes: Tensor
+
+    def __init__(self, settings: AnchorSettings, strides: Sequence[int]) -> None:
+        super().__init__()
+        ratios: list[Any] = settings.aspect_ratios
+        if not isinstance(ratios[0], list):
+            ratios = [ratios] * len(strides)
+        for key, levels in (("sizes", settings.sizes), ("aspect_ratios", ratios)):
+            if len(levels) != len(strides):
+                raise InputError(
+                    f"model.anchors.{key} has {len(levels)} lists, but the pyramid has "
+                    f"{len(strides)} levels, of strides {list(strides)}. Give one list for each."
+                )
+        cells = [
+            [_centred_box(size, ratio) for size in sizes for ratio in level_ratios]
+            for sizes, level_ratios in zip(settings.sizes, ratios, strict=True)
+        ]
+        self.strides = tuple(strides)
+        self.counts = tuple(len(cell) for cell in cells)
+        # The settings decide these, so a checkpoint's weights must not.
+        shapes = torch.tensor([box for cell in cells for box in cell])
+        self.register_buffer("shapes", shapes, persistent=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("sizes", "aspect_ratios"):  # which users of torchvision expect to set
+            raise self.refusal(name)
+        super().__setattr__(name, value)
+
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """[H * W * count, 4] for each level."""
+        shapes = self.shapes.to(geometry_dtype(features[0])).split(self.counts)
+        anchors = []
+        for level, cell, stride in zip(features, shapes, self.strides, strict=True):
+            rows, columns = (torch.arange(side, device=cell.device) for side in level.shape[2:])
+            y, x = torch.meshgrid(rows * stride, columns * stride, indexing="ij")
+            centres = torch.stack([x, y, x, y], dim=2).to(cell.dtype)
+            anchors.append((centres[:, :, None] + cell).reshape(-1, 4))
+        return anchors
+
+    def locate(self, index: Tensor, features: Sequence[Tensor]) -> Places:
+        """The places of anchors, given by their `index` among those of all levels."""
+        level, start, count, width = (torch.zeros_like(index) for _ in range(4))
+        first = 0
+        for number, (feature, per_cell) in enumerate(zip(features, self.counts, strict=True)):
+            reached = index >= first
+            level = torch.where(reached, number, level)
+            start = torch.where(reached, first, start)
+            count = torch.where(reached, per_cell, count)
+            width = torch.where(reached, feature.shape[3], width)
+            first += feature.shape[2] * feature.shape[3] * per_cell
+        cell = (index - start) // count
+        return Places(level, cell // width, cell % width, (index - start) % count)
+
+
+def _centred_box(size: float, ratio: float) -> list[float]:
+    half_width, half_height = size / math.sqrt(ratio) / 2, size * math.sqrt(ratio) / 2
+    return [-half_width, -half_height, half_width, half_height]

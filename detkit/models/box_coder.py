@@ -1,0 +1,39 @@
+"""Boxes as offsets from reference boxes: the centre's shift over the size, and the log of the size."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A wild early prediction must not overflow: a 16-pixel box may grow to 1000 pixels at most.
+_MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+class BoxCoder(NamedTuple):
+    centre_weight: float
+    size_weight: float
+
+    def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
+        centre, size = _centre_and_size(boxes)
+        origin, unit = _centre_and_size(references)
+        shift, growth = (centre - origin) / unit, (size / unit).log()
+        return torch.cat([shift * self.centre_weight, growth * self.size_weight], dim=-1)
+
+    def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
+        deltas = deltas.to(references.dtype)
+        origin, unit = _centre_and_size(references)
+        centre = origin + deltas[..., :2] / self.centre_weight * unit
+        half = (deltas[..., 2:] / self.size_weight).clamp(max=_MAX_LOG_GROWTH).exp() * unit / 2
+        return torch.cat([centre - half, centre + half], dim=-1)
+
+    def loss(self, deltas: Tensor, references: Tensor, boxes: Tensor, positive: Tensor) -> Tensor:
+        """The L1 distance of `deltas` from those that reach `boxes`, summed over positive rows."""
+        # Other rows may hold empty boxes, whose NaN would survive a multiplication by zero.
+        wanted = torch.where(positive[..., None], self.encode(boxes, references), 0)
+        return ((deltas.to(wanted.dtype) - wanted).abs().sum(-1) * positive).sum()
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + size / 2, size

@@ -1,0 +1,36 @@
+"""The feature pyramid (Lin et al., 2017)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from detkit.models.init import init_linear
+from detkit.settings import FpnSettings
+from detkit.structures import FeatureSpec
+
+
+class FPN(nn.Module):
+    """One level for each input, and a coarser one on top that only the RPN reads."""
+
+    def __init__(self, inputs: Sequence[FeatureSpec], settings: FpnSettings) -> None:
+        super().__init__()
+        channels = settings.channels
+        self.laterals = nn.ModuleList(_conv(spec.channels, channels, 1) for spec in inputs)
+        self.outputs = nn.ModuleList(_conv(channels, channels, 3) for _ in inputs)
+        strides = [*(spec.stride for spec in inputs), 2 * inputs[-1].stride]
+        self.specs = [FeatureSpec(channels, stride) for stride in strides]
+
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        levels: list[Tensor] = []
+        above = None
+        for index in reversed(range(len(features))):
+            merged = self.laterals[index](features[index])
+            if above is not None:
+                merged = merged + nn.functional.interpolate(above, scale_factor=2.0, mode="nearest")
+            levels.insert(0, self.outputs[index](merged))
+            above = merged
+        return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]
+
+
+def _conv(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
+    return init_linear(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2))

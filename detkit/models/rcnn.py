@@ -1,0 +1,49 @@
+"""The whole detector."""
+
+from torch import Tensor
+
+from detkit.models.backbones import Backbone
+from detkit.models.fpn import FPN
+from detkit.models.normalize import Normalize
+from detkit.models.roi_heads.heads import RoIHeads
+from detkit.models.rpn import RPN
+from detkit.models.sealed import Sealed
+from detkit.structures import Detections, Images, Targets
+
+
+class RCNN(Sealed):
+    """Faster R-CNN, or Mask R-CNN if its RoI heads have a mask branch.
+
+    Train and eval mode affect live BatchNorm and nothing else.
+    """
+
+    def __init__(
+        self, normalize: Normalize, backbone: Backbone, neck: FPN, rpn: RPN, roi_heads: RoIHeads
+    ) -> None:
+        super().__init__()
+        self.normalize = normalize
+        self.backbone = backbone
+        self.neck = neck
+        self.rpn = rpn
+        self.roi_heads = roi_heads
+
+    def features(self, images: Images) -> list[Tensor]:
+        """[B, C, H / stride, W / stride] for each pyramid level, finest first."""
+        return self.neck(self.backbone(self.normalize(images)))
+
+    def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+        """Scalars by name, to be summed. The names are the same for every batch."""
+        features = self.features(images)
+        proposals = self.rpn.train_proposals(features, images.sizes)
+        return self.rpn.losses(features, targets) | self.roi_heads.losses(
+            features, proposals, targets
+        )
+
+    def predict(self, images: Images) -> Detections:
+        features = self.features(images)
+        proposals = self.rpn.test_proposals(features, images.sizes)
+        return self.roi_heads.predict(features, proposals, images.sizes)
+
+    def forward(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+        """`losses`, under the name that DistributedDataParallel and `compile` wrap."""
+        return self.losses(images, targets)

@@ -1,0 +1,1 @@
+"""The second stage: heads that read the features inside each region."""

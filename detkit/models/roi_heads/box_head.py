@@ -1,0 +1,75 @@
+"""The box head (Girshick, 2015): names each proposal's class and refines its box."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.models.box_coder import BoxCoder
+from detkit.models.init import init_linear, init_small
+from detkit.models.matching import Matcher
+from detkit.models.roi_heads.pooler import Pooler
+from detkit.models.sampling import Sampler
+from detkit.models.sealed import Sealed
+from detkit.ops.padded import take_rows
+from detkit.settings import BoxHeadSettings, RoiAlignSettings
+from detkit.structures import FeatureSpec, Foreground, Proposals, Targets
+
+
+class BoxHead(Sealed):
+    """Of its K + 1 logits the background's is the last, so that labels index from 0."""
+
+    def __init__(
+        self,
+        specs: Sequence[FeatureSpec],
+        settings: BoxHeadSettings,
+        roi_align: RoiAlignSettings,
+        num_classes: int,
+    ) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        # Channels first: the order in which other frameworks' weights expect the flattened input.
+        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=False)
+        self.matcher = Matcher(settings.foreground_iou, settings.foreground_iou, keep_best=False)
+        self.sampler = Sampler(settings.samples, settings.positive_fraction)
+        self.coder = BoxCoder(10.0, 5.0)
+        widths = [specs[0].channels * settings.pool_size**2]
+        widths += [settings.fc_width] * settings.fc_layers
+        self.fcs = nn.ModuleList(init_linear(nn.Linear(*io)) for io in itertools.pairwise(widths))
+        self.classes = init_small(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
+        self.deltas = init_small(nn.Linear(settings.fc_width, 4 * num_classes), 0.001)
+
+    def forward(self, features: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
+        x = self.pooler(features, boxes).flatten(1)
+        for fc in self.fcs:
+            x = fc(x).relu()
+        logits = self.classes(x).reshape(*boxes.shape[:2], self.num_classes + 1)
+        return logits.to(boxes.dtype), self.deltas(x).reshape(*boxes.shape[:2], self.num_classes, 4)
+
+    def losses(
+        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets
+    ) -> tuple[dict[str, Tensor], Foreground]:
+        # The objects themselves join in, or early training would have no positives.
+        valid = torch.cat([proposals.valid, targets.valid], dim=1)
+        candidates = torch.cat([proposals.boxes, targets.boxes], dim=1)
+        candidates = torch.where(valid[:, :, None], candidates, 0)
+        matches = self.matcher(candidates, targets)
+        sample = self.sampler(matches.positive, matches.negative & valid)
+        boxes, objects = take_rows(candidates, sample.rows), matches.objects.gather(1, sample.rows)
+        labels = torch.where(sample.positive, targets.labels.gather(1, objects), self.num_classes)
+
+        logits, deltas = self(features, boxes)
+        entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
+        deltas = take_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
+        distance = self.coder.loss(deltas, boxes, take_rows(targets.boxes, objects), sample.positive)
+        count = sample.valid.sum().clamp(min=1)
+        losses = {
+            "loss_class": (entropy * sample.valid.flatten()).sum() / count,
+            "loss_box": distance / count,
+        }
+        cap = self.sampler.max_positives
+        return losses, Foreground(boxes[:, :cap], objects[:, :cap], sample.positive[:, :cap])

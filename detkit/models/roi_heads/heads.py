@@ -1,0 +1,49 @@
+"""The box head, and the branches that add something to each of its boxes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol, cast
+
+from torch import Tensor, nn
+
+from detkit.models.roi_heads.box_head import BoxHead
+from detkit.models.roi_heads.detection import select_detections
+from detkit.models.sealed import Sealed
+from detkit.settings import DetectionSettings
+from detkit.structures import Detections, Foreground, Proposals, Targets
+
+
+class Branch(Protocol):
+    """A head such as the mask head. It runs even without objects, so the graph never changes."""
+
+    def losses(
+        self, features: Sequence[Tensor], foreground: Foreground, targets: Targets
+    ) -> dict[str, Tensor]: ...
+
+    def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections: ...
+
+
+class RoIHeads(Sealed):
+    def __init__(
+        self, box: BoxHead, branches: Mapping[str, nn.Module], settings: DetectionSettings
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.box = box
+        self.branches = nn.ModuleDict(branches)
+
+    def losses(
+        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets
+    ) -> dict[str, Tensor]:
+        losses, foreground = self.box.losses(features, proposals, targets)
+        for branch in self.branches.values():
+            losses.update(cast(Branch, branch).losses(features, foreground, targets))
+        return losses
+
+    def predict(self, features: Sequence[Tensor], proposals: Proposals, sizes: Tensor) -> Detections:
+        logits, deltas = self.box(features, proposals.boxes)
+        detections = select_detections(
+            logits.softmax(2)[:, :, :-1], deltas, proposals, sizes, self.box.coder, self.settings
+        )
+        for branch in self.branches.values():
+            detections = cast(Branch, branch).extend(features, detections)
+        return detections

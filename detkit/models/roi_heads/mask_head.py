@@ -1,0 +1,80 @@
+"""The mask head (He et al., 2017): a small mask inside each box."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.models.init import init_rectified, init_small
+from detkit.models.roi_heads.pooler import Pooler
+from detkit.models.sealed import Sealed
+from detkit.ops.masks import reframe_masks
+from detkit.ops.padded import pack_rows
+from detkit.settings import MaskHeadSettings, RoiAlignSettings
+from detkit.structures import Detections, FeatureSpec, Foreground, Targets
+
+
+class MaskHead(Sealed):
+    """Runs on packed rows, because a row here costs 40 times what it costs the box head."""
+
+    def __init__(
+        self,
+        specs: Sequence[FeatureSpec],
+        settings: MaskHeadSettings,
+        roi_align: RoiAlignSettings,
+        num_classes: int,
+    ) -> None:
+        super().__init__()
+        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
+        widths = [specs[0].channels] + [settings.channels] * settings.convs
+        self.convs = nn.ModuleList(
+            init_rectified(nn.Conv2d(*io, 3, padding=1)) for io in itertools.pairwise(widths)
+        )
+        self.upsample = init_rectified(nn.ConvTranspose2d(widths[-1], settings.channels, 2, 2))
+        self.classes = init_small(nn.Linear(settings.channels, num_classes), 0.001)
+
+    def forward(
+        self, features: Sequence[Tensor], boxes: Tensor, rows: Tensor, labels: Tensor
+    ) -> Tensor:
+        """Logits [R, M, M] for the flat `rows` [R] of `boxes`, each of its class in `labels` [R]."""
+        x = self.pooler(features, boxes, rows)
+        for conv in self.convs:
+            x = conv(x).relu_()
+        x = self.upsample(x).relu_().permute(0, 2, 3, 1)  # [R, M, M, C]
+        # No other class's mask is ever read, so none is computed.
+        weight = self.classes.weight.index_select(0, labels)[:, :, None]
+        logits = (x.flatten(1, 2) @ weight).reshape(x.shape[:3]).to(boxes.dtype)
+        return logits + self.classes.bias.index_select(0, labels)[:, None, None]
+
+    def losses(
+        self, features: Sequence[Tensor], foreground: Foreground, targets: Targets
+    ) -> dict[str, Tensor]:
+        if targets.masks is None:
+            raise ValueError("A Mask R-CNN needs `targets.masks`; see model.mask_head.enabled.")
+        valid = foreground.valid
+        if targets.has_mask is not None:
+            valid = valid & targets.has_mask.gather(1, foreground.objects)
+        rows = pack_rows(valid)
+        image, objects = rows // valid.shape[1], foreground.objects.flatten()[rows]
+        valid = valid.flatten()[rows]
+
+        labels = torch.where(valid, targets.labels[image, objects], 0)
+        logits = self(features, foreground.boxes, rows, labels)
+        coverage = reframe_masks(
+            targets.masks[image, objects],
+            frames=targets.boxes[image, objects],
+            boxes=foreground.boxes.flatten(0, 1)[rows],
+            size=logits.shape[-1],
+        )
+        wanted = (coverage >= 255 / 2).to(logits.dtype)
+        entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+        return {"loss_mask": (entropy.mean((1, 2)) * valid).sum() / valid.sum().clamp(min=1)}
+
+    def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
+        rows = pack_rows(detections.valid)
+        logits = self(features, detections.boxes, rows, detections.labels.flatten()[rows])
+        masks = logits.new_zeros((detections.valid.numel(), *logits.shape[1:]))
+        masks = masks.index_copy(0, rows, logits.sigmoid()).unflatten(0, detections.valid.shape)
+        return detections._replace(masks=masks * detections.valid[:, :, None, None])

@@ -1,0 +1,86 @@
+"""The RPN's network, which can run over whole feature maps or at chosen anchors alone."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.models.anchors import Places
+from detkit.models.init import init_small
+from detkit.models.sealed import Sealed
+from detkit.ops import primitives
+from detkit.ops.contract import geometry_dtype
+from detkit.ops.padded import take_rows
+
+
+class RPNHead(Sealed):
+    """All levels share the 3x3 convolutions. Levels with as many anchors share their outputs too."""
+
+    def __init__(self, channels: int, anchor_counts: Sequence[int], convs: int) -> None:
+        super().__init__()
+        distinct = list(dict.fromkeys(anchor_counts))
+        starts = dict(zip(distinct, itertools.accumulate(distinct, initial=0), strict=False))
+        # Each level's range among the rows of the output layers.
+        self.slots = [(starts[count], starts[count] + count) for count in anchor_counts]
+        self.convs = nn.ModuleList(
+            init_small(nn.Conv2d(channels, channels, 3, padding=1), 0.01) for _ in range(convs)
+        )
+        self.objectness = init_small(nn.Conv2d(channels, sum(distinct), 1), 0.01)
+        self.deltas = init_small(nn.Conv2d(channels, 4 * sum(distinct), 1), 0.01)
+
+    def forward(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """For each level, the logits [B, A] and the deltas [B, A, 4] of its A anchors."""
+        outputs = []
+        for x, (start, end) in zip(features, self.slots, strict=True):
+            for conv in self.convs:
+                x = conv(x).relu_()
+            logits = self.objectness(x).permute(0, 2, 3, 1)[..., start:end]
+            deltas = self.deltas(x).permute(0, 2, 3, 1)[..., 4 * start : 4 * end]
+            outputs.append((logits.flatten(1), deltas.reshape(x.shape[0], -1, 4)))
+        return outputs
+
+    def at(self, features: Sequence[Tensor], places: Places) -> tuple[Tensor, Tensor]:
+        """What `forward` gives at `places` [B, S]: logits [B, S] and deltas [B, S, 4].
+
+        The loss reads a few hundred of some 200,000 anchors. Running on their receptive patches
+        alone gives the same gradient as the whole maps, for almost no work.
+        """
+        x, inside = _patches(features, places, radius=len(self.convs))
+        for conv in self.convs:
+            assert isinstance(conv, nn.Conv2d)
+            # Zeros off the map stand for the padding that each convolution has in `forward`.
+            x = F.conv2d(x * inside, conv.weight, conv.bias).relu()
+            inside = inside[:, :, 1:-1, 1:-1]
+        slot = places.slot
+        for level, (start, _) in enumerate(self.slots):
+            if start:
+                slot = slot + start * (places.level == level)
+        slot = slot.reshape(-1, 1)
+        logits = self.objectness(x).flatten(1).gather(1, slot)
+        deltas = take_rows(self.deltas(x).reshape(x.shape[0], -1, 4), slot)
+        return logits.reshape(places.slot.shape), deltas.reshape(*places.slot.shape, 4)
+
+
+def _patches(features: Sequence[Tensor], places: Places, radius: int) -> tuple[Tensor, Tensor]:
+    """The pixels [B * S, C, side, side] around `places`, and which [B * S, 1, side, side] exist."""
+    side = 2 * radius + 1
+    image = torch.arange(places.level.shape[0], device=places.level.device)
+    image = image[:, None].expand_as(places.level).flatten()
+    level, top, left = (x.flatten() for x in (places.level, places.row, places.column))
+    top, left = top - radius, left - radius
+
+    # RoIAlign with one sample on each pixel's centre copies pixels, from all levels at once.
+    rois = torch.stack([image, left, top, left + side, top + side], dim=1)
+    rois, scales = rois.to(geometry_dtype(features[0])), [1.0] * len(features)
+    patches = primitives.roi_align(list(features), rois, level, scales, side, side, 1, True, True)
+
+    height, width = torch.zeros_like(level), torch.zeros_like(level)
+    for number, feature in enumerate(features):
+        height = torch.where(level == number, feature.shape[2], height)
+        width = torch.where(level == number, feature.shape[3], width)
+    steps = torch.arange(side, device=level.device)
+    y, x = top[:, None] + steps, left[:, None] + steps
+    on_rows, on_columns = (y >= 0) & (y < height[:, None]), (x >= 0) & (x < width[:, None])
+    return patches, on_rows[:, None, :, None] & on_columns[:, None, None, :]

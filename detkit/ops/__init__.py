@@ -1,0 +1,6 @@
+"""RoIAlign and NMS with torchvision's signatures and meaning, which no input can crash."""
+
+from detkit.ops.pooling import RoIAlign, multilevel_roi_align, roi_align
+from detkit.ops.suppression import batched_nms, nms
+
+__all__ = ["RoIAlign", "batched_nms", "multilevel_roi_align", "nms", "roi_align"]

@@ -1,0 +1,161 @@
+"""The C++ back end: lays tensors out for the kernels and calls them through ctypes.
+
+The structures mirror those of the same names in the .cpp files, field for field.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detkit.ops.contract import Pooling, empty_map, is_channels_last
+from detkit.ops.cpu import library
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Level(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "height width planar"), ("scale", c_double))
+
+
+class _RoiAlignArgs(ctypes.Structure):
+    _fields_ = (
+        ("levels", ctypes.POINTER(_Level)),
+        *_fields(c_void_p, "rois roi_levels pooled"),
+        *_fields(c_int64, "level_count images channels roi_count out_height out_width"),
+        *_fields(c_int64, "sampling_ratio aligned pooled_planar backward is_double threads"),
+    )
+
+
+class _NmsArgs(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "boxes groups kept"),
+        *_fields(c_int64, "images count limit"),
+        ("threshold", c_double),
+        *_fields(c_int64, "is_double threads"),
+    )
+
+
+class _MatchArgs(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "candidates objects iou index is_best"),
+        *_fields(c_int64, "images count object_count candidate_stride is_double threads"),
+    )
+
+
+def _call(kernel: str, layout: type[ctypes.Structure], dtype: torch.dtype, **fields: Any) -> None:
+    """Tensors among `fields` are passed by address, and stay alive until the kernel returns."""
+    values = {
+        name: value.data_ptr() if isinstance(value, Tensor) else value
+        for name, value in fields.items()
+    }
+    args = layout(**values, is_double=dtype == torch.float64, threads=torch.get_num_threads())
+    if getattr(library.load(), kernel)(ctypes.byref(args)):
+        raise MemoryError(f"{kernel} ran out of memory")
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The [N, C, H, W] tensor in one of the two layouts that the kernel reads."""
+    tensor = tensor.to(dtype)
+    return tensor if is_channels_last(tensor) else tensor.contiguous()
+
+
+def _run_roi_align(
+    maps: Sequence[Tensor],
+    pooled: Tensor,
+    rois: Tensor,
+    levels: Tensor,
+    pooling: Pooling,
+    backward: bool,
+) -> None:
+    described = [
+        _Level(level.data_ptr(), *level.shape[2:], not is_channels_last(level), scale)
+        for level, scale in zip(maps, pooling.scales, strict=True)
+    ]
+    _call(
+        "detkit_roi_align",
+        _RoiAlignArgs,
+        rois.dtype,
+        levels=(_Level * len(maps))(*described),
+        rois=rois.contiguous(),
+        roi_levels=levels.contiguous(),
+        pooled=pooled,
+        level_count=len(maps),
+        images=maps[0].shape[0],
+        channels=maps[0].shape[1],
+        roi_count=len(rois),
+        out_height=pooling.height,
+        out_width=pooling.width,
+        sampling_ratio=pooling.sampling_ratio,
+        aligned=pooling.aligned,
+        pooled_planar=not is_channels_last(pooled),
+        backward=backward,
+    )
+
+
+def roi_align(
+    features: Sequence[Tensor], rois: Tensor, levels: Tensor, pooling: Pooling, channels_last: bool
+) -> Tensor:
+    shape = (len(rois), features[0].shape[1], pooling.height, pooling.width)
+    pooled = empty_map(rois, shape, channels_last)
+    maps = [_dense(level, rois.dtype) for level in features]
+    _run_roi_align(maps, pooled, rois, levels, pooling, backward=False)
+    return pooled
+
+
+def roi_align_backward(
+    grad: Tensor,
+    shapes: Sequence[Sequence[int]],
+    rois: Tensor,
+    levels: Tensor,
+    pooling: Pooling,
+    channels_last: bool,
+) -> list[Tensor]:
+    maps = [empty_map(rois, shape, channels_last) for shape in shapes]
+    _run_roi_align(maps, _dense(grad, rois.dtype), rois, levels, pooling, backward=True)
+    return maps
+
+
+def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    images, count = groups.shape
+    kept = groups.new_empty((images, limit))
+    _call(
+        "detkit_nms",
+        _NmsArgs,
+        boxes.dtype,
+        boxes=boxes.contiguous(),
+        groups=groups.contiguous(),
+        kept=kept,
+        images=images,
+        count=count,
+        limit=limit,
+        threshold=threshold,
+    )
+    return kept
+
+
+def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    images, count = len(objects), candidates.shape[1]
+    iou = candidates.new_empty((images, count))
+    index = torch.empty_like(iou, dtype=torch.int64)
+    is_best = torch.empty_like(iou, dtype=torch.bool)
+    _call(
+        "detkit_match",
+        _MatchArgs,
+        candidates.dtype,
+        candidates=candidates.contiguous(),
+        objects=objects.contiguous(),
+        iou=iou,
+        index=index,
+        is_best=is_best,
+        images=images,
+        count=count,
+        object_count=objects.shape[1],
+        candidate_stride=0 if len(candidates) == 1 else count * 4,
+    )
+    return iou, index, is_best

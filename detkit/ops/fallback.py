@@ -1,0 +1,95 @@
+"""torchvision's kernels, for where ours cannot run. They see only rows that are safe for them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torchvision
+from torch import Tensor
+
+from detkit.ops import reference
+from detkit.ops.contract import Pooling
+
+match = reference.match
+
+# torchvision visits every sample of a box, on the map or not. Boxes that reach further than this
+# many times the map's size go to the reference instead.
+_REACH = 4
+
+
+def check_available() -> None:
+    """Raises OSError if torchvision's compiled operators did not load."""
+    if not torchvision.extension._has_ops():
+        raise OSError("torchvision's operators do not load with this PyTorch")
+
+
+def _tame_rows(
+    shapes: Sequence[Sequence[int]], rois: Tensor, levels: Tensor, pooling: Pooling
+) -> Iterator[tuple[int, Tensor]]:
+    """Each level that has RoIs which torchvision can take, with their rows."""
+    for level, (images, _, height, width) in enumerate(shapes):
+        near = (rois[:, 1:].abs() * pooling.scales[level] <= _REACH * max(height, width)).all(1)
+        # torchvision's adaptive grid reserves a negative size for an inverted box.
+        upright = (rois[:, 3:] >= rois[:, 1:3]).all(1)
+        tame = near & upright & (levels == level) & (rois[:, 0] >= 0) & (rois[:, 0] < images)
+        if height * width > 0 and tame.any():
+            yield level, tame.nonzero()[:, 0]
+
+
+def roi_align(
+    features: Sequence[Tensor], rois: Tensor, levels: Tensor, pooling: Pooling, channels_last: bool
+) -> Tensor:
+    tame = list(_tame_rows([level.shape for level in features], rois, levels, pooling))
+    pooled = reference.roi_align(features, rois, _without(levels, tame), pooling, channels_last)
+    for level, rows in tame:
+        pooled[rows] = torch.ops.torchvision.roi_align(
+            features[level].to(rois.dtype), rois[rows], pooling.scales[level], *pooling[1:]
+        )
+    return pooled
+
+
+def roi_align_backward(
+    grad: Tensor,
+    shapes: Sequence[Sequence[int]],
+    rois: Tensor,
+    levels: Tensor,
+    pooling: Pooling,
+    channels_last: bool,
+) -> list[Tensor]:
+    tame = list(_tame_rows(shapes, rois, levels, pooling))
+    maps = reference.roi_align_backward(
+        grad, shapes, rois, _without(levels, tame), pooling, channels_last
+    )
+    for level, rows in tame:
+        maps[level] += torch.ops.torchvision._roi_align_backward(
+            grad[rows].to(rois.dtype),
+            rois[rows],
+            pooling.scales[level],
+            pooling.height,
+            pooling.width,
+            *shapes[level],
+            pooling.sampling_ratio,
+            pooling.aligned,
+        )
+    return maps
+
+
+def _without(levels: Tensor, taken: list[tuple[int, Tensor]]) -> Tensor:
+    for _, rows in taken:
+        levels = levels.index_fill(0, rows, -1)
+    return levels
+
+
+def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    # On the CPU torchvision compares an fp32 IoU with an fp64 threshold; round it as others do.
+    threshold = torch.tensor(threshold, dtype=boxes.dtype).item()
+    kept = groups.new_full((len(boxes), limit), -1)
+    for image, image_groups in enumerate(groups):
+        survives = torch.zeros_like(image_groups, dtype=torch.bool)
+        # Group by group: shifting the groups apart instead would round the coordinates.
+        for group in image_groups[image_groups >= 0].unique():
+            rows = (image_groups == group).nonzero()[:, 0]
+            rank = -torch.arange(len(rows)).to(boxes)
+            survives[rows[torch.ops.torchvision.nms(boxes[image, rows], rank, threshold)]] = True
+        rows = survives.nonzero()[:limit, 0]
+        kept[image, : len(rows)] = rows
+    return kept

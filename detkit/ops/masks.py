@@ -1,0 +1,75 @@
+"""Masks that live inside their boxes: resampling, pasting and COCO's run-length encoding."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pycocotools import mask as coco_mask
+from torch import Tensor
+
+
+def _linear_weights(positions: Tensor, size: int) -> Tensor:
+    """[..., P, size]: bilinear weights at `positions` [..., P], where pixel i is centred on i."""
+    pixels = torch.arange(size, device=positions.device, dtype=positions.dtype)
+    return (1 - (positions[..., None] - pixels).abs()).clamp(min=0)
+
+
+def reframe_masks(masks: Tensor, frames: Tensor, boxes: Tensor, size: int) -> Tensor:
+    """Resamples `masks` [R, M, M], which span `frames` [R, 4], to [R, size, size] over `boxes`."""
+    side = masks.shape[-1]
+    steps = (torch.arange(size, device=boxes.device, dtype=boxes.dtype) + 0.5) / size
+    centres = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[:, :, None] * steps  # [R, 2, size]
+    extent = (frames[:, 2:] - frames[:, :2]).clamp(min=1e-6)
+    relative = (centres - frames[:, :2, None]) / extent[:, :, None]
+    weights = _linear_weights((relative * side - 0.5).clamp(0, side - 1), side)
+    weights = weights * ((relative >= 0) & (relative <= 1))[..., None]
+    with torch.autocast(boxes.device.type, enabled=False):
+        return weights[:, 1] @ masks.to(boxes.dtype) @ weights[:, 0].transpose(1, 2)
+
+
+class MaskPatch(NamedTuple):
+    """The part of an image-sized mask that can be set."""
+
+    pixels: np.ndarray  # bool [h, w]
+    top: int
+    left: int
+
+    def to_full(self, height: int, width: int) -> np.ndarray:
+        full = np.zeros((height, width), dtype=bool)
+        rows, columns = self.pixels.shape
+        full[self.top : self.top + rows, self.left : self.left + columns] = self.pixels
+        return full
+
+    def to_rle(self, height: int, width: int) -> dict[str, Any]:
+        """COCO's compressed run lengths, with no image-sized array on the way."""
+        # Runs go down the columns. A zero above and below each column closes its last run.
+        padded = np.pad(self.pixels.T, ((0, 0), (1, 1)))
+        column, row = np.nonzero(padded[:, 1:] != padded[:, :-1])
+        changes = (column + self.left) * height + row + self.top
+        # A run that ends at the foot of one column and goes on at the top of the next is one run.
+        changes, repeats = np.unique(changes, return_counts=True)
+        changes = changes[(repeats == 1) & (changes < height * width)]
+        return compress_runs(np.diff(changes, prepend=0, append=height * width), height, width)
+
+
+def compress_runs(runs: np.ndarray, height: int, width: int) -> dict[str, Any]:
+    """Alternating lengths of background and object, as a COCO `segmentation`."""
+    size = [height, width]
+    counts = coco_mask.frPyObjects({"size": size, "counts": runs.tolist()}, height, width)["counts"]
+    return {"size": size, "counts": counts.decode("ascii")}
+
+
+def paste_mask(mask: Tensor, box: Tensor, height: int, width: int) -> MaskPatch:
+    """Samples the probabilities `mask` [M, M] of `box` at the image's pixel centres."""
+    x1, y1, x2, y2 = box.tolist()
+    side = mask.shape[-1]
+
+    def axis(low: float, high: float, size: int) -> tuple[int, Tensor]:
+        first = min(max(math.floor(low), 0), size)
+        centres = torch.arange(first, max(min(math.ceil(high), size), first)) + 0.5
+        return first, _linear_weights((centres - low) / max(high - low, 1e-6) * side - 0.5, side)
+
+    top, down = axis(y1, y2, height)
+    left, across = axis(x1, x2, width)
+    return MaskPatch((down @ mask.float() @ across.T >= 0.5).numpy(), top, left)
