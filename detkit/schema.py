@@ -96,7 +96,9 @@ def check_key(key: str, source: str, also: Iterable[str] = ()) -> None:
     if children := _children(key):
         raise InputError(f"{source}: '{key}' is a section. Set a key in it, such as {children[0]}.")
     if name in _DERIVED_ELSEWHERE:
-        raise InputError(f"{source}: '{key}' cannot be set; it follows from the data and the model.")
+        raise InputError(
+            f"{source}: '{key}' cannot be set; it follows from the data and the model."
+        )
 
     def likeness(known: str) -> float:
         # The right name in the wrong section is as likely as a slip of the finger.

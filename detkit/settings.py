@@ -19,6 +19,7 @@ class Derived:
 
 Auto = Annotated[T, Derived]
 Filled = Annotated[list[T], Field(min_length=1)]
+Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
 Triple = Annotated[list[T], Field(min_length=3, max_length=3)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -60,9 +61,9 @@ class FpnSettings:
 
 @section
 class AnchorSettings:
-    sizes: Filled[Filled[PositiveFloat]] = listed([32], [64], [128], [256], [512])
+    sizes: Auto[Filled[Filled[PositiveFloat]]] = listed([32], [64], [128], [256], [512])
     """Square roots of the anchors' areas in resized pixels: one list for each pyramid level."""
-    aspect_ratios: Filled[PositiveFloat] | Filled[Filled[PositiveFloat]] = listed(0.5, 1, 2)
+    aspect_ratios: Auto[Filled[PositiveFloat] | Filled[Filled[PositiveFloat]]] = listed(0.5, 1, 2)
     """Height over width: one list for all levels, or one for each."""
 
     @pydantic.field_validator("sizes", mode="before")
@@ -89,12 +90,12 @@ class RpnSettings:
     """Proposals of one level that overlap more than this suppress each other."""
     train_candidates: PositiveInt = 2000
     """Anchors per level that reach NMS in training; never fewer than `train_proposals`."""
-    train_proposals: PositiveInt = 1000
-    """Proposals per image in training."""
+    train_proposals: Auto[PositiveInt] = 1000
+    """Proposals per image in training. `auto`: as `test_proposals`."""
     test_candidates: PositiveInt = 1000
     """Anchors per level that reach NMS in prediction; never fewer than `test_proposals`."""
     test_proposals: Auto[PositiveInt] = 1000
-    """Proposals per image in prediction. `auto`: three for each of `detections.limit`."""
+    """Proposals per image in prediction. `auto`: `auto.proposals`, or more for busy images."""
 
     def __post_init__(self) -> None:
         if self.negative_iou > self.positive_iou:
@@ -161,10 +162,12 @@ class ModelSettings:
 
 @section
 class PreprocessSettings:
-    short_side: PositiveInt | None = 800
+    short_side: Auto[PositiveInt | None] = 800
     """Images are resized to this shorter side; `null` keeps their size."""
-    max_long_side: PositiveInt | None = 1333
+    max_long_side: Auto[PositiveInt | None] = 1333
     """Resizing stops where the longer side reaches this. Unused if `short_side` is `null`."""
+    white_level: PositiveFloat | None = None
+    """The value that is white in 16-bit and float images; `null` takes each image's bit depth."""
     pixel_mean: Auto[Triple[float]] = listed(0.485, 0.456, 0.406)
     """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
     pixel_std: Auto[Triple[PositiveFloat]] = listed(0.229, 0.224, 0.225)
@@ -182,25 +185,60 @@ class SplitSettings:
 @section
 class DataSettings:
     root: str | None = None
-    """A folder with `train.json`, `val.json` and `images/`, or in COCO's own layout."""
+    """The folder that your labelling tool saved, or one COCO file."""
     train: SplitSettings = SplitSettings()
     val: SplitSettings = SplitSettings()
+    test: SplitSettings = SplitSettings()
+    split: Literal["train", "val", "test"] = "val"
+    """The split that `eval` scores."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of the images that is held out if there is no validation split."""
     generate_shapes: bool = False
-    """If no data is given, draw a set of shapes into `output_dir/data` and train on that."""
+    """If no data is given, draw a set of shapes into `output_dir/shapes` and train on that."""
     keep_empty: bool = True
     """Train on images without objects too."""
     crowds: Literal["ignore", "drop"] = "ignore"
     """`ignore` samples no background inside crowd regions; `drop` treats them as background."""
+    crop_size: Annotated[int, Field(ge=32)] | None = None
+    """Train on square crops of this side: at full resolution, unless you set a `short_side`."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """Loader processes. `auto`: up to 8 for a GPU, and one for every 8 cores on a CPU."""
+    cache_megabytes: NonNegativeInt = 1024
+    """A set whose decoded images fit into this much memory is decoded once only."""
 
 
 @section
 class AugmentSettings:
     scales: Filled[PositiveFloat] = listed(1.0)
     """Each batch multiplies `preprocess.short_side` by one of these."""
+    zoom: Pair[PositiveFloat] = listed(1.0, 1.0)
+    """Scale jitter: each image is zoomed by a factor in this range, then cropped to its old size."""
     horizontal_flip: Fraction = 0.5
     """The chance that an image is mirrored."""
+    vertical_flip: Fraction = 0.0
+    """The chance that it is mirrored top to bottom."""
+    quarter_turn: Fraction = 0.0
+    """The chance that a batch is turned by a quarter, either way."""
+    color: Fraction = 0.0
+    """Brightness, contrast and saturation change by up to this share."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The hue turns by up to this share of the colour wheel."""
+    extra: list[dict[str, Any]] = listed()
+    """Your own transforms, each a `_target_` with its arguments."""
+
+
+@section
+class AutoSettings:
+    short_sides: Pair[PositiveInt] = listed(640, 1024)
+    """The range from which `preprocess.short_side` is chosen."""
+    object_side: PositiveFloat = 32
+    """The short side is the smallest at which three objects in four are this large."""
+    proposals: PositiveInt = 1000
+    """The fewest proposals per image."""
+    epochs: PositiveFloat = 24
+    """`train.epochs`, unless that gives a number of steps outside `auto.steps`."""
+    steps: Pair[PositiveInt] = listed(1000, 90000)
+    """The shortest and the longest run."""
 
 
 @section
@@ -209,6 +247,8 @@ class OptimSettings:
     """The optimiser."""
     lr: PositiveFloat = 0.02
     """The peak learning rate. A preset's rate follows `train.batch_size`; yours is kept."""
+    lr_batch_size: PositiveInt | None = None
+    """The batch that `lr` is meant for: it scales in proportion, or by the root with AdamW."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum, or AdamW's first beta."""
     weight_decay: NonNegativeFloat = 1e-4
@@ -226,8 +266,10 @@ class OptimSettings:
 @section
 class TrainSettings:
     batch_size: PositiveInt = 16
-    """Images per step."""
-    epochs: PositiveFloat | None = None
+    """Images per optimiser step, over all processes."""
+    accumulate: PositiveInt = 1
+    """Each process takes its share of a batch in this many parts, which needs less memory."""
+    epochs: Auto[PositiveFloat | None] = None
     """Passes over the data. The run ends at the first of its three limits."""
     max_steps: PositiveInt | None = None
     """Optimiser steps."""
@@ -235,10 +277,20 @@ class TrainSettings:
     """The whole time budget, loading and validation included. The schedule fits itself to it."""
     validations: PositiveInt = 5
     """Evenly spaced validations, the last at the end. A time budget may leave some out."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a better AP."""
+    validation_loss_images: NonNegativeInt = 200
+    """How many validation images the validation loss is taken on."""
+    ema: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Above 0, the decay of a moving average of the weights, which is validated and kept."""
     checkpoint_every_steps: PositiveInt = 1000
     """How often `last.pt` is written, besides at each validation."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
+    compile: bool = False
+    """Run the losses through `torch.compile`. Each new image size compiles again."""
+    hooks: list[dict[str, Any]] = listed()
+    """Your own `detkit.Hook`s, each a `_target_` with its arguments."""
 
 
 @section
@@ -247,6 +299,10 @@ class PredictSettings:
     """Only detections that score above this are drawn and written."""
     pictures: bool = True
     """Draw the detections on a copy of each image."""
+    tile_size: Annotated[int, Field(ge=32)] | None = None
+    """Predict on overlapping tiles of this side, in `eval` too. By default `data.crop_size`."""
+    tile_overlap: Annotated[float, Field(ge=0.05, le=0.75)] = 0.25
+    """The share of a tile that its neighbour covers too."""
 
 
 @section
@@ -254,7 +310,9 @@ class Settings:
     checkpoint: str | None = None
     """The trained model."""
     input: str | None = None
-    """An image, or a folder that is searched for images."""
+    """An image, a folder that is searched for images, or a pattern such as `photos/*.jpg`."""
+    predictions: str | None = None
+    """A COCO results file from any framework, to be scored in place of a checkpoint."""
     output_dir: str | None = None
     """Where results go. By default a new folder in `runs/`, or one beside the checkpoint."""
     weights: str | None = None
@@ -271,6 +329,7 @@ class Settings:
     train: TrainSettings = TrainSettings()
     optim: OptimSettings = OptimSettings()
     augment: AugmentSettings = AugmentSettings()
+    auto: AutoSettings = AutoSettings()
     preprocess: PreprocessSettings = PreprocessSettings()
     model: ModelSettings = ModelSettings()
     predict: PredictSettings = PredictSettings()

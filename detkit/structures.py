@@ -16,7 +16,7 @@ MASK_SIDE = 56
 class Category(NamedTuple):
     """A row of the class table."""
 
-    id: int  # the data set's own, used in files
+    id: int | None  # the data set's own, used in files; None if a file does not list the class
     name: str
 
 

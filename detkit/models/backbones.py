@@ -24,7 +24,9 @@ class Backbone(nn.Module):
         super().__init__()
         self.body = _create(settings.name, load_pretrained and settings.pretrained)
         info = self.body.feature_info
-        stages = [FeatureSpec(*pair) for pair in zip(info.channels(), info.reduction(), strict=True)]
+        stages = [
+            FeatureSpec(*pair) for pair in zip(info.channels(), info.reduction(), strict=True)
+        ]
         self.specs = [stage for stage in stages if stage.stride >= _FINEST_STRIDE]
 
         wiring = _probe(self.body, stages, self.specs, settings.name)

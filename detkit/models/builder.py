@@ -25,7 +25,9 @@ def build_rcnn(
 ) -> RCNN:
     """`load_pretrained=False` skips the ImageNet weights, for a caller who has all the weights."""
     if num_classes < 1:
-        raise InputError(f"num_classes is {num_classes}; count the classes, without the background.")
+        raise InputError(
+            f"num_classes is {num_classes}; count the classes, without the background."
+        )
     backbone = Backbone(settings.backbone, load_pretrained)
     normalize = Normalize(preprocess, multiple=backbone.specs[-1].stride)
     neck = FPN(backbone.specs, settings.fpn)

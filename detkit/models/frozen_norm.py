@@ -46,7 +46,9 @@ class FoldedConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = self.following[0].scale_and_shift()
         bias = shift if self.bias is None else shift + self.bias * scale
-        return nn.functional.conv2d(x, self.weight * scale[:, None, None, None], bias, *self.geometry)
+        return nn.functional.conv2d(
+            x, self.weight * scale[:, None, None, None], bias, *self.geometry
+        )
 
 
 def freeze_norm(network: nn.Module, norm_name: str, conv_name: str | None) -> None:

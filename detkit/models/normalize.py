@@ -27,7 +27,9 @@ class Normalize(nn.Module):
         if pixels.dtype != torch.uint8:
             raise ValueError(f"Images.pixels must be uint8, from 0 to 255, not {pixels.dtype}")
         height, width = (self._round_up(side) for side in pixels.shape[2:])
-        pixels = nn.functional.pad(pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2]))
+        pixels = nn.functional.pad(
+            pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2])
+        )
         rows = torch.arange(height, device=pixels.device) < sizes[:, :1]  # [B, H]
         columns = torch.arange(width, device=pixels.device) < sizes[:, 1:]  # [B, W]
         inside = rows[:, None, :, None] & columns[:, None, None, :]

@@ -69,8 +69,12 @@ class RPN(Sealed):
         outputs = zip(self.head(features), self.anchor_generator(features), strict=True)
         for level, ((logits, deltas), anchors) in enumerate(outputs):
             logits, rows = logits.topk(torch.sym_min(max(candidates, limit), logits.shape[1]))
-            parts.append((logits, take_rows(deltas, rows), anchors[rows], torch.full_like(rows, level)))
-        logits, deltas, anchors, levels = (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
+            parts.append(
+                (logits, take_rows(deltas, rows), anchors[rows], torch.full_like(rows, level))
+            )
+        logits, deltas, anchors, levels = (
+            torch.cat(part, dim=1) for part in zip(*parts, strict=True)
+        )
 
         boxes = clip_boxes(self.coder.decode(deltas, anchors), sizes)
         levels = torch.where(sides_above(boxes, 0), levels, -1)

@@ -73,3 +73,24 @@ def paste_mask(mask: Tensor, box: Tensor, height: int, width: int) -> MaskPatch:
     top, down = axis(y1, y2, height)
     left, across = axis(x1, x2, width)
     return MaskPatch((down @ mask.float() @ across.T >= 0.5).numpy(), top, left)
+
+
+def expand_runs(counts: str) -> np.ndarray:
+    """The lengths in COCO's compressed `counts`. Raises ValueError if they are damaged.
+
+    Each character holds five bits of a signed number, lowest first, and a flag that more follow.
+    From the fourth on, a number is the difference from the run before the last.
+    """
+    codes = np.frombuffer(counts.encode("ascii"), np.uint8).astype(np.int64) - 48
+    if len(codes) == 0 or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
+        raise ValueError("its counts are damaged")
+    last = np.flatnonzero(codes < 32)
+    first = np.concatenate([[0], last[:-1] + 1])
+    lengths = last - first + 1
+    if lengths.max() > 7:
+        raise ValueError("its counts are damaged")
+    place = np.arange(len(codes)) - np.repeat(first, lengths)
+    runs = np.add.reduceat((codes & 31) << 5 * place, first)
+    runs -= (codes[last] >> 4) << 5 * lengths
+    runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
+    return runs

@@ -65,7 +65,9 @@ class BoxHead(Sealed):
         entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
         deltas = take_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
-        distance = self.coder.loss(deltas, boxes, take_rows(targets.boxes, objects), sample.positive)
+        distance = self.coder.loss(
+            deltas, boxes, take_rows(targets.boxes, objects), sample.positive
+        )
         count = sample.valid.sum().clamp(min=1)
         losses = {
             "loss_class": (entropy * sample.valid.flatten()).sum() / count,

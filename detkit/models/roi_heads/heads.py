@@ -39,7 +39,9 @@ class RoIHeads(Sealed):
             losses.update(cast(Branch, branch).losses(features, foreground, targets))
         return losses
 
-    def predict(self, features: Sequence[Tensor], proposals: Proposals, sizes: Tensor) -> Detections:
+    def predict(
+        self, features: Sequence[Tensor], proposals: Proposals, sizes: Tensor
+    ) -> Detections:
         logits, deltas = self.box(features, proposals.boxes)
         detections = select_detections(
             logits.softmax(2)[:, :, :-1], deltas, proposals, sizes, self.box.coder, self.settings

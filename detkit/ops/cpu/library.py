@@ -15,7 +15,10 @@ def runnable_builds() -> dict[str, Path]:
     """The installed builds that this processor can run, by vector width, widest first."""
     widths = _WIDTHS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
     # An editable install leaves this file in the checkout and the builds in site-packages.
-    folders = [Path(__file__).parent, *(Path(entry, "detkit/ops/cpu") for entry in sys.path if entry)]
+    folders = [
+        Path(__file__).parent,
+        *(Path(entry, "detkit/ops/cpu") for entry in sys.path if entry),
+    ]
     return {
         width: path
         for width in widths

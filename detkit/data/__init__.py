@@ -1,0 +1,1 @@
+"""COCO data as people really save it: finding, reading, repairing, augmenting and batching."""

@@ -1,0 +1,134 @@
+"""The class table: made from a file's categories, and matched to another table by name."""
+
+import collections
+import dataclasses
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detkit.data.json_file import as_id
+from detkit.data.problems import Problems
+from detkit.data.split import Split
+from detkit.errors import InputError, suggest
+from detkit.structures import Category
+
+Key = int | str | None  # a category id as annotations give it
+
+_BACKGROUNDS = ("background", "bg")
+
+
+def fold(name: str) -> str:
+    """What is left of a name without its letter case, Unicode form and kind of spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def as_text(value: Any) -> str:
+    # JSON can hold half of a surrogate pair, which no file or terminal can.
+    return str(value).encode(errors="replace").decode()
+
+
+def make_class_table(
+    entries: list[Any], used: Sequence[Key], file: Path, problems: Problems
+) -> tuple[list[Category], dict[Key, int]]:
+    """The classes in the order of their ids, and the label of each id."""
+    names = _read_names(entries, file, problems)
+    if not names:
+        names = {key: "object" if key is None else f"class {key}" for key in used}
+        problems.add(file, "category_unnamed", names.values(), len(names))
+    parents = {as_text(entry.get("supercategory")) for entry in entries}
+    used_names = {names[key] for key in used if key in names}
+
+    table: dict[str, Category] = {}
+    labels: dict[Key, str] = {}
+    spare_id = max((key for key in names if isinstance(key, int)), default=0) + 1
+    for key in sorted(names, key=lambda key: (0, key) if isinstance(key, int) else (1, 0)):
+        name = names[key]
+        is_filler = fold(name) in _BACKGROUNDS or name in used_names
+        is_parent = name in parents and _has_child(name, entries)
+        if used and key not in used and (is_filler or is_parent):
+            problems.add(file, "category_placeholder", [f"{name}, id {key}"])
+            continue
+        if name in table:
+            problems.add(file, "category_repeated", [f"{name}, id {key}"])
+        else:
+            table[name] = Category(key if isinstance(key, int) else spare_id + len(table), name)
+        labels[key] = name
+    order = {name: label for label, name in enumerate(table)}
+    by_key = {key: order[name] for key, name in labels.items()}
+    if len(table) == 1:
+        by_key.setdefault(None, 0)  # with one class, an annotation need not name it
+    return list(table.values()), by_key
+
+
+def _has_child(name: str, entries: list[Any]) -> bool:
+    # COCO's `person` is its own supercategory.
+    return any(e.get("supercategory") == name and e.get("name") != name for e in entries)
+
+
+def _read_names(entries: list[Any], file: Path, problems: Problems) -> dict[Key, str]:
+    names: dict[Key, str] = {}
+    for position, entry in enumerate(entries):
+        if not isinstance(entry, dict):
+            raise InputError(f"{file}: category {position} must be an object with 'id' and 'name'.")
+        key = as_id(entry.get("id"))
+        name = "" if entry.get("name") is None else as_text(entry["name"]).strip()
+        if key is None:
+            raise InputError(f"{file}: category {position} ('{name}') has no usable 'id'.")
+        if not name:
+            name = f"class {key}"
+            problems.add(file, "category_unnamed", [name])
+        if key in names:
+            if names[key] != name:
+                raise InputError(
+                    f"{file}: category id {key} stands for both '{names[key]}' and '{name}'. "
+                    "Give each class its own id."
+                )
+            problems.add(file, "category_repeated", [f"{name}, id {key}"])
+        names[key] = name
+    return names
+
+
+def match_classes(own: Sequence[Category], table: Sequence[Category]) -> dict[int, int]:
+    """For each label of `own` that has a namesake in `table`, the label there."""
+    exact = {category.name: label for label, category in enumerate(table)}
+    folded = collections.defaultdict(list)
+    for label, category in enumerate(table):
+        folded[fold(category.name)].append(label)
+    matches = {}
+    for label, (id, name) in enumerate(own):
+        # A model whose classes have no names knows them by their ids.
+        for found in (exact.get(name), _only(folded, fold(name)), exact.get(f"class {id}")):
+            if found is not None:
+                matches[label] = found
+                break
+    return matches
+
+
+def _only(groups: Mapping[str, list[int]], key: str) -> int | None:
+    return groups[key][0] if len(groups.get(key, ())) == 1 else None
+
+
+def adopt_classes(split: Split, table: Sequence[Category], problems: Problems) -> Split:
+    """`split` with the labels of `table`, and the ids and names of its own file.
+
+    A class that the file does not list gets the id None, unless the file lists none at all.
+    """
+    matches = match_classes(split.classes, table)
+    present = np.bincount(split.objects["label"], minlength=len(split.classes))
+    classes = [Category(None if split.classes else id, name) for id, name in table]
+    for label, own in reversed(list(enumerate(split.classes))):
+        if label in matches:
+            other = table[matches[label]].name
+            classes[matches[label]] = own if other.startswith("class ") else Category(own.id, other)
+            if other != own.name and fold(other) == fold(own.name):
+                problems.add(split.file, "category_respelt", [f"'{own.name}' is '{other}'"])
+        elif present[label]:
+            hint = suggest(own.name, [category.name for category in table])
+            problems.add(split.file, "class_unknown", [f"'{own.name}'. {hint}"])
+    labels = np.array([matches.get(label, -1) for label in range(len(split.classes))], np.int32)
+    objects = split.objects.copy()
+    objects["label"] = labels[objects["label"]]
+    return dataclasses.replace(split, classes=classes, objects=objects[objects["label"] >= 0])

@@ -1,0 +1,136 @@
+"""Reads a COCO annotation file into a `Split`, counting what it repairs on the way."""
+
+import array
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detkit.data.classes import Key, as_text, make_class_table
+from detkit.data.json_file import as_id, as_number, collector_paused, read_coco_file
+from detkit.data.problems import Problems
+from detkit.data.repairs import Draft
+from detkit.data.shapes import ShapesBuilder
+from detkit.data.split import OBJECT, Split, texts
+from detkit.errors import InputError
+from detkit.preprocess import MAX_PIXELS
+
+
+class _Images(NamedTuple):
+    index: dict[Any, int]  # by id
+    ids: list[str]
+    names: list[str]
+    aliases: list[str]
+    sizes: list[tuple[int, int]]
+
+
+def read_annotations(file: Path, problems: Problems) -> Draft:
+    """What the file says. `Draft.finish` repairs its geometry once the images' sizes are known."""
+    with collector_paused():
+        content = read_coco_file(file)
+        images = _read_images(content.images, file, problems)
+        reader = _ObjectReader(images.index, file, problems)
+        reader.read(content.annotations)
+    classes, labels = make_class_table(content.categories, list(reader.keys), file, problems)
+
+    objects = np.zeros(len(reader.ids), OBJECT)
+    numbers = np.frombuffer(reader.numbers, np.float64).reshape(-1, 8)
+    objects["bbox"], objects["image"], objects["area"] = numbers[:, :4], *numbers[:, [4, 6]].T
+    by_key = np.array([labels.get(key, -1) for key in reader.keys], np.int32)
+    objects["label"] = by_key[numbers[:, 5].astype(np.int64)]
+    objects["crowd"], objects["row"] = numbers[:, 7] > 0, np.arange(len(objects))
+    split = Split(
+        file,
+        classes,
+        ids=texts(images.ids),
+        names=texts(images.names),
+        aliases=texts(images.aliases),
+        paths=texts([""] * len(images.ids)),
+        sizes=np.array(images.sizes, np.int64).reshape(-1, 2),
+        objects=objects,
+        shapes=reader.shapes.finish(),
+    )
+    draft = Draft(split, reader.ids, problems)
+    draft.report("iscrowd_missing", np.isnan(numbers[:, 7]))
+    return draft
+
+
+def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
+    if not entries:
+        raise InputError(f"{file} lists no images.")
+    images = _Images({}, [], [], [], [])
+    for position, entry in enumerate(entries):
+        if not isinstance(entry, dict):
+            raise InputError(
+                f"{file}: image {position} must be an object with 'id' and 'file_name'."
+            )
+        alias = as_text(entry.get("coco_url") or "")
+        name = as_text(
+            entry.get("file_name") or entry.get("filename") or entry.get("path") or alias
+        )
+        written = entry.get("id")
+        if (key := as_id(written)) is None:
+            key = written = position
+            problems.add(file, "image_id_missing", [name])
+        if key in images.index:
+            if (first := images.names[images.index[key]]) != name:
+                raise InputError(
+                    f"{file}: image id {key} stands for both {first} and {name}, so their labels "
+                    "cannot be told apart. Give each image its own id."
+                )
+            problems.add(file, "image_listed_twice", [name])
+            continue
+        height, width = as_number(entry.get("height")), as_number(entry.get("width"))
+        if not (height >= 1 and width >= 1):
+            height = width = 0
+            problems.add(file, "size_missing", [name])
+        elif height * width > MAX_PIXELS:
+            raise InputError(
+                f"{file}: {name} is listed with over the limit of {MAX_PIXELS:,} pixels."
+            )
+        images.index[key] = len(images.ids)
+        images.ids.append(json.dumps(written) if isinstance(written, str) else str(key))
+        images.names.append(name)
+        images.aliases.append(alias.rpartition("/")[2])
+        images.sizes.append((round(height), round(width)))
+    return images
+
+
+class _ObjectReader:
+    """Runs a million times on a large set, so the common case of each field comes first."""
+
+    def __init__(self, images: dict[Any, int], file: Path, problems: Problems) -> None:
+        self._images, self._file, self._problems = images, file, problems
+        self.ids: list[Any] = []
+        self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they come
+        self.numbers = array.array("d")  # box, image, category, area and crowd of each
+        self.shapes = ShapesBuilder()
+
+    def read(self, entries: Iterable[Any]) -> None:
+        keys, report = self.keys, self._report
+        for entry in entries:
+            if type(entry) is not dict:
+                raise InputError(f"{self._file}: annotation {len(self.ids)} must be an object.")
+            get = entry.get
+            self.ids.append(get("id"))
+            image, key, box = get("image_id"), get("category_id"), get("bbox")
+            area, crowd = get("area", math.nan), get("iscrowd", math.nan)
+            image = self._images.get(image if type(image) is int else as_id(image), -1)
+            key = keys.setdefault(key if type(key) is int else as_id(key), len(keys))
+            if type(box) is not list or len(box) != 4:
+                box = [math.nan] * 4
+            row = [*box, image, key, area, crowd]
+            try:
+                self.numbers.fromlist(row)
+            except (TypeError, OverflowError):
+                if any(isinstance(value, str) for value in row):
+                    report("numbers_as_text")
+                row[7] = {"true": 1, "false": 0}.get(str(crowd).lower(), crowd)
+                self.numbers.fromlist([as_number(value) for value in row])
+            self.shapes.add(get("segmentation"), report)
+
+    def _report(self, kind: str) -> None:
+        self._problems.add(self._file, kind, [Draft.name_annotation(self.ids, len(self.ids) - 1)])

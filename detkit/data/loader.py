@@ -1,0 +1,121 @@
+"""The stream of training batches. Its content does not depend on the number of workers."""
+
+import itertools
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from detkit.data.collate import collate
+from detkit.data.dataset import BatchStyle, TrainingSet
+from detkit.data.images import skip_budget
+from detkit.data.sampler import BatchSampler
+from detkit.data.split import Split
+from detkit.data.transforms import Transform
+from detkit.preprocess import DamagedImage
+from detkit.settings import Settings
+from detkit.structures import Images, Targets
+
+# On a GPU each new shape costs a search for kernels and fresh memory, so shapes are made few.
+_GPU_CANVAS_STEP, _GPU_ROW_STEP = 64, 32
+
+
+class Part(NamedTuple):
+    """What one forward pass takes."""
+
+    images: Images
+    targets: Targets
+    seed: int  # for the model's own sampling
+
+
+class Batch(NamedTuple):
+    """One process's share of a step."""
+
+    parts: list[Part]  # empty if no image could be read
+    names: list[str]
+    damaged: list[str]  # a message for each image that had to be replaced
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(
+        self, dataset: TrainingSet, settings: Settings, rank: int, world: int, is_gpu: bool
+    ) -> None:
+        self._dataset, self._seed, self._augment = dataset, settings.seed, settings.augment
+        self._sampler = BatchSampler(dataset.split.sizes, settings.train.batch_size, self._seed)
+        parts = np.arange(settings.train.batch_size).reshape(world, settings.train.accumulate, -1)
+        self._slots = parts[rank].tolist()
+        self._padding = (_GPU_CANVAS_STEP, _GPU_ROW_STEP) if is_gpu else (1, 1)
+
+    def __getitem__(self, step: int) -> Batch:
+        shared = np.random.default_rng([self._seed, step, 0, 1])
+        style = BatchStyle(
+            float(shared.choice(self._augment.scales)), shared.random() < self._augment.quarter_turn
+        )
+        split, chosen = self._dataset.split, self._sampler[step]
+        batch = Batch([], [], [])
+        for slots in self._slots:
+            examples = []
+            for slot in slots:
+                rng = np.random.default_rng([self._seed, step, slot, 2])
+                for offset in range(skip_budget(len(split)) + 1):
+                    index = (chosen[slot] + offset) % len(split)
+                    try:
+                        examples.append(self._dataset.example(index, style, rng))
+                    except DamagedImage as error:
+                        batch.damaged.append(str(error))
+                    else:
+                        batch.names.append(split.names[index])
+                        break
+                else:
+                    return batch._replace(parts=[])
+            batch.parts.append(Part(*collate(examples, *self._padding), int(rng.integers(2**62))))
+        return batch
+
+
+def count_workers(setting: int | str, device: torch.device) -> int:
+    if isinstance(setting, int):
+        return setting
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # On a CPU, a worker takes its core from the model.
+    return share // 8 if device.type == "cpu" else min(8, share - 1) if share > 1 else 0
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step must finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+def training_batches(
+    split: Split,
+    settings: Settings,
+    device: torch.device,
+    first_step: int = 0,
+    rank: int = 0,
+    world: int = 1,
+    extra: Sequence[Transform] = (),
+) -> Iterator[Batch]:
+    """Endless."""
+    workers = count_workers(settings.data.workers, device)
+    dataset = TrainingSet(split, settings, extra, copies=max(workers, 1) * world)
+    loader = DataLoader(
+        _Batches(dataset, settings, rank, world, device.type == "cuda"),
+        batch_size=None,
+        sampler=itertools.count(first_step),
+        num_workers=workers,
+        collate_fn=_unchanged,  # type: ignore[arg-type]
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_leave_signals_to_the_trainer,
+        generator=torch.Generator().manual_seed(settings.seed),
+    )
+    yield from loader

@@ -1,0 +1,101 @@
+"""What is wrong with a data set, counted by kind, with what detkit does about it."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from detkit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES = 20
+
+# A repair loses nothing. A warning leaves something out, or rests on a guess. An error stops a run.
+KINDS = {
+    "ids_renumbered": ("repair", "annotations have a missing, repeated or zero id; renumbered"),
+    "numbers_as_text": ("repair", "entries hold numbers as text; read as numbers"),
+    "image_id_missing": ("repair", "images have no id; they are numbered by position"),
+    "image_listed_twice": ("repair", "images are listed twice; read once"),
+    "size_missing": ("repair", "images have no size; taken from the image or its masks"),
+    "area_missing": ("repair", "annotations have no area; computed"),
+    "iscrowd_missing": ("repair", "annotations have no iscrowd; read as ordinary objects"),
+    "all_crowds": ("repair", "masks are flagged as crowds, as some tools do; read as objects"),
+    "polygon_layout": ("repair", "polygons are not lists of x, y, x, y rings; rearranged"),
+    "box_from_mask": ("repair", "objects have no usable box; taken from the mask"),
+    "box_inverted": ("repair", "boxes have a negative width or height; turned round"),
+    "box_past_edge": ("repair", "boxes reach past the image's edge; clipped for training"),
+    "category_repeated": ("repair", "categories repeat an earlier name; merged with it"),
+    "category_placeholder": ("repair", "categories are unused parents or backgrounds; left out"),
+    "category_respelt": ("repair", "class names differ in case or spacing only; matched"),
+    "path_repaired": ("repair", "file names do not lead to their image as written; found"),
+    "exif_ignored": ("repair", "images were labelled without their EXIF rotation; not turned"),
+    "category_unnamed": ("warning", "categories are not listed or have no name; named by detkit"),
+    "category_unused": ("warning", "classes have no training objects, so they cannot be learnt"),
+    "boxes_as_corners": ("warning", "boxes fit only as x1, y1, x2, y2; read that way"),
+    "boxes_as_fractions": ("warning", "boxes are fractions of the image; scaled to pixels"),
+    "box_mask_mismatch": ("warning", "boxes do not fit their polygon; the box is what counts"),
+    "box_unusable": ("warning", "annotations have neither a usable box nor a mask; left out"),
+    "box_outside": ("warning", "boxes lie wholly outside their image; left out"),
+    "image_unknown": ("warning", "annotations name no listed image; left out"),
+    "category_unknown": ("warning", "annotations name no listed category; left out"),
+    "object_repeated": ("warning", "objects repeat another's class and box; both are kept"),
+    "ring_short": ("warning", "polygon rings have under three points; left out"),
+    "ring_odd": ("warning", "polygon rings hold an odd count of numbers; the last is left out"),
+    "mask_invalid": ("warning", "masks are damaged or of another size; the box alone is used"),
+    "mask_missing": ("warning", "objects have no mask while others do; the box alone is used"),
+    "size_scaled": ("warning", "images are not of their listed size; the labels are scaled"),
+    "size_wrong": ("warning", "images are not of their listed size; the labels fit the image"),
+    "exif_unsure": ("warning", "images are turned by EXIF, and size cannot tell if labels are"),
+    "image_skipped": ("warning", "images are missing or damaged; training skips them"),
+    "images_absent": ("warning", "images were not found, so the labels alone were checked"),
+    "image_in_both": ("warning", "validation images are training images too, which inflates AP"),
+    "image_unusable": ("error", "images are missing or damaged. Restore them, or unlist them"),
+    "class_unknown": ("error", "classes are not among the model's. Spell them as in training"),
+    "no_objects": ("error", "file holds no usable object to train on"),
+}
+
+
+@dataclasses.dataclass
+class Problem:
+    kind: str
+    severity: str
+    file: str
+    message: str
+    count: int = 0
+    examples: list[str] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        shown = "; ".join(self.examples[:3]) + ("; ..." if self.count > 3 else "")
+        return f"{self.file}: {self.count:,} {self.message}" + (f" ({shown})." if shown else ".")
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._found: dict[tuple[Path, str], Problem] = {}
+
+    def add(self, file: Path, kind: str, examples: Iterable[str], count: int = 1) -> None:
+        """Counts `count` cases. `examples` is read only as far as it is needed."""
+        if count == 0:
+            return
+        if (problem := self._found.get((file, kind))) is None:
+            severity, message = KINDS[kind]
+            problem = self._found[file, kind] = Problem(kind, severity, str(file), message)
+        problem.count += int(count)
+        room = range(_EXAMPLES - len(problem.examples))
+        problem.examples += [text[:300] for _, text in zip(room, examples, strict=False)]
+
+    def __iter__(self) -> Iterator[Problem]:
+        """The gravest first."""
+        order = ["error", "warning", "repair"]
+        return iter(sorted(self._found.values(), key=lambda found: order.index(found.severity)))
+
+    def announce(self) -> None:
+        """Prints repairs and warnings, and raises the errors."""
+        for problem in self:
+            if problem.severity == "repair":
+                log.info("Repaired in %s", problem)
+            elif problem.severity == "warning":
+                log.warning("%s", problem)
+        if errors := [str(problem) for problem in self if problem.severity == "error"]:
+            raise InputError("\n".join(errors))

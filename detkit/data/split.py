@@ -1,0 +1,110 @@
+"""One split of a data set, in flat arrays: forked workers read them without copying pages."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from detkit.data.shapes import Shapes, encode
+from detkit.structures import Category
+
+OBJECT = np.dtype(
+    [
+        ("image", np.int32),
+        ("label", np.int32),
+        ("bbox", np.float64, 4),  # x, y, width and height, as the file has them: not clipped
+        ("area", np.float64),  # NaN if the file has none
+        ("crowd", bool),
+        ("has_mask", bool),
+        ("row", np.int32),  # the place among the file's annotations, and so in `Shapes`
+    ]
+)
+
+
+def texts(values: Sequence[str]) -> np.ndarray:
+    return np.array(values, np.dtypes.StringDType())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    file: Path
+    classes: list[Category]
+    ids: np.ndarray  # text [N]: each image's id as JSON, so that results can name it as written
+    names: np.ndarray  # text [N]: file names, as written
+    aliases: np.ndarray  # text [N]: a second name to look for, or nothing
+    paths: np.ndarray  # text [N]: where each image was found, or nothing
+    sizes: np.ndarray  # int64 [N, 2]: the height and width that labels refer to; 0 if unknown
+    objects: np.ndarray  # OBJECT [M], in the order of the images
+    shapes: Shapes
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        return np.searchsorted(self.objects["image"], np.arange(len(self) + 1))
+
+    def objects_of(self, image: int) -> np.ndarray:
+        return self.objects[self._starts[image] : self._starts[image + 1]]
+
+    def size_of(self, image: int) -> tuple[int, int]:
+        return int(self.sizes[image, 0]), int(self.sizes[image, 1])
+
+    def id_of(self, image: int) -> int | str:
+        return json.loads(self.ids[image])
+
+    @property
+    def ordinary(self) -> np.ndarray:
+        """The objects that are not crowds."""
+        return self.objects[~self.objects["crowd"]]
+
+    @property
+    def has_masks(self) -> bool:
+        return bool((self.objects["has_mask"] & ~self.objects["crowd"]).any())
+
+    def objects_per_image(self) -> np.ndarray:
+        return np.bincount(self.ordinary["image"], minlength=len(self))
+
+    def objects_per_class(self) -> np.ndarray:
+        return np.bincount(self.ordinary["label"], minlength=len(self.classes))
+
+    def corners(self, objects: np.ndarray) -> np.ndarray:
+        """[M, 4]: x1, y1, x2, y2, clipped to the image if its size is known."""
+        start, sizes = objects["bbox"][:, :2], self.sizes[objects["image"]]
+        limits = np.tile(np.where(sizes > 0, sizes, np.inf)[:, ::-1], 2)
+        return np.hstack([start, start + objects["bbox"][:, 2:]]).clip(0, limits)
+
+    def subset(self, keep: np.ndarray) -> "Split":
+        """The images that the mask `keep` [N] picks."""
+        objects = self.objects[keep[self.objects["image"]]]
+        objects["image"] = (np.cumsum(keep) - 1)[objects["image"]]
+        by_image = ("ids", "names", "aliases", "paths", "sizes")
+        picked = {name: getattr(self, name)[keep] for name in by_image}
+        return dataclasses.replace(self, objects=objects, **picked)
+
+    def to_coco(self) -> dict[str, Any]:
+        """The repaired truth, for scoring. Images, classes and objects count from 1."""
+        annotations = []
+        sizes = self.sizes.tolist()
+        columns = zip(*(self.objects[name].tolist() for name in OBJECT.names or ()), strict=True)
+        for number, (image, label, bbox, area, crowd, has_mask, row) in enumerate(columns, 1):
+            entry = {"id": number, "image_id": image + 1, "category_id": label + 1}
+            entry |= {"bbox": bbox, "area": area, "iscrowd": int(crowd)}
+            if has_mask and sizes[image][0]:
+                entry["segmentation"] = self.shapes.segmentation(row, *sizes[image])
+            if np.isnan(area):
+                entry["area"] = bbox[2] * bbox[3]
+                if "segmentation" in entry:
+                    rle = encode(entry["segmentation"], *sizes[image])
+                    entry["area"] = float(coco_mask.area(rle))
+            annotations.append(entry)
+        return {
+            "images": [{"id": n, "height": h, "width": w} for n, (h, w) in enumerate(sizes, 1)],
+            "categories": [{"id": n, "name": c.name} for n, c in enumerate(self.classes, 1)],
+            "annotations": annotations,
+        }

@@ -1,0 +1,120 @@
+"""Augmentation. Masks live inside their boxes, so only the image is ever resampled at full size."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms.v2 import functional as vision
+
+from detkit.ops.masks import reframe_masks
+from detkit.preprocess import Size
+from detkit.structures import MASK_SIDE
+
+_LEAST_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
+
+
+class Example(NamedTuple):
+    """One training image with its labels. Boxes are x1, y1, x2, y2 in the pixels of `image`."""
+
+    image: Image.Image  # RGB
+    boxes: np.ndarray  # float32 [G, 4]
+    labels: np.ndarray  # int64 [G]
+    masks: np.ndarray  # uint8 [G, M, M]: coverage inside each box; M is 0 for a model without masks
+    has_mask: np.ndarray  # bool [G]
+    crowds: np.ndarray  # float32 [R, 4]: regions that are neither object nor background
+
+    def select(self, keep: np.ndarray) -> "Example":
+        """With only the objects that the mask `keep` [G] picks."""
+        by_object = ("boxes", "labels", "masks", "has_mask")
+        return self._replace(**{name: getattr(self, name)[keep] for name in by_object})
+
+
+Transform = Callable[[Example, np.random.Generator], Example]
+
+
+def _move(example: Example, image: Image.Image, scale: object, shift: object) -> Example:
+    """Puts in a new image, on which each point lies at (x, y) * scale + shift."""
+
+    def moved(boxes: np.ndarray) -> np.ndarray:
+        corners = boxes.reshape(-1, 2, 2) * np.asarray(scale) + np.asarray(shift)
+        return np.sort(corners, axis=1).reshape(-1, 4).astype(np.float32)
+
+    return example._replace(image=image, boxes=moved(example.boxes), crowds=moved(example.crowds))
+
+
+def flip(example: Example, vertically: bool) -> Example:
+    width, height = example.image.size
+    if vertically:
+        image = example.image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return _move(example, image, (1, -1), (0, height))._replace(masks=example.masks[:, ::-1])
+    image = example.image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return _move(example, image, (-1, 1), (width, 0))._replace(masks=example.masks[:, :, ::-1])
+
+
+def quarter_turn(example: Example, clockwise: bool) -> Example:
+    transposed = example._replace(
+        image=example.image.transpose(Image.Transpose.TRANSPOSE),
+        boxes=example.boxes[:, [1, 0, 3, 2]],
+        crowds=example.crowds[:, [1, 0, 3, 2]],
+        masks=example.masks.transpose(0, 2, 1),
+    )
+    return flip(transposed, vertically=not clockwise)
+
+
+def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) -> Example:
+    """The part of size `window` at `corner` (top, left) of the image resized to `size`."""
+    scale = np.array(size[::-1]) / example.image.size
+    start, extent = np.array(corner[::-1]), np.array(window[::-1])
+    end = np.minimum((start + extent) / scale, example.image.size)
+    region = (*(start / scale).tolist(), *end.tolist())
+    image = example.image.resize(window[::-1], Image.Resampling.BILINEAR, region)
+    return _clip(_move(example, image, scale, -start))
+
+
+def _clip(example: Example) -> Example:
+    limits = np.float32(example.image.size * 2)
+    whole, boxes = example.boxes, example.boxes.clip(0, limits)
+    visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (whole[:, 2:] - whole[:, :2]).prod(1).clip(
+        1e-9
+    )
+    masks = example.masks
+    cut = np.flatnonzero((visible > 0) & (visible < 0.999) & example.has_mask)
+    if len(cut) and masks.shape[-1]:
+        masks = masks.copy()
+        # What is left of the object may not fill what is left of its box.
+        boxes[cut] = _tighten(_reframe(masks[cut], whole[cut], boxes[cut]), boxes[cut])
+        masks[cut] = _reframe(masks[cut], whole[cut], boxes[cut])
+    has_area = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
+    # An object that is larger than the window is never seen whole, and must still be learnt.
+    fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > _LEAST_VISIBLE * limits[:2].prod()
+    keep = has_area & ((visible >= _LEAST_VISIBLE) | fills)
+    crowds = np.concatenate([example.crowds.clip(0, limits), boxes[has_area & ~keep]])
+    crowds = crowds[(crowds[:, 2:] > crowds[:, :2]).all(1)]
+    return example._replace(boxes=boxes, masks=masks, crowds=crowds).select(keep)
+
+
+def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    coverage = reframe_masks(*map(torch.from_numpy, (masks, frames, boxes)), size=MASK_SIDE)
+    return coverage.round().to(torch.uint8).numpy()
+
+
+def _tighten(masks: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The box around each mask [G, M, M] that spans `boxes`; empty if the mask is."""
+    covered = masks >= 64
+    lines = np.stack([covered.any(1), covered.any(2)], axis=1)  # [G, 2, M]: columns, then rows
+    first = lines.argmax(2)
+    last = np.where(lines.any(2), MASK_SIDE - lines[:, :, ::-1].argmax(2), first)
+    cell = (boxes[:, 2:] - boxes[:, :2]) / MASK_SIDE
+    return np.hstack([boxes[:, :2] + first * cell, boxes[:, :2] + last * cell])
+
+
+def change_colors(example: Example, color: float, hue: float, rng: np.random.Generator) -> Example:
+    image = example.image
+    if color:
+        for adjust in (vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation):
+            image = adjust(image, rng.uniform(1 - color, 1 + color))
+    if hue:
+        image = vision.adjust_hue(image, rng.uniform(-hue, hue))
+    return example._replace(image=image)

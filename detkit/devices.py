@@ -1,0 +1,46 @@
+"""Choosing the device and the precision."""
+
+import os
+
+import torch
+
+from detkit.errors import InputError, first_line
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """Under `torchrun`, each process takes the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"device={name} is unknown. Use auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        if index >= (count := torch.cuda.device_count()):
+            raise InputError(
+                f"device={name} needs GPU {index}, but PyTorch finds {count} GPUs. Use device=cpu."
+            )
+        return torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()
+    except Exception as error:  # each kind of device fails in its own way
+        raise InputError(f"device={name} cannot be used: {first_line(error)}") from None
+    return device
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """What autocast computes in; fp32 means no autocast."""
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
