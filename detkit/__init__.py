@@ -7,10 +7,20 @@ from detkit.errors import InputError
 
 if TYPE_CHECKING:
     from detkit.api import build_model, evaluate, train
+    from detkit.engine.hooks import Hook
     from detkit.engine.run_folder import Run
     from detkit.predictor import Prediction, Predictor
 
-__all__ = ["InputError", "Prediction", "Predictor", "Run", "build_model", "evaluate", "train"]
+__all__ = [
+    "Hook",
+    "InputError",
+    "Prediction",
+    "Predictor",
+    "Run",
+    "build_model",
+    "evaluate",
+    "train",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` needs no torch and `Predictor` needs no Hydra.
@@ -18,6 +28,7 @@ _HOMES = {
     "build_model": "detkit.api",
     "evaluate": "detkit.api",
     "train": "detkit.api",
+    "Hook": "detkit.engine.hooks",
     "Run": "detkit.engine.run_folder",
     "Prediction": "detkit.predictor",
     "Predictor": "detkit.predictor",

@@ -15,6 +15,18 @@ from detkit.settings import Derived, Settings
 
 AUTO = "auto"
 
+# What trained weights do not depend on, so that it may change for prediction.
+ADJUSTABLE = (
+    "model.detections",
+    "model.rpn.nms_iou",
+    "model.rpn.test_candidates",
+    "model.rpn.test_proposals",
+    "preprocess.short_side",
+    "preprocess.max_long_side",
+    "preprocess.white_level",
+    "predict",
+)
+
 # What users of other frameworks type, and what detkit works out for itself.
 _DERIVED_ELSEWHERE = ("num_classes", "num_anchors", "in_channels", "strides")
 
@@ -40,6 +52,11 @@ def _walk(section: Any, prefix: str) -> Iterator[tuple[str, Key]]:
 @functools.cache
 def keys() -> dict[str, Key]:
     return dict(_walk(Settings, ""))
+
+
+def is_auto(key: str, value: Any) -> bool:
+    """Whether the value is left to `config.auto`."""
+    return isinstance(value, str) and value == AUTO and keys()[key].is_derived
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:

@@ -62,3 +62,15 @@ class Detections(NamedTuple):
     labels: Tensor  # int64 [B, D]
     valid: Tensor  # bool [B, D]
     masks: Tensor | None = None  # [B, D, 28, 28]: probabilities inside each box
+
+
+class Objects(NamedTuple):
+    """The detections of one image, on the CPU, without padding and in the original's pixels."""
+
+    boxes: Tensor  # [N, 4]
+    scores: Tensor  # [N]
+    labels: Tensor  # int64 [N]
+    masks: Tensor | None = None  # [N, M, M]: probabilities inside each box
+
+    def select(self, rows: Tensor) -> "Objects":
+        return Objects(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]

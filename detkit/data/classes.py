@@ -91,16 +91,21 @@ def _read_names(entries: list[Any], file: Path, problems: Problems) -> dict[Key,
     return names
 
 
-def match_classes(own: Sequence[Category], table: Sequence[Category]) -> dict[int, int]:
-    """For each label of `own` that has a namesake in `table`, the label there."""
+def match_classes(
+    own: Sequence[Category], table: Sequence[Category], by_id: bool = True
+) -> dict[int, int]:
+    """For each label of `own` that has a namesake in `table`, the label there.
+
+    With `by_id`, a class of `table` that has no name of its own is matched by its id.
+    """
     exact = {category.name: label for label, category in enumerate(table)}
     folded = collections.defaultdict(list)
     for label, category in enumerate(table):
         folded[fold(category.name)].append(label)
     matches = {}
     for label, (id, name) in enumerate(own):
-        # A model whose classes have no names knows them by their ids.
-        for found in (exact.get(name), _only(folded, fold(name)), exact.get(f"class {id}")):
+        unnamed = exact.get(f"class {id}") if by_id else None
+        for found in (exact.get(name), _only(folded, fold(name)), unnamed):
             if found is not None:
                 matches[label] = found
                 break

@@ -3,8 +3,8 @@
 import itertools
 import os
 import signal
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -85,15 +85,15 @@ def count_workers(setting: int | str, device: torch.device) -> int:
     return share // 8 if device.type == "cpu" else min(8, share - 1) if share > 1 else 0
 
 
-def _leave_signals_to_the_trainer(worker: int) -> None:
+def leave_signals_to_parent(worker: int) -> None:
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step must finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgrp"):
         os.setpgrp()
 
 
-def _unchanged(batch: Batch) -> Batch:
-    return batch
+def unchanged(item: Any) -> Any:
+    return item
 
 
 def training_batches(
@@ -104,7 +104,7 @@ def training_batches(
     rank: int = 0,
     world: int = 1,
     extra: Sequence[Transform] = (),
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """Endless."""
     workers = count_workers(settings.data.workers, device)
     dataset = TrainingSet(split, settings, extra, copies=max(workers, 1) * world)
@@ -113,9 +113,9 @@ def training_batches(
         batch_size=None,
         sampler=itertools.count(first_step),
         num_workers=workers,
-        collate_fn=_unchanged,  # type: ignore[arg-type]
+        collate_fn=unchanged,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_leave_signals_to_the_trainer,
+        worker_init_fn=leave_signals_to_parent,
         generator=torch.Generator().manual_seed(settings.seed),
     )
     yield from loader

@@ -1,6 +1,7 @@
 """From the `data` settings to checked splits: the way in for training, evaluation and checking."""
 
 import collections
+import contextlib
 import filecmp
 import logging
 from collections.abc import Sequence
@@ -22,8 +23,9 @@ from detkit.settings import DataSettings
 
 log = logging.getLogger(__name__)
 
-# What is asked of the images: nothing, their headers, or a full decode if there are any at all.
-Depth = Literal["none", "headers", "decode"]
+# What is asked of the images: their paths if they are there, their headers, or a full decode if
+# there are any at all.
+Depth = Literal["optional", "headers", "decode"]
 
 
 class TrainingData(NamedTuple):
@@ -36,7 +38,10 @@ def read_split(source: Source, depth: Depth, problems: Problems, may_skip: bool 
     """With `may_skip`, a few missing or damaged images are left out instead of being an error."""
     draft = read_annotations(source.annotations, problems)
     unusable: dict[int, str] = {}
-    if depth != "none":
+    if depth == "optional":
+        with contextlib.suppress(InputError):
+            locate_images(draft.split, source, Problems())
+    else:
         locate_images(draft.split, source, problems)
         if (draft.split.paths != "").any():
             unusable = inspect_images(draft.split, draft.reach(), depth == "decode", problems)

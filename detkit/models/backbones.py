@@ -23,10 +23,7 @@ class Backbone(nn.Module):
     def __init__(self, settings: BackboneSettings, load_pretrained: bool) -> None:
         super().__init__()
         self.body = _create(settings.name, load_pretrained and settings.pretrained)
-        info = self.body.feature_info
-        stages = [
-            FeatureSpec(*pair) for pair in zip(info.channels(), info.reduction(), strict=True)
-        ]
+        stages = _stages(self.body)
         self.specs = [stage for stage in stages if stage.stride >= _FINEST_STRIDE]
 
         wiring = _probe(self.body, stages, self.specs, settings.name)
@@ -41,6 +38,16 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.body(images)[-len(self.specs) :]
+
+
+def _stages(body: Any) -> list[FeatureSpec]:
+    info = body.feature_info
+    return [FeatureSpec(*pair) for pair in zip(info.channels(), info.reduction(), strict=True)]
+
+
+def backbone_specs(settings: BackboneSettings) -> list[FeatureSpec]:
+    stages = _stages(_create(settings.name, pretrained=False))
+    return [stage for stage in stages if stage.stride >= _FINEST_STRIDE]
 
 
 def pixel_statistics(name: str) -> tuple[list[float], list[float]]:

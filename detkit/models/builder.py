@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from detkit.errors import InputError
-from detkit.models.backbones import Backbone
+from detkit.models.backbones import Backbone, backbone_specs
 from detkit.models.fpn import FPN
 from detkit.models.normalize import Normalize
 from detkit.models.rcnn import RCNN
@@ -44,3 +44,9 @@ def build_rcnn(
         if isinstance(module, Sealed):
             module.seal()
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def pyramid_strides(settings: ModelSettings) -> list[int]:
+    """The strides of the levels that anchors sit on, without making any weights."""
+    with torch.device("meta"):
+        return [spec.stride for spec in FPN(backbone_specs(settings.backbone), settings.fpn).specs]

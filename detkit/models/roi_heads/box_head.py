@@ -30,6 +30,7 @@ class BoxHead(Sealed):
     ) -> None:
         super().__init__()
         self.num_classes = num_classes
+        self.rows_per_class = {"classes": 1, "deltas": 4}
         # Channels first: the order in which other frameworks' weights expect the flattened input.
         self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=False)
         self.matcher = Matcher(settings.foreground_iou, settings.foreground_iou, keep_best=False)
@@ -41,11 +42,16 @@ class BoxHead(Sealed):
         self.classes = init_small(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
         self.deltas = init_small(nn.Linear(settings.fc_width, 4 * num_classes), 0.001)
 
-    def forward(self, features: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
+    def embed(self, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
+        """[B * P, C]: the last hidden layer for `boxes` [B, P, 4]."""
         x = self.pooler(features, boxes).flatten(1)
         for fc in self.fcs:
             x = fc(x).relu()
+        return x
+
+    def forward(self, features: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
+        x = self.embed(features, boxes)
         logits = self.classes(x).reshape(*boxes.shape[:2], self.num_classes + 1)
         return logits.to(boxes.dtype), self.deltas(x).reshape(*boxes.shape[:2], self.num_classes, 4)
 

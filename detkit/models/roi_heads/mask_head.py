@@ -27,6 +27,7 @@ class MaskHead(Sealed):
         num_classes: int,
     ) -> None:
         super().__init__()
+        self.rows_per_class = {"classes": 1}
         self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(

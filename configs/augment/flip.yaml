@@ -1,0 +1,5 @@
+# @package _global_
+augment:
+  scales: [1.0]
+  zoom: [1.0, 1.0]
+  horizontal_flip: 0.5

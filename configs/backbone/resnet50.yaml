@@ -1,0 +1,4 @@
+# @package _global_
+model:
+  backbone:
+    name: resnet50.a1_in1k

@@ -1,0 +1,24 @@
+# Your own data on a CPU or a laptop: ResNet-18 with narrow heads.
+defaults:
+  - model: slim
+  - backbone: resnet18
+  - data: custom
+  - augment: flip
+  - optim: adamw
+  - _self_
+
+model:
+  rpn: {train_candidates: 300, test_candidates: 300}
+auto:
+  short_sides: [256, 512]
+  object_side: 12
+  proposals: 300
+  steps: [1000, 10000]
+optim:
+  lr: 1.0e-3
+  lr_batch_size: 2
+  schedule: cosine
+  warmup_steps: 50
+train:
+  batch_size: 2
+  validation_loss_images: 8

@@ -1,0 +1,6 @@
+# @package _global_
+# Narrow enough to train on a CPU.
+model:
+  fpn: {channels: 64}
+  box_head: {fc_width: 256, samples: 128, positive_fraction: 0.25}
+  mask_head: {convs: 3, channels: 64}

@@ -1,0 +1,6 @@
+# @package _global_
+# The widths of the papers.
+model:
+  fpn: {channels: 256}
+  box_head: {fc_width: 1024, samples: 512, positive_fraction: 0.25}
+  mask_head: {convs: 4, channels: 256}

@@ -1,0 +1,54 @@
+"""The commands as Python functions. `overrides` are config keys, dotted or nested."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from detkit.config.auto import resolve
+from detkit.config.compose import Config
+from detkit.console import start_logging
+from detkit.engine.hooks import Hook
+from detkit.engine.run_folder import Run
+from detkit.jobs import evaluate as evaluation
+from detkit.jobs import train as training
+from detkit.jobs.sections import SECTIONS
+from detkit.models.builder import build_rcnn
+from detkit.models.rcnn import RCNN
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    config: PathLike, overrides: Mapping[str, Any] | None = None, *, hooks: Sequence[Hook] = ()
+) -> Run:
+    """Trains with a preset's name or the path of a YAML file.
+
+    Raises:
+        InputError: The config or the data has a mistake, which the message names.
+    """
+    start_logging()
+    composed = Config(config, overrides)
+    composed.restrict("train", SECTIONS["train"])
+    return training.train(composed, hooks)
+
+
+def evaluate(
+    checkpoint: PathLike | None, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Scores a checkpoint, or with None the file that `predictions` names. Returns `metrics.json`."""
+    start_logging()
+    composed = Config(None, {**(overrides or {}), "checkpoint": checkpoint})
+    composed.restrict("eval", SECTIONS["eval"])
+    return evaluation.evaluate(composed)
+
+
+def build_model(
+    config: PathLike, overrides: Mapping[str, Any] | None = None, *, num_classes: int
+) -> RCNN:
+    """A new model for your own loop, with `losses(images, targets)` and `predict(images)`.
+
+    `num_classes` does not count the background.
+    """
+    start_logging()
+    settings, _ = resolve(Config(config, overrides), train=None)
+    return build_rcnn(settings.model, settings.preprocess, num_classes)

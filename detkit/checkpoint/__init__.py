@@ -1,0 +1,1 @@
+"""Checkpoints: detkit's own format, which describes its model, and other frameworks' files."""

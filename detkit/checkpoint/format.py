@@ -1,0 +1,93 @@
+"""The checkpoint format: tensors and plain types only, so that loading never runs code.
+
+A released version is read by every later release. To change the format, raise `VERSION` and add
+a step to `_MIGRATIONS`; the tests hold a file of each version.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import detkit
+from detkit import schema
+from detkit.errors import InputError
+from detkit.files import write_atomically
+from detkit.settings import Settings
+from detkit.structures import Category
+
+FORMAT, VERSION = "detkit", 1
+
+# By version: turns that version's content into the next one's.
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+MODEL_SECTIONS = ("model", "preprocess", "predict.tile_size", "predict.tile_overlap")
+
+
+class Checkpoint(NamedTuple):
+    settings: dict[str, Any]  # by dotted key, for `MODEL_SECTIONS`
+    classes: list[Category]
+    weights: dict[str, Tensor]
+    licence: str | None = None  # of the weights that training started from
+    held_out: list[str] | None = None  # the validation images, if detkit chose them
+    training: dict[str, Any] | None = None  # what `resume=true` needs
+    assumed: tuple[str, ...] = ()  # settings that an imported file could not tell
+
+
+def describe_model(settings: Settings) -> dict[str, Any]:
+    return schema.select(schema.flatten(settings), MODEL_SECTIONS)
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": detkit.__version__,
+        "settings": checkpoint.settings,
+        "classes": [category._asdict() for category in checkpoint.classes],
+        "weights": {name: value.detach().cpu() for name, value in checkpoint.weights.items()},
+        "licence": checkpoint.licence,
+        "held_out": checkpoint.held_out,
+    }
+    if checkpoint.training is not None:
+        content["training"] = checkpoint.training
+    with write_atomically(path) as file:
+        torch.save(content, file)
+
+
+def is_own(content: Any) -> bool:
+    return isinstance(content, dict) and str(content.get("format")) == FORMAT
+
+
+def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise InputError(
+            f"{path} has format version {version}, from detkit {content.get('written_by')}. "
+            f"This is detkit {detkit.__version__}, which reads up to {VERSION}; upgrade it."
+        )
+    try:
+        for step in range(content["version"], VERSION):
+            content = _MIGRATIONS[step](content)
+        checkpoint = Checkpoint(
+            settings=schema.select(content["settings"], MODEL_SECTIONS),
+            classes=[Category(int(row["id"]), str(row["name"])) for row in content["classes"]],
+            weights=dict(content["weights"]),
+            licence=content["licence"],
+            held_out=content["held_out"],
+            training=content.get("training"),
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is not a whole detkit checkpoint ({error!r}).") from None
+    if unknown := [key for key in checkpoint.settings if key not in schema.keys()]:
+        raise InputError(
+            f"{path} is from detkit {content.get('written_by')} and uses {unknown[0]}, which "
+            f"detkit {detkit.__version__} does not know; upgrade it."
+        )
+    # A key that is newer than the file takes its default, which is what detkit did before it.
+    settings = schema.to_settings(
+        checkpoint.settings, dict.fromkeys(checkpoint.settings, str(path))
+    )
+    return checkpoint._replace(settings=describe_model(settings))

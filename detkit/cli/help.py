@@ -1,0 +1,37 @@
+"""`--help`, written from the schema so that it cannot fall behind."""
+
+import textwrap
+
+from detkit import schema
+from detkit.cli.commands import COMMANDS
+from detkit.config import presets
+from detkit.jobs.sections import SECTIONS
+
+
+def overview() -> str:
+    lines = [f"  {name:12}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: detkit COMMAND key=value ...", "", *lines, "", "Each takes --help."])
+
+
+def command_help(name: str) -> str:
+    command = COMMANDS[name]
+    lines = [f"usage: detkit {name} key=value ...", "", command.summary, "", "Examples:"]
+    lines += [f"  detkit {name} {example}".rstrip() for example in command.examples]
+    sections = SECTIONS[name]
+    if "checkpoint" in sections:  # which brings its own model
+        sections = (
+            tuple(s for s in sections if s not in ("model", "preprocess")) + schema.ADJUSTABLE
+        )
+    elif "model" in sections:
+        lines += ["", f"config= takes a YAML file or a preset (by default {presets.DEFAULT}):"]
+        lines += [f"  {preset:32}{presets.describe(preset)}" for preset in presets.names()]
+        lines += ["", "Groups swap one part of a preset:"]
+        lines += [f"  {group}={'|'.join(presets.names(group))}" for group in presets.groups()]
+    if sections:
+        lines += ["", "Keys, with the values they have where no preset or checkpoint sets one:"]
+    for key, known in schema.select(schema.keys(), sections).items():
+        lines.append(f"  {key}={schema.show(known.default)}")
+        lines += textwrap.wrap(
+            known.description, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return "\n".join(lines)

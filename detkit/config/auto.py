@@ -1,0 +1,161 @@
+"""Works out the `auto` values from the model and the data, and says why."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from detkit import schema
+from detkit.config.auto_anchors import choose_anchors
+from detkit.config.compose import Config
+from detkit.data.sampler import steps_per_epoch
+from detkit.data.split import Split
+from detkit.data.statistics import resized_boxes, sides_of
+from detkit.errors import InputError
+from detkit.models.backbones import pixel_statistics
+from detkit.models.builder import pyramid_strides
+from detkit.settings import PreprocessSettings, Settings
+
+log = logging.getLogger(__name__)
+
+ANCHOR_KEYS = ("model.anchors.sizes", "model.anchors.aspect_ratios")
+
+_MOST_ENLARGEMENT = 2
+_LONG_OVER_SHORT = 1333 / 800
+
+
+class _Resolver:
+    """Each rule sees the results of those before it in `settings`."""
+
+    def __init__(self, config: Config, inherited: Mapping[str, Any]) -> None:
+        self.config = config
+        self.settings = config.settings(inherited)
+        values = config.values(inherited)
+        self.open = {key for key, value in values.items() if schema.is_auto(key, value)}
+        # Anchors that come with weights are a start, which the data may overrule.
+        self.open |= {key for key in ANCHOR_KEYS if key in inherited and key not in config.user}
+        self.reasons: list[str] = []
+
+    def offer(self, key: str, value: Any, reason: str = "") -> None:
+        if key in self.open:
+            self.set(key, value, reason)
+
+    def set(self, key: str, value: Any, reason: str = "") -> None:
+        self.settings = schema.update(self.settings, {key: value})
+        if reason:
+            self.reasons.append(f"{key}={schema.show(value)}: {reason}")
+
+    def backbone(self, has_weights: bool) -> None:
+        backbone = self.settings.model.backbone
+        is_trained = has_weights or backbone.pretrained is not False
+        self.offer("model.backbone.norm", "frozen" if is_trained else "batch")
+        self.offer("model.backbone.frozen_stages", 2 if is_trained else 0)
+        mean, std = pixel_statistics(backbone.name)
+        self.offer("preprocess.pixel_mean", mean)
+        self.offer("preprocess.pixel_std", std)
+
+    def masks(self, train: Split) -> None:
+        if train.has_masks:
+            return
+        reason = "the data has boxes and no masks, so this trains a Faster R-CNN"
+        self.offer("model.mask_head.enabled", False, reason)
+        if self.settings.model.mask_head.enabled:
+            raise InputError(
+                f"model.mask_head.enabled=true, but {train.file} has no masks. "
+                "Leave the key out to train a Faster R-CNN."
+            )
+
+    def image_size(self, train: Split | None) -> None:
+        least, most = sorted(self.settings.auto.short_sides)
+        if self.settings.data.crop_size:
+            self.offer("preprocess.short_side", None, "crops are taken at full resolution")
+        elif train is None or len(train.ordinary) == 0 or not train.sizes.all():
+            self.offer("preprocess.short_side", least)
+        else:
+            unit = PreprocessSettings(short_side=1, max_long_side=None)
+            share = np.percentile(sides_of(resized_boxes(train, unit)), 25)
+            own = np.median(train.sizes.min(1))
+            wanted = min(self.settings.auto.object_side / share, _MOST_ENLARGEMENT * own)
+            side = min(max(32 * math.ceil(wanted / 32), least), most)
+            reason = f"three objects in four are then at least {share * side:.0f} px across"
+            if share * side < 12 and side < own / 2:
+                reason += ", which is small; data.crop_size keeps the full resolution"
+            self.offer("preprocess.short_side", side, reason)
+        side = self.settings.preprocess.short_side
+        longest = _LONG_OVER_SHORT
+        if train is not None and train.sizes.all():  # strips and panoramas need more
+            longest = np.clip(np.median(train.sizes.max(1) / train.sizes.min(1)), longest, 4)
+        self.offer("preprocess.max_long_side", side and round(side * longest))
+
+    def anchors(self, train: Split) -> None:
+        free = [key in self.open for key in ANCHOR_KEYS]
+        if any(free) and len(train.ordinary):
+            boxes = resized_boxes(train, self.settings.preprocess)
+            strides = pyramid_strides(self.settings.model)
+            sizes, ratios, reason = choose_anchors(
+                boxes, self.settings.model.anchors, strides, *free
+            )
+            self.offer("model.anchors.sizes", sizes, reason)
+            self.offer("model.anchors.aspect_ratios", ratios, "see above" if free[0] else reason)
+
+    def caps(self, train: Split | None) -> None:
+        busiest = 0 if train is None else int(train.objects_per_image().max())
+        if train is not None and (crop := self.settings.data.crop_size) and train.sizes.all():
+            shares = np.minimum(4 * crop**2 / train.sizes.prod(1), 1)  # objects cluster
+            busiest = int((train.objects_per_image() * shares).max())
+        reason = f"the busiest image holds {busiest} objects" if train is not None else ""
+        self.offer("model.detections.limit", max(100, 50 * math.ceil(1.5 * busiest / 50)), reason)
+        proposals = max(self.settings.auto.proposals, 100 * math.ceil(4 * busiest / 100))
+        self.offer("model.rpn.test_proposals", proposals, reason)
+        self.offer("model.rpn.train_proposals", proposals)
+
+    def length(self, train: Split) -> None:
+        settings, batch = self.settings, self.settings.train.batch_size
+        per_epoch = steps_per_epoch(len(train), batch)
+        steps = int(np.clip(settings.auto.epochs * per_epoch, *sorted(settings.auto.steps)))
+        reason = f"{steps:,} steps, at {per_epoch:,} an epoch"
+        self.offer("train.epochs", math.ceil(steps / per_epoch), reason)
+        # A preset that counts steps means them for its own batch.
+        own = self.config.preset.get("train.batch_size", batch)
+        for key in ("train.max_steps", "optim.warmup_steps"):
+            count = schema.flatten(self.settings)[key]
+            if (
+                count
+                and own != batch
+                and key not in self.config.user
+                and "train.max_steps" in self.config.preset
+            ):
+                self.set(
+                    key, math.ceil(count * own / batch), f"the preset's {count:,} at batch {own}"
+                )
+
+    def rate(self) -> None:
+        optim, batch = self.settings.optim, self.settings.train.batch_size
+        if optim.lr_batch_size not in (None, batch):
+            factor = (batch / optim.lr_batch_size) ** (1 if optim.name == "sgd" else 0.5)  # type: ignore[operator]
+            reason = f"{optim.lr:g} at batch {optim.lr_batch_size}, scaled to batch {batch}"
+            self.set("optim.lr", float(f"{optim.lr * factor:.4g}"), reason)
+        self.set("optim.lr_batch_size", None)
+
+
+def resolve(
+    config: Config, train: Split | None, inherited: Mapping[str, Any] | None = None
+) -> tuple[Settings, list[str]]:
+    """Settings with no `auto` left, and the reasons. `inherited` are those of starting weights."""
+    resolver = _Resolver(config, inherited or {})
+    resolver.backbone(has_weights=bool(inherited))
+    resolver.image_size(train)
+    resolver.caps(train)
+    if train is not None:
+        resolver.masks(train)
+        resolver.anchors(train)
+        resolver.length(train)
+    resolver.rate()
+    if (
+        resolver.settings.predict.tile_size is None
+        and resolver.settings.preprocess.short_side is None
+    ):
+        resolver.set("predict.tile_size", resolver.settings.data.crop_size)
+    return resolver.settings, resolver.reasons

@@ -1,0 +1,117 @@
+"""Reads a COCO results file from any framework, and numbers it as `Split.to_coco` does."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pycocotools import mask as coco_mask
+
+from detkit.data.json_file import as_id, as_number, collector_paused, read_json
+from detkit.data.shapes import MAX_COORDINATE, ShapesBuilder, check_rle, encode
+from detkit.data.split import Split
+from detkit.errors import InputError, abridge
+
+
+def read_results(path: Path, split: Split) -> list[dict[str, Any]]:
+    """Takes a list of results, or a whole data set with scores, such as `predict` writes."""
+    images: dict[Any, int] = {as_id(split.id_of(image)): image for image in range(len(split))}
+    labels = {category.id: label for label, category in enumerate(split.classes)}
+    with collector_paused():
+        entries = read_json(path)
+        if isinstance(entries, dict) and isinstance(entries.get("annotations"), list):
+            entries, images, labels = _by_name(entries, split, images, labels, path)
+        if not isinstance(entries, list):
+            raise InputError(
+                f"{path} is not a COCO results file, which is a list of objects with 'image_id', "
+                "'category_id', 'score', and 'bbox' or 'segmentation'."
+            )
+        results = []
+        for place, entry in enumerate(entries):
+            try:
+                if (result := _read(entry, split, images, labels)) is not None:
+                    results.append(result)
+            except ValueError as error:
+                raise InputError(f"{path}: result {place} cannot be scored: {error}.") from None
+    return results
+
+
+def _by_name(
+    content: dict[str, Any],
+    split: Split,
+    images: dict[Any, int],
+    labels: dict[Any, int],
+    path: Path,
+) -> tuple[list[Any], dict[Any, int], dict[Any, int]]:
+    """A whole data set has ids of its own, so its images and classes are matched by name."""
+
+    def base(name: Any) -> str:
+        return str(name).replace("\\", "/").rpartition("/")[2]
+
+    names = split.names.tolist()
+    known = {name: image for image, name in enumerate(names)}
+    if len(short := {base(name): image for image, name in enumerate(names)}) == len(names):
+        known = short | known
+    classes = {category.name: label for label, category in enumerate(split.classes)}
+    try:
+        if "images" in content:
+            listed = [(as_id(entry["id"]), entry["file_name"]) for entry in content["images"]]
+            images = {id: known.get(name, known.get(base(name), -1)) for id, name in listed}
+        if "categories" in content:
+            labels = {as_id(c["id"]): classes.get(c["name"], -1) for c in content["categories"]}
+    except (KeyError, TypeError):
+        raise InputError(f"{path}: each image and category needs an id and a name.") from None
+    for kind, found in (("images", images), ("classes", labels)):
+        if max(found.values(), default=-1) < 0:
+            raise InputError(f"None of the {kind} of {path} is in {split.file}.")
+    return content["annotations"], images, labels
+
+
+def _read(
+    entry: Any, split: Split, images: dict[Any, int], labels: dict[Any, int]
+) -> dict[str, Any] | None:
+    """None for a result on an image or class that is known not to be part of the split."""
+    if not isinstance(entry, dict):
+        raise ValueError("it is not an object")
+    if (image := images.get(as_id(entry.get("image_id")))) is None:
+        raise ValueError(f"image_id {entry.get('image_id')!r} is not in {split.file}")
+    label = labels.get(as_id(entry.get("category_id")))
+    if label is None and "category_id" not in entry and len(labels) == 1:
+        label = 0
+    if label is None:
+        raise ValueError(
+            f"category_id {entry.get('category_id')!r} is not in {split.file}, whose ids are "
+            f"{abridge(labels, 10)}"
+        )
+    if not math.isfinite(score := as_number(entry.get("score"))):
+        raise ValueError("it has no 'score'")
+    if image < 0 or label < 0:
+        return None
+
+    result = {"image_id": image + 1, "category_id": label + 1, "score": score}
+    if entry.get("segmentation") and split.sizes[image, 0]:
+        if rle := _as_rle(entry["segmentation"], *split.size_of(image)):
+            result["segmentation"] = rle
+    if isinstance(box := entry.get("bbox"), list) and len(box) == 4:
+        result["bbox"] = [as_number(value) for value in box]
+    elif "segmentation" in result:
+        result["bbox"] = coco_mask.toBbox(result["segmentation"]).tolist()
+    else:
+        raise ValueError("it has neither a 'bbox' of four numbers nor a 'segmentation'")
+    if not all(abs(value) <= MAX_COORDINATE for value in result["bbox"]):
+        raise ValueError(f"its bbox is {box}")
+    return result
+
+
+def _as_rle(segmentation: Any, height: int, width: int) -> dict[str, Any] | None:
+    if isinstance(segmentation, list):
+        builder = ShapesBuilder()
+        builder.add(segmentation, report=lambda kind: None)
+        shapes = builder.finish()
+        if not math.isfinite(shapes.extents()[0, 0]):
+            return None
+        rle = encode(shapes.segmentation(0, height, width), height, width)
+        return {"size": [height, width], "counts": rle["counts"].decode("ascii")}
+    *size, counts = check_rle(segmentation)
+    if size != [height, width]:
+        raise ValueError(f"its mask has size {size}, and its image {[height, width]}")
+    return {"size": size, "counts": counts}

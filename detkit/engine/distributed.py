@@ -1,0 +1,81 @@
+"""The processes of a run under `torchrun`. With one process, every call is trivial."""
+
+import contextlib
+import datetime
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from detkit.errors import InputError
+
+T = TypeVar("T")
+
+_TIMEOUT = datetime.timedelta(hours=1)  # the others wait while the first scores a validation
+
+
+class Team:
+    """Its own messages go over the CPU, so that they never stall a GPU."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank = dist.get_rank() if group else 0
+        self.size = dist.get_world_size() if group else 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, on every process."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def highest(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        return tensor.tolist()
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Runs `action` on the first process. All get its result, or its `InputError`."""
+        outcome: Any = None
+        if self.is_first:
+            try:
+                outcome = action()
+            except InputError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, InputError):
+            raise outcome
+        return outcome
+
+
+@contextlib.contextmanager
+def join_team(device: torch.device) -> Iterator[Team]:
+    """Only the first process prints."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
+        yield Team()
+        return
+    is_ours = not dist.is_initialized()
+    if is_ours:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+    team = Team(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    log = logging.getLogger("detkit")
+    level = log.level
+    log.setLevel(level if team.is_first else logging.ERROR)
+    try:
+        yield team
+    finally:
+        log.setLevel(level)
+        if is_ours:
+            dist.destroy_process_group()

@@ -1,0 +1,34 @@
+"""An exponential moving average of a model's weights."""
+
+import copy
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class MovingAverage(Generic[Model]):
+    """Unlike PyTorch's `AveragedModel`, it reads nothing back from the device."""
+
+    def __init__(self, model: Model, decay: float) -> None:
+        self.model = copy.deepcopy(model).eval()
+        self._decay = decay
+        self._own, self._followed = _changing(self.model), _changing(model)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        # Early on it forgets faster, or a short run would end near its first weights.
+        decay = min(self._decay, (1 + step) / (10 + step))
+        torch._foreach_lerp_(self._own, self._followed, 1 - decay)
+
+
+def _changing(model: nn.Module) -> list[Tensor]:
+    tensors: list[Tensor] = [
+        parameter for parameter in model.parameters() if parameter.requires_grad
+    ]
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            tensors += [buffer for buffer in module.buffers() if buffer.is_floating_point()]
+    return tensors

@@ -1,0 +1,118 @@
+"""One optimiser step. Nothing in it reads a value back from the device."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from detkit.data.loader import Part
+from detkit.devices import choose_dtype
+from detkit.engine.optim import make_optimizer
+from detkit.settings import Settings
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
+
+_FIRST_FP16_SCALE = 2.0**12
+_STEPS_TO_DOUBLE_SCALE = 2000
+
+
+def to_device(fields: Fields, device: torch.device) -> Fields:
+    """Moves a named tuple of tensors; from pinned memory the copy runs in the background."""
+    moved = (None if field is None else field.to(device, non_blocking=True) for field in fields)
+    return type(fields)(*moved)
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
+class Stepper:
+    """A step whose loss or gradient is not finite changes nothing, on any process."""
+
+    def __init__(
+        self, model: nn.Module, settings: Settings, device: torch.device, distributed: bool = False
+    ) -> None:
+        self._device, self._clip_norm = device, settings.optim.clip_norm
+        self._dtype = choose_dtype(settings.train.precision, device)
+        self._parameters = [
+            parameter for parameter in model.parameters() if parameter.requires_grad
+        ]
+        self.optimizer = make_optimizer(model, settings.optim)
+        # Frozen BatchNorm's buffers never change, and live ones are taken from the first process.
+        self._shared = (
+            DistributedDataParallel(model, broadcast_buffers=False) if distributed else None
+        )
+        self._losses: Any = self._shared or model
+        if settings.train.compile:
+            self._losses = torch.compile(self._losses)
+        first_scale = _FIRST_FP16_SCALE if self._dtype == torch.float16 else 1.0
+        self._scale = torch.full((), first_scale, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
+
+    def __call__(self, parts: Sequence[Part], rate: float) -> dict[str, Tensor]:
+        """The loss, its terms and the gradient's norm, as scalars that stay on the device."""
+        self.optimizer.zero_grad()
+        report: dict[str, Any] = {}
+        for number, part in enumerate(parts, 1):
+            is_last = self._shared is None or number == len(parts)
+            with contextlib.nullcontext() if is_last else self._shared.no_sync():  # type: ignore[union-attr]
+                for name, value in self._backward(part, 1 / len(parts)).items():
+                    report[name] = report.get(name, 0) + value
+        return report | {"grad_norm": self._update(rate)}
+
+    def _backward(self, part: Part, weight: float) -> dict[str, Tensor]:
+        # Seeded by its place in the run, so that neither resuming nor more processes change it.
+        seed_device(part.seed, self._device)
+        images, targets = (
+            to_device(part.images, self._device),
+            to_device(part.targets, self._device),
+        )
+        with (
+            torch.autocast(self._device.type, self._dtype)
+            if self._dtype != torch.float32
+            else contextlib.nullcontext()
+        ):
+            terms = self._losses(images, targets)
+        loss = torch.stack(list(terms.values())).sum()
+        # Through the gradient, a bad loss reaches the other processes too.
+        (loss * torch.where(loss.isfinite(), self._scale * weight, math.nan)).backward()
+        return {name: value.detach() * weight for name, value in {"loss": loss, **terms}.items()}
+
+    def _update(self, rate: float) -> Tensor:
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True).float() / self._scale
+        is_good = norm.isfinite()
+        excess = (norm / self._clip_norm).clamp(min=1) if self._clip_norm else 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group.get("lr_scale", 1)
+        # GradScaler's protocol: a fused optimiser divides by the one and obeys the other, so
+        # unscaling and clipping cost no pass of their own.
+        self.optimizer.grad_scale = self._scale * excess  # type: ignore[attr-defined]
+        self.optimizer.found_inf = (~is_good).float()  # type: ignore[attr-defined]
+        self.optimizer.step()
+        if self._dtype == torch.float16:
+            self._good_steps = (self._good_steps + 1) * is_good
+            growth = torch.where(self._good_steps % _STEPS_TO_DOUBLE_SCALE == 0, 2.0, 1.0)
+            self._scale = self._scale * torch.where(is_good, growth, 0.5)
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = self.optimizer.state_dict()["state"]
+        return {"optimizer": moments, "scale": self._scale, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The groups are this run's own, so that a changed weight decay takes effect.
+        groups = self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict({"state": state["optimizer"], "param_groups": groups})
+        if self._dtype == torch.float16:
+            self._scale.copy_(state["scale"])
+            self._good_steps.copy_(state["good_steps"])

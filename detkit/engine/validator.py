@@ -1,0 +1,73 @@
+"""Validation during training: the metrics, the losses, and pictures for TensorBoard."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from detkit.data.split import Split
+from detkit.detector import ModelDetector, with_tiles
+from detkit.engine.distributed import Team
+from detkit.engine.evaluator import predict_split, validation_losses
+from detkit.evaluation.metrics import find_tasks, score
+from detkit.models.rcnn import RCNN
+from detkit.prediction import Prediction
+from detkit.settings import Settings
+from detkit.visualize import draw_prediction
+
+log = logging.getLogger(__name__)
+
+_PICTURES, _PICTURE_SIDE = 4, 640
+_TRIAL_IMAGES = 3
+
+
+class Validation(NamedTuple):
+    metrics: dict[str, Any]
+    losses: dict[str, float]
+    pictures: list[Image.Image]
+
+
+class Validator:
+    def __init__(self, split: Split, settings: Settings, device: torch.device, team: Team) -> None:
+        self._split, self._settings, self._device, self._team = split, settings, device, team
+
+    def __call__(self, model: RCNN) -> Validation:
+        pictures: list[Image.Image] = []
+
+        def draw(index: int, image: Image.Image, found: Prediction) -> None:
+            if self._team.is_first and len(pictures) < _PICTURES:
+                shown = found.above(self._settings.predict.score_threshold)
+                pictures.append(draw_prediction(image, shown, _PICTURE_SIDE))
+
+        results, damaged = self._predict(model, self._split, self._team, draw)
+        for message in damaged:
+            log.warning("%s Its objects count as missed in validation.", message)
+        losses = validation_losses(model, self._split, self._settings, self._device, self._team)
+        return Validation(self._team.on_first(lambda: self._score(results)), losses, pictures)
+
+    def _predict(
+        self, model: RCNN, split: Split, team: Team, watch: Callable[..., None] | None = None
+    ) -> tuple[list[dict[str, Any]], list[str]]:
+        detector = ModelDetector(model.eval(), self._settings, self._device)
+        detector = with_tiles(detector, self._settings)  # type: ignore[assignment]
+        return predict_split(detector, split, self._settings, self._device, team, watch)
+
+    def _score(self, results: list[dict[str, Any]]) -> dict[str, Any]:
+        truth = self._split.to_coco()
+        tasks = find_tasks(truth, results, self._settings.model.mask_head.enabled)
+        return {task: score(truth, results, task).metrics for task in tasks}
+
+    def estimate_seconds(self, model: RCNN) -> float:
+        """From a few images. An untrained model finds too much, so this errs on the long side."""
+        count = len(self._split)
+        moments: list[float] = []
+        trial = self._split.subset(np.arange(count) < _TRIAL_IMAGES)
+        start = time.monotonic()
+        self._predict(model, trial, Team(), lambda *_: moments.append(time.monotonic()))
+        per_image = np.diff([start, *moments]).min() if moments else 0  # the first warms up
+        passes = count + min(count, self._settings.train.validation_loss_images)
+        return 1 + float(per_image) * passes / self._team.size

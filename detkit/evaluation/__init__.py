@@ -1,0 +1,1 @@
+"""COCO metrics, and the analysis of what a model gets wrong."""

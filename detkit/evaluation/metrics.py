@@ -1,0 +1,135 @@
+"""COCO's AP and AR: equal to pycocotools' wherever those are right, and without its traps.
+
+The truth is a COCO data set whose images, classes and annotations count from 1, as
+`Split.to_coco` makes it, and results use the same numbers.
+"""
+
+import collections
+import contextlib
+import io
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Entry = dict[str, Any]
+
+_COCO_CAP = 100
+_SIZES = {"": 0, "s": 1, "m": 2, "l": 3}
+_FIELDS = {"bbox": "bbox", "segm": "segmentation"}
+
+
+class Scored(NamedTuple):
+    metrics: dict[str, Any]  # as `metrics.json` holds them for this task
+    precision: np.ndarray  # [10 IoUs, 101 recalls, K]; -1 for a class without ground truth
+    evaluator: Any  # the library's, for `analysis`
+
+
+def detection_cap(truth: Entry) -> int:
+    """How many detections count per image and class: COCO's 100, unless that is too few."""
+    counts = collections.Counter(
+        (entry["image_id"], entry["category_id"])
+        for entry in truth["annotations"]
+        if not entry["iscrowd"]
+    )
+    busiest = max(counts.values(), default=0)
+    return _COCO_CAP if busiest <= _COCO_CAP else 100 * math.ceil(1.5 * busiest / 100)
+
+
+def find_tasks(truth: Entry, results: Sequence[Entry], has_masks: bool) -> list[str]:
+    """What can be scored. `has_masks` says that the model gives masks, even if it found nothing."""
+    labelled = any("segmentation" in e and not e["iscrowd"] for e in truth["annotations"])
+    predicted = has_masks or any("segmentation" in entry for entry in results)
+    return ["bbox", "segm"] if labelled and predicted else ["bbox"]
+
+
+def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "auto") -> Scored:
+    """`library` is `hotcoco`, `pycocotools`, or `auto` for the first that is installed."""
+    cap = detection_cap(truth)
+    caps = sorted({1, 10, _COCO_CAP, cap})
+    field = _FIELDS[task]
+    # With a box beside it, a mask would be sorted into small, medium and large by the box's area.
+    keys = ("image_id", "category_id", "score", field)
+    results = [{key: entry[key] for key in keys} for entry in results if field in entry]
+    truth = {**truth, "annotations": [_for_task(entry, task) for entry in truth["annotations"]]}
+    evaluator = _run(truth, results, task, caps, library)
+
+    precision = np.asarray(evaluator.eval["precision"])[..., -1]  # [T, R, K, A]
+    recall = np.asarray(evaluator.eval["recall"])  # [T, K, A, M]
+    metrics: dict[str, Any] = _summary(precision)
+    metrics |= {f"AP{size}": _mean(precision[..., area]) for size, area in _SIZES.items() if size}
+    metrics |= {f"AR{most}": _mean(recall[:, :, 0, at]) for at, most in enumerate(caps[:3])}
+    metrics |= {f"AR{size}": _mean(recall[:, :, area, -1]) for size, area in _SIZES.items()}
+    metrics["max_detections"] = cap
+
+    objects = collections.Counter(
+        e["category_id"] for e in truth["annotations"] if not e["iscrowd"]
+    )
+    detections = collections.Counter(entry["category_id"] for entry in results)
+    metrics["per_class"] = {
+        category["name"]: {
+            **_summary(precision[:, :, label]),
+            "AR": _mean(recall[:, label, 0, -1]),
+            "objects": objects[category["id"]],
+            "detections": detections[category["id"]],
+        }
+        for label, category in enumerate(truth["categories"])
+    }
+    return Scored(metrics, precision[..., 0], evaluator)
+
+
+def _summary(precision: np.ndarray) -> dict[str, float | None]:
+    whole = precision[..., 0]
+    return {"AP": _mean(whole), "AP50": _mean(whole[0]), "AP75": _mean(whole[5])}
+
+
+def _mean(values: np.ndarray) -> float | None:
+    known = values[values > -1]
+    return float(known.mean()) if known.size else None
+
+
+def _for_task(entry: Entry, task: str) -> Entry:
+    entry = dict(entry)  # pycocotools writes into it
+    if task == "bbox":
+        entry.pop("segmentation", None)
+    elif "segmentation" not in entry:
+        # No mask can be right or wrong on an object that has none, so its box is ignored.
+        x, y, width, height = entry["bbox"]
+        outline = [x, y, x + width, y, x + width, y + height, x, y + height]
+        entry |= {"segmentation": [outline], "iscrowd": 1}
+    return entry
+
+
+def _run(truth: Entry, results: list[Entry], task: str, caps: list[int], library: str) -> Any:
+    if library != "pycocotools":
+        try:
+            import hotcoco
+        except ImportError:
+            if library == "hotcoco":
+                raise
+        else:
+            known = hotcoco.COCO(truth)
+            return _accumulate(hotcoco.COCOeval(known, known.load_res(results), task), caps)
+
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        reference = COCO()
+        reference.dataset = {"info": {}, **truth}
+        reference.createIndex()
+        found = reference.loadRes(results) if results else COCO()
+        return _accumulate(COCOeval(reference, found, task), caps)
+
+
+def _accumulate(evaluator: Any, caps: list[int]) -> Any:
+    evaluator.params.maxDets = caps
+    evaluator.evaluate()
+    evaluator.accumulate()
+    return evaluator
+
+
+def headline(metrics: dict[str, Any]) -> float:
+    """What `best.pt` is chosen by: the mean of the tasks' APs."""
+    return float(np.mean([figures["AP"] or 0 for figures in metrics.values()]))

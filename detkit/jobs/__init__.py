@@ -1,0 +1,1 @@
+"""One module for each job that the commands and the Python API share."""

@@ -1,0 +1,94 @@
+"""Evaluation of a checkpoint, or of a results file from any framework."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from detkit.config.compose import Config
+from detkit.data.classes import adopt_classes
+from detkit.data.problems import Problems
+from detkit.data.results import read_results
+from detkit.data.sets import load_evaluation_data
+from detkit.data.split import Split
+from detkit.detector import load_detector, with_tiles
+from detkit.devices import choose_device
+from detkit.engine.distributed import Team, join_team
+from detkit.engine.evaluator import predict_split
+from detkit.errors import InputError
+from detkit.evaluation.metrics import find_tasks, score
+from detkit.evaluation.table import print_metrics
+from detkit.files import make_folder, write_json
+from detkit.jobs.output import choose_output, is_run
+from detkit.reports.evaluation import write_evaluation_report
+from detkit.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """The metrics; none for a split without labels."""
+    settings = config.settings()
+    if bool(settings.checkpoint) == bool(settings.predictions):
+        raise InputError("Say what to score: either checkpoint=FILE or predictions=FILE.")
+    folder = choose_output(settings, "eval")
+    if is_run(folder):
+        raise InputError(
+            f"output_dir={folder} holds a training run, whose metrics.json would be lost. "
+            f"Choose another, such as {folder / 'eval'}."
+        )
+    if settings.predictions:
+        problems = Problems()
+        split = load_evaluation_data(settings.data, "optional", problems, None)
+        problems.announce()
+        results = read_results(Path(settings.predictions).expanduser(), split)
+        return _write(split, results, False, settings, folder)
+    with join_team(choose_device(settings.device)) as team:
+        split, results, settings = _predict(config, team)
+        has_masks = settings.model.mask_head.enabled
+        return team.on_first(lambda: _write(split, results, has_masks, settings, folder))
+
+
+def _predict(config: Config, team: Team) -> tuple[Split, list[dict[str, Any]], Settings]:
+    detector, settings, classes, held_out = load_detector(
+        config.user["checkpoint"], config.user, config.sources
+    )
+    problems = Problems()
+    split = load_evaluation_data(settings.data, "headers", problems, held_out)
+    split = adopt_classes(split, classes, problems)
+    problems.announce()
+    device = choose_device(settings.device)
+    results, damaged = predict_split(with_tiles(detector, settings), split, settings, device, team)
+    if damaged:
+        mend = f"AP needs every image. Restore them, or remove them from {split.file}."
+        raise InputError("\n".join([*damaged[:10], mend]))
+    return split, results, settings
+
+
+def _write(
+    split: Split, results: list[dict[str, Any]], has_masks: bool, settings: Settings, folder: Path
+) -> dict[str, Any]:
+    target = make_folder(folder) / "results.json"
+    if not (settings.predictions and target.resolve() == Path(settings.predictions).resolve()):
+        write_json(target, _with_own_ids(results, split))
+    if len(split.objects) == 0 and settings.data.split == "test":
+        log.info("%s has no labels, so there is nothing to score. Wrote %s.", split.file, target)
+        return {}
+    truth = split.to_coco()
+    scored = {task: score(truth, results, task) for task in find_tasks(truth, results, has_masks)}
+    metrics = {task: result.metrics for task, result in scored.items()}
+    write_json(folder / "metrics.json", metrics, indent=2)
+    print_metrics(metrics)
+    title = str(settings.checkpoint or settings.predictions)
+    write_evaluation_report(folder / "report.html", title, split, truth, results, scored, settings)
+    log.info("Wrote metrics.json, results.json and report.html into %s.", folder)
+    return metrics
+
+
+def _with_own_ids(results: list[dict[str, Any]], split: Split) -> list[dict[str, Any]]:
+    """Results for a class that the file does not list have no id there, and are left out."""
+    images = [split.id_of(image) for image in range(len(split))]
+    return [
+        {**entry, "image_id": images[entry["image_id"] - 1], "category_id": id}
+        for entry in results
+        if (id := split.classes[entry["category_id"] - 1].id) is not None
+    ]

@@ -1,0 +1,24 @@
+"""The config keys that each job reads. Any other on its command line is a mistake."""
+
+_COMMON = ("output_dir", "overwrite", "seed", "device")
+_MODEL = ("model", "preprocess")
+
+SECTIONS = {
+    "train": (
+        *_COMMON,
+        "weights",
+        "resume",
+        "data",
+        "train",
+        "optim",
+        "augment",
+        "auto",
+        *_MODEL,
+        "predict",
+    ),
+    "eval": ("checkpoint", "predictions", *_COMMON, "data", *_MODEL, "predict"),
+    "predict": ("checkpoint", "input", *_COMMON, "predict", *_MODEL),
+    "check_data": (*_COMMON, "data", "auto", *_MODEL),
+    "benchmark": ("suite", *_COMMON, "data", "train"),
+    "doctor": (),
+}

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages about a data set and about an evaluation."""

@@ -1,0 +1,48 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.tiny import TINY
+
+# No test in the quick suite may depend on a download.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(autouse=True)
+def messages(caplog):
+    """Sends detkit's messages to `caplog`, and gives a function that returns them as text."""
+    log = logging.getLogger("detkit")
+    before = log.handlers, log.level, log.propagate
+    log.handlers, log.propagate = [logging.NullHandler()], True
+    log.setLevel(logging.INFO)
+    yield lambda: "\n".join(r.getMessage() for r in caplog.records if r.name.startswith("detkit"))
+    log.handlers, log.level, log.propagate = before
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder that DETKIT_REAL_DATA names, with `data/` and `reference/` in it."""
+    folder = os.environ.get("DETKIT_REAL_DATA")
+    if not folder:
+        pytest.skip("DETKIT_REAL_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A generated set of 12 training and 4 validation images. Copy it before changing it."""
+    from detkit.data.synthetic import generate_shapes
+
+    return generate_shapes(tmp_path_factory.mktemp("shapes"), train=12, val=4, size=(64, 96))
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """A run of a tiny Mask R-CNN that has learnt enough to find some of the shapes."""
+    import detkit
+
+    folder = tmp_path_factory.mktemp("trained")
+    length = {"train.max_steps": 150, "train.validations": 1}
+    return detkit.train("quickstart", {**TINY, **length, "data.root": shapes, "output_dir": folder})
