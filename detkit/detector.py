@@ -12,6 +12,7 @@ from detkit.checkpoint.reading import read_checkpoint
 from detkit.devices import choose_device
 from detkit.models.rcnn import RCNN
 from detkit.ops.boxes import clip_boxes, sides_above
+from detkit.ops.masks import whole_pixel_frames
 from detkit.preprocess import resize
 from detkit.restore import prediction_settings, restore_model
 from detkit.settings import Settings
@@ -29,6 +30,7 @@ class ModelDetector:
 
     def __init__(self, model: RCNN, settings: Settings, device: torch.device) -> None:
         self._model, self._preprocess, self._device = model, settings.preprocess, device
+        self._paste = settings.model.mask_head.paste
 
     def _prepare(self, image: Image.Image) -> tuple[Images, Tensor]:
         """A batch of one, and the factors [4] that take its boxes back to `image`."""
@@ -46,6 +48,9 @@ class ModelDetector:
         objects = Objects(**{k: v[0].cpu() for k, v in found.items() if v is not None})
         size = torch.tensor([[image.height, image.width]])
         boxes = clip_boxes((objects.boxes * back)[None], size)[0]
+        if objects.masks is not None and self._paste == "whole_pixels":
+            frames = whole_pixel_frames(boxes, objects.masks.shape[-1])
+            objects = objects._replace(mask_frames=frames)
         return objects._replace(boxes=boxes).select(valid & sides_above(boxes, 0))
 
     @torch.no_grad()
@@ -59,7 +64,11 @@ def with_tiles(detector: Detector, settings: Settings) -> Detector:
     if (side := settings.predict.tile_size) is None:
         return detector
     overlap, nms_iou = settings.predict.tile_overlap, settings.model.detections.nms_iou
-    return lambda image: detect_in_tiles(detector, image, side, overlap, nms_iou)
+
+    def in_tile(tile: Image.Image) -> Objects:
+        return detector(tile)._replace(mask_frames=None)  # pieces are joined by their boxes
+
+    return lambda image: detect_in_tiles(in_tile, image, side, overlap, nms_iou)
 
 
 class Loaded(NamedTuple):

@@ -61,7 +61,8 @@ class Prediction:
 
 
 def make_prediction(objects: Objects, classes: Sequence[Category], size: Size) -> Prediction:
-    masks = None if objects.masks is None else Masks(objects.masks, objects.boxes, size)
+    frames = objects.boxes if objects.mask_frames is None else objects.mask_frames
+    masks = None if objects.masks is None else Masks(objects.masks, frames, size)
     names = [classes[label].name for label in objects.labels.tolist()]
     return Prediction(objects.boxes, objects.scores, objects.labels, names, masks, size)
 

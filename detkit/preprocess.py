@@ -140,6 +140,14 @@ def to_tensor(image: Image.Image) -> Tensor:
 
 
 def resize(image: Image.Image, settings: PreprocessSettings) -> Tensor:
-    """[3, h, w]: an RGB image as the model is to see it."""
+    """[3, h, w]: an RGB image as the model is to see it.
+
+    Bytes, or floats from 0 to 1 under `preprocess.resize=plain`, whose values are never rounded.
+    """
+    if settings.resize == "plain":
+        factor = float(resize_factor(np.array(image.size), settings))
+        size = [max(1, int(side * factor)) for side in (image.height, image.width)]
+        pixels = to_tensor(image)[None] / 255
+        return torch.nn.functional.interpolate(pixels, size, mode="bilinear")[0]
     height, width = resized_size((image.height, image.width), settings)
     return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))

@@ -18,11 +18,14 @@ AUTO = "auto"
 # What trained weights do not depend on, so that it may change for prediction.
 ADJUSTABLE = (
     "model.detections",
+    "model.mask_head.paste",
+    "model.rpn.min_size",
     "model.rpn.nms_iou",
     "model.rpn.test_candidates",
     "model.rpn.test_proposals",
     "preprocess.short_side",
     "preprocess.max_long_side",
+    "preprocess.resize",
     "preprocess.white_level",
     "predict",
 )

@@ -23,6 +23,7 @@ Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
 Triple = Annotated[list[T], Field(min_length=3, max_length=3)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+HeadNorm = Literal["none", "frozen", "batch"]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -51,12 +52,18 @@ class BackboneSettings:
     """Whether BatchNorm keeps its statistics or learns. `auto`: frozen if it has been trained."""
     frozen_stages: Auto[Annotated[int, Field(ge=0, le=5)]] = 2
     """1 freezes the stem, 2 the first stage too, and so on. `auto`: 2 if trained, else 0."""
+    norm_eps: NonNegativeFloat | None = None
+    """What BatchNorm adds to the variance; `null` keeps the backbone's own."""
+    stride_in_1x1: bool = False
+    """A ResNet's bottlenecks stride in their first 1x1 convolution, and not in the 3x3."""
 
 
 @section
 class FpnSettings:
     channels: PositiveInt = 256
     """The width of every pyramid level, and so of the RPN."""
+    norm: HeadNorm = "none"
+    """BatchNorm after each convolution: none, with fixed statistics, or learning."""
 
 
 @section
@@ -65,6 +72,12 @@ class AnchorSettings:
     """Square roots of the anchors' areas in resized pixels: one list for each pyramid level."""
     aspect_ratios: Auto[Filled[PositiveFloat] | Filled[Filled[PositiveFloat]]] = listed(0.5, 1, 2)
     """Height over width: one list for all levels, or one for each."""
+    rounded: bool = False
+    """Half of each side is rounded to whole pixels."""
+    spacing: Literal["stride", "fitted"] = "stride"
+    """Cells lie a level's stride apart, or the padded image's side over their number, floored."""
+    order: Literal["by_size", "by_ratio"] = "by_size"
+    """How a cell's anchors are grouped, where a level has several sizes."""
 
     @pydantic.field_validator("sizes", mode="before")
     @classmethod
@@ -86,6 +99,10 @@ class RpnSettings:
     """Anchors per image in the loss."""
     positive_fraction: Share = 0.5
     """At most this share of them are objects."""
+    box_loss_beta: NonNegativeFloat = 0.0
+    """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+    min_size: NonNegativeFloat = 0.0
+    """Both sides of a proposal must be longer than this, in resized pixels."""
     nms_iou: Fraction = 0.7
     """Proposals of one level that overlap more than this suppress each other."""
     train_candidates: PositiveInt = 2000
@@ -114,6 +131,12 @@ class RoiAlignSettings:
 class BoxHeadSettings:
     pool_size: PositiveInt = 7
     """The side of the pooled features."""
+    convs: NonNegativeInt = 0
+    """3x3 convolutions before the fully connected layers."""
+    channels: PositiveInt = 256
+    """Their width."""
+    norm: HeadNorm = "none"
+    """BatchNorm after each of them: none, with fixed statistics, or learning."""
     fc_layers: PositiveInt = 2
     """Fully connected layers."""
     fc_width: PositiveInt = 1024
@@ -124,6 +147,8 @@ class BoxHeadSettings:
     """RoIs per image in the loss."""
     positive_fraction: Share = 0.25
     """At most this share of them are objects; these also train the mask head."""
+    box_loss_beta: NonNegativeFloat = 0.0
+    """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
 
 
 @section
@@ -136,6 +161,10 @@ class MaskHeadSettings:
     """3x3 convolutions."""
     channels: PositiveInt = 256
     """Their width."""
+    norm: HeadNorm = "none"
+    """BatchNorm after each of them: none, with fixed statistics, or learning."""
+    paste: Literal["exact", "whole_pixels"] = "exact"
+    """A mask spans its box exactly, or the box cut to whole pixels and grown by one."""
 
 
 @section
@@ -144,6 +173,8 @@ class DetectionSettings:
     """Detections must score above this. Raising it lowers AP; see `predict.score_threshold`."""
     nms_iou: Fraction = 0.5
     """Detections of one class that overlap more than this suppress each other."""
+    min_size: NonNegativeFloat = 0.0
+    """Both sides of a detection must be longer than this, in resized pixels."""
     limit: Auto[PositiveInt] = 100
     """Detections per image. `auto`: 1.5 times the busiest image's objects, and at least 100."""
 
@@ -166,12 +197,16 @@ class PreprocessSettings:
     """Images are resized to this shorter side; `null` keeps their size."""
     max_long_side: Auto[PositiveInt | None] = 1333
     """Resizing stops where the longer side reaches this. Unused if `short_side` is `null`."""
+    resize: Literal["antialiased", "plain"] = "antialiased"
+    """Pillow's bilinear filter; or, in prediction only, bilinear sampling with sides floored."""
     white_level: PositiveFloat | None = None
     """The value that is white in 16-bit and float images; `null` takes each image's bit depth."""
     pixel_mean: Auto[Triple[float]] = listed(0.485, 0.456, 0.406)
     """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
     pixel_std: Auto[Triple[PositiveFloat]] = listed(0.229, 0.224, 0.225)
     """The divisors that follow. `auto`: the backbone's own."""
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    """The order in which the backbone gets the colours. Your images are RGB either way."""
 
 
 @section
@@ -308,7 +343,9 @@ class PredictSettings:
 @section
 class Settings:
     checkpoint: str | None = None
-    """The trained model."""
+    """The trained model: a file of detkit, torchvision or detectron2, or published weights."""
+    class_names: Filled[str] | None = None
+    """The classes of another framework's file, in its order and without the background."""
     input: str | None = None
     """An image, a folder that is searched for images, or a pattern such as `photos/*.jpg`."""
     predictions: str | None = None
@@ -316,7 +353,7 @@ class Settings:
     output_dir: str | None = None
     """Where results go. By default a new folder in `runs/`, or one beside the checkpoint."""
     weights: str | None = None
-    """Start a new run from this checkpoint's weights."""
+    """Start a new run from these weights: anything that `checkpoint` takes."""
     resume: bool = False
     """Continue the run in `output_dir`."""
     overwrite: bool = False

@@ -71,6 +71,7 @@ class Objects(NamedTuple):
     scores: Tensor  # [N]
     labels: Tensor  # int64 [N]
     masks: Tensor | None = None  # [N, M, M]: probabilities inside each box
+    mask_frames: Tensor | None = None  # [N, 4]: what the masks span, if that is not their boxes
 
     def select(self, rows: Tensor) -> "Objects":
         return Objects(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]

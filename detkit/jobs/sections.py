@@ -1,7 +1,7 @@
 """The config keys that each job reads. Any other on its command line is a mistake."""
 
 _COMMON = ("output_dir", "overwrite", "seed", "device")
-_MODEL = ("model", "preprocess")
+_MODEL = ("model", "preprocess", "class_names")
 
 SECTIONS = {
     "train": (

@@ -23,7 +23,7 @@ class Places(NamedTuple):
 
 
 class AnchorGenerator(Sealed):
-    """Anchors are centred on (column, row) * stride and ordered by level, row, column, size, ratio."""
+    """Anchors are centred on (column, row) * stride, and ordered by level, row and column."""
 
     shapes: Tensor
 
@@ -39,13 +39,15 @@ class AnchorGenerator(Sealed):
                     f"{len(strides)} levels, of strides {list(strides)}. Give one list for each."
                 )
         cells = [
-            [_centred_box(size, ratio) for size in sizes for ratio in level_ratios]
+            _cell(sizes, level_ratios, by_size=settings.order == "by_size")
             for sizes, level_ratios in zip(settings.sizes, ratios, strict=True)
         ]
         self.strides = tuple(strides)
+        self.fitted = settings.spacing == "fitted"
         self.counts = tuple(len(cell) for cell in cells)
         # The settings decide these, so a checkpoint's weights must not.
         shapes = torch.tensor([box for cell in cells for box in cell])
+        shapes = shapes.round() if settings.rounded else shapes
         self.register_buffer("shapes", shapes, persistent=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -59,7 +61,11 @@ class AnchorGenerator(Sealed):
         anchors = []
         for level, cell, stride in zip(features, shapes, self.strides, strict=True):
             rows, columns = (torch.arange(side, device=cell.device) for side in level.shape[2:])
-            y, x = torch.meshgrid(rows * stride, columns * stride, indexing="ij")
+            down = across = stride
+            if self.fitted:
+                down = features[0].shape[2] * self.strides[0] // level.shape[2]
+                across = features[0].shape[3] * self.strides[0] // level.shape[3]
+            y, x = torch.meshgrid(rows * down, columns * across, indexing="ij")
             centres = torch.stack([x, y, x, y], dim=2).to(cell.dtype)
             anchors.append((centres[:, :, None] + cell).reshape(-1, 4))
         return anchors
@@ -77,6 +83,12 @@ class AnchorGenerator(Sealed):
             first += feature.shape[2] * feature.shape[3] * per_cell
         cell = (index - start) // count
         return Places(level, cell // width, cell % width, (index - start) % count)
+
+
+def _cell(sizes: Sequence[float], ratios: Sequence[float], by_size: bool) -> list[list[float]]:
+    if by_size:
+        return [_centred_box(size, ratio) for size in sizes for ratio in ratios]
+    return [_centred_box(size, ratio) for ratio in ratios for size in sizes]
 
 
 def _centred_box(size: float, ratio: float) -> list[float]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from detkit.errors import InputError, abridge, first_line, suggest
@@ -23,6 +24,8 @@ class Backbone(nn.Module):
     def __init__(self, settings: BackboneSettings, load_pretrained: bool) -> None:
         super().__init__()
         self.body = _create(settings.name, load_pretrained and settings.pretrained)
+        if settings.stride_in_1x1:
+            _move_strides(self.body, settings.name)
         stages = _stages(self.body)
         self.specs = [stage for stage in stages if stage.stride >= _FINEST_STRIDE]
 
@@ -33,11 +36,27 @@ class Backbone(nn.Module):
         feeders = wiring.sole_feeders()
         for name, norm in list(self.body.named_modules()):
             is_batch_norm = isinstance(norm, nn.BatchNorm2d) and norm.affine
+            if is_batch_norm and settings.norm_eps is not None:
+                norm.eps = settings.norm_eps
             if is_batch_norm and (settings.norm == "frozen" or not norm.weight.requires_grad):
                 freeze_norm(self.body, name, feeders.get(name))
+            elif is_batch_norm and norm.eps == 0:
+                raise InputError(
+                    "model.backbone.norm=batch needs a model.backbone.norm_eps above 0."
+                )
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.body(images)[-len(self.specs) :]
+
+
+def _move_strides(body: nn.Module, name: str) -> None:
+    blocks = [block for block in body.modules() if isinstance(block, Bottleneck)]
+    if not blocks:
+        raise InputError(
+            f"model.backbone.stride_in_1x1=true needs a ResNet with bottlenecks; {name} has none."
+        )
+    for block in blocks:
+        block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
 
 
 def _stages(body: Any) -> list[FeatureSpec]:

@@ -13,6 +13,7 @@ _MAX_LOG_GROWTH = math.log(1000 / 16)
 class BoxCoder(NamedTuple):
     centre_weight: float
     size_weight: float
+    loss_beta: float = 0.0  # below this error the loss is quadratic
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
         centre, size = _centre_and_size(boxes)
@@ -28,10 +29,13 @@ class BoxCoder(NamedTuple):
         return torch.cat([centre - half, centre + half], dim=-1)
 
     def loss(self, deltas: Tensor, references: Tensor, boxes: Tensor, positive: Tensor) -> Tensor:
-        """The L1 distance of `deltas` from those that reach `boxes`, summed over positive rows."""
+        """The distance of `deltas` from those that reach `boxes`, summed over positive rows."""
         # Other rows may hold empty boxes, whose NaN would survive a multiplication by zero.
         wanted = torch.where(positive[..., None], self.encode(boxes, references), 0)
-        return ((deltas.to(wanted.dtype) - wanted).abs().sum(-1) * positive).sum()
+        error = (deltas.to(wanted.dtype) - wanted).abs()
+        if beta := self.loss_beta:
+            error = torch.where(error < beta, error.square() / (2 * beta), error - beta / 2)
+        return (error.sum(-1) * positive).sum()
 
 
 def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from detkit.models.conv import Conv
 from detkit.models.init import init_linear
 from detkit.settings import FpnSettings
 from detkit.structures import FeatureSpec
@@ -15,8 +16,12 @@ class FPN(nn.Module):
     def __init__(self, inputs: Sequence[FeatureSpec], settings: FpnSettings) -> None:
         super().__init__()
         channels = settings.channels
-        self.laterals = nn.ModuleList(_conv(spec.channels, channels, 1) for spec in inputs)
-        self.outputs = nn.ModuleList(_conv(channels, channels, 3) for _ in inputs)
+
+        def conv(inputs: int, kernel: int) -> nn.Conv2d:
+            return init_linear(Conv(inputs, channels, kernel, settings.norm))
+
+        self.laterals = nn.ModuleList(conv(spec.channels, 1) for spec in inputs)
+        self.outputs = nn.ModuleList(conv(channels, 3) for _ in inputs)
         strides = [*(spec.stride for spec in inputs), 2 * inputs[-1].stride]
         self.specs = [FeatureSpec(channels, stride) for stride in strides]
 
@@ -30,7 +35,3 @@ class FPN(nn.Module):
             levels.insert(0, self.outputs[index](merged))
             above = merged
         return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]
-
-
-def _conv(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
-    return init_linear(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2))

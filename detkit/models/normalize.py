@@ -19,12 +19,16 @@ class Normalize(nn.Module):
     def __init__(self, settings: PreprocessSettings, multiple: int) -> None:
         super().__init__()
         self.multiple = multiple
+        self.takes_floats = settings.resize == "plain"
+        self.reverses_colours = settings.channel_order == "bgr"
         for name, values in (("mean", settings.pixel_mean), ("std", settings.pixel_std)):
             self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
 
     def forward(self, images: Images) -> Tensor:
         pixels, sizes = images
-        if pixels.dtype != torch.uint8:
+        if self.takes_floats and pixels.is_floating_point():  # from 0 to 1
+            pixels = pixels * 255
+        elif pixels.dtype != torch.uint8:
             raise ValueError(f"Images.pixels must be uint8, from 0 to 255, not {pixels.dtype}")
         height, width = (self._round_up(side) for side in pixels.shape[2:])
         pixels = nn.functional.pad(
@@ -34,6 +38,7 @@ class Normalize(nn.Module):
         columns = torch.arange(width, device=pixels.device) < sizes[:, 1:]  # [B, W]
         inside = rows[:, None, :, None] & columns[:, None, None, :]
         x = (pixels.to(self.mean.dtype) - self.mean) / self.std * inside
+        x = x.flip(1) if self.reverses_colours else x
         return x.contiguous(memory_format=torch.channels_last)
 
     def _round_up(self, side: int) -> int:

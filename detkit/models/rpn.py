@@ -31,7 +31,7 @@ class RPN(Sealed):
         self.head = RPNHead(specs[0].channels, self.anchor_generator.counts, settings.convs)
         self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
         self.sampler = Sampler(settings.samples, settings.positive_fraction)
-        self.coder = BoxCoder(1.0, 1.0)
+        self.coder = BoxCoder(1.0, 1.0, settings.box_loss_beta)
 
     def losses(self, features: Sequence[Tensor], targets: Targets) -> dict[str, Tensor]:
         anchors = torch.cat(self.anchor_generator(features))  # [A, 4]
@@ -77,6 +77,6 @@ class RPN(Sealed):
         )
 
         boxes = clip_boxes(self.coder.decode(deltas, anchors), sizes)
-        levels = torch.where(sides_above(boxes, 0), levels, -1)
+        levels = torch.where(sides_above(boxes, self.settings.min_size), levels, -1)
         rows, valid = padded_nms(boxes, logits, levels, self.settings.nms_iou, limit)
         return Proposals(torch.where(valid[:, :, None], take_rows(boxes, rows), 0), valid)

@@ -75,6 +75,19 @@ def paste_mask(mask: Tensor, box: Tensor, height: int, width: int) -> MaskPatch:
     return MaskPatch((down @ mask.float() @ across.T >= 0.5).numpy(), top, left)
 
 
+def whole_pixel_frames(boxes: Tensor, side: int) -> Tensor:
+    """[N, 4]: what masks of `side` cells span under `model.mask_head.paste=whole_pixels`.
+
+    The rule adds a border of one cell, cuts that larger box to whole pixels, and counts its last
+    row and column in. `paste_mask` over these frames gives the same pixels.
+    """
+    centre, half = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    half = half * ((side + 2) / side)
+    low, high = (centre - half).trunc(), (centre + half).trunc() + 1
+    border = (high - low) / (side + 2)
+    return torch.cat([low + border, high - border], dim=1)
+
+
 def expand_runs(counts: str) -> np.ndarray:
     """The lengths in COCO's compressed `counts`. Raises ValueError if they are damaged.
 

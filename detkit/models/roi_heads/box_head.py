@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detkit.models.box_coder import BoxCoder
-from detkit.models.init import init_linear, init_small
+from detkit.models.conv import Conv
+from detkit.models.init import init_linear, init_rectified, init_small
 from detkit.models.matching import Matcher
 from detkit.models.roi_heads.pooler import Pooler
 from detkit.models.sampling import Sampler
@@ -31,27 +32,38 @@ class BoxHead(Sealed):
         super().__init__()
         self.num_classes = num_classes
         self.rows_per_class = {"classes": 1, "deltas": 4}
-        # Channels first: the order in which other frameworks' weights expect the flattened input.
-        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=False)
+        # The first layer reads channel, row, column, as other frameworks' weights do.
+        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=settings.convs > 0)
         self.matcher = Matcher(settings.foreground_iou, settings.foreground_iou, keep_best=False)
         self.sampler = Sampler(settings.samples, settings.positive_fraction)
-        self.coder = BoxCoder(10.0, 5.0)
-        widths = [specs[0].channels * settings.pool_size**2]
+        self.coder = BoxCoder(10.0, 5.0, settings.box_loss_beta)
+        channels = [specs[0].channels] + [settings.channels] * settings.convs
+        self.convs = nn.ModuleList(
+            init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(channels)
+        )
+        widths = [channels[-1] * settings.pool_size**2]
         widths += [settings.fc_width] * settings.fc_layers
         self.fcs = nn.ModuleList(init_linear(nn.Linear(*io)) for io in itertools.pairwise(widths))
         self.classes = init_small(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
         self.deltas = init_small(nn.Linear(settings.fc_width, 4 * num_classes), 0.001)
 
-    def embed(self, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
-        """[B * P, C]: the last hidden layer for `boxes` [B, P, 4]."""
-        x = self.pooler(features, boxes).flatten(1)
+    def embed(
+        self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
+    ) -> Tensor:
+        """[B * P, C]: the last hidden layer for `boxes` [B, P, 4], of which `valid` [B, P] count."""
+        x = self.pooler(features, boxes)
+        for conv in self.convs:
+            x = conv(x, None if valid is None else valid.flatten()).relu_()
+        x = x.flatten(1)
         for fc in self.fcs:
             x = fc(x).relu()
         return x
 
-    def forward(self, features: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
-        x = self.embed(features, boxes)
+        x = self.embed(features, boxes, valid)
         logits = self.classes(x).reshape(*boxes.shape[:2], self.num_classes + 1)
         return logits.to(boxes.dtype), self.deltas(x).reshape(*boxes.shape[:2], self.num_classes, 4)
 
@@ -67,7 +79,7 @@ class BoxHead(Sealed):
         boxes, objects = take_rows(candidates, sample.rows), matches.objects.gather(1, sample.rows)
         labels = torch.where(sample.positive, targets.labels.gather(1, objects), self.num_classes)
 
-        logits, deltas = self(features, boxes)
+        logits, deltas = self(features, boxes, sample.valid)
         entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
         deltas = take_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)

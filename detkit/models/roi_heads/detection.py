@@ -30,7 +30,7 @@ def select_detections(
     references = take_rows(proposals.boxes, pairs // classes)
     boxes = clip_boxes(coder.decode(take_rows(deltas.flatten(1, 2), pairs), references), sizes)
 
-    groups = torch.where((scores > threshold) & sides_above(boxes, 0), labels, -1)
+    groups = torch.where((scores > threshold) & sides_above(boxes, settings.min_size), labels, -1)
     rows, valid = padded_nms(boxes, scores, groups, settings.nms_iou, settings.limit)
     return Detections(
         boxes=torch.where(valid[:, :, None], take_rows(boxes, rows), 0),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from detkit.models.conv import Conv
 from detkit.models.init import init_rectified, init_small
 from detkit.models.roi_heads.pooler import Pooler
 from detkit.models.sealed import Sealed
@@ -31,18 +32,23 @@ class MaskHead(Sealed):
         self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
-            init_rectified(nn.Conv2d(*io, 3, padding=1)) for io in itertools.pairwise(widths)
+            init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
         )
         self.upsample = init_rectified(nn.ConvTranspose2d(widths[-1], settings.channels, 2, 2))
         self.classes = init_small(nn.Linear(settings.channels, num_classes), 0.001)
 
     def forward(
-        self, features: Sequence[Tensor], boxes: Tensor, rows: Tensor, labels: Tensor
+        self,
+        features: Sequence[Tensor],
+        boxes: Tensor,
+        rows: Tensor,
+        labels: Tensor,
+        valid: Tensor | None = None,
     ) -> Tensor:
         """Logits [R, M, M] for the flat `rows` [R] of `boxes`, each of its class in `labels` [R]."""
         x = self.pooler(features, boxes, rows)
         for conv in self.convs:
-            x = conv(x).relu_()
+            x = conv(x, valid).relu_()
         x = self.upsample(x).relu_().permute(0, 2, 3, 1)  # [R, M, M, C]
         # No other class's mask is ever read, so none is computed.
         weight = self.classes.weight.index_select(0, labels)[:, :, None]
@@ -62,7 +68,7 @@ class MaskHead(Sealed):
         valid = valid.flatten()[rows]
 
         labels = torch.where(valid, targets.labels[image, objects], 0)
-        logits = self(features, foreground.boxes, rows, labels)
+        logits = self(features, foreground.boxes, rows, labels, valid)
         coverage = reframe_masks(
             targets.masks[image, objects],
             frames=targets.boxes[image, objects],

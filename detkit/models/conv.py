@@ -1,0 +1,53 @@
+"""The convolution of the pyramid and the heads, with the normalisation that a config asks for."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.models.frozen_norm import FrozenNorm
+from detkit.settings import HeadNorm
+
+
+class Conv(nn.Conv2d):
+    """Keeps the size of its input. With a norm it has no bias, which the norm would undo."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, norm: HeadNorm) -> None:
+        super().__init__(inputs, outputs, kernel, padding=kernel // 2, bias=norm == "none")
+        self.norm: FrozenNorm | PaddedBatchNorm | None = None
+        if norm == "batch":
+            self.norm = PaddedBatchNorm(outputs)
+        elif norm == "frozen":
+            self.norm = FrozenNorm(nn.BatchNorm2d(outputs), folded=True)
+
+    def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
+        """`valid` [N] marks the rows of `input` [N, C, H, W] that are not padding."""
+        if isinstance(self.norm, FrozenNorm):
+            scale, shift = self.norm.scale_and_shift()
+            return F.conv2d(input, self.weight * scale[:, None, None, None], shift, 1, self.padding)
+        x = super().forward(input)
+        return x if self.norm is None else self.norm(x, valid)
+
+
+class PaddedBatchNorm(nn.BatchNorm2d):
+    """BatchNorm whose statistics leave padded rows out."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+
+    def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
+        if valid is None or not self.training:
+            return super().forward(input)
+        x, kept = input.to(self.weight.dtype), valid[:, None, None, None]
+        count = (valid.sum() * x.shape[2] * x.shape[3]).to(x.dtype)
+        mean = torch.where(kept, x, 0).sum((0, 2, 3)) / count.clamp(min=1)
+        centred = torch.where(kept, x - mean[:, None, None], 0)
+        variance = centred.square().sum((0, 2, 3)) / count.clamp(min=1)
+        with torch.no_grad():
+            rate = self.momentum * (count > 1).to(x.dtype)  # a batch without rows teaches nothing
+            self.running_mean.lerp_(mean, rate)
+            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
+            self.num_batches_tracked += 1
+        scale = self.weight * torch.rsqrt(variance + self.eps)
+        return (centred * scale[:, None, None] + self.bias[:, None, None]).to(input.dtype)
