@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -20,9 +21,24 @@ VARIABLE = "DETKIT_KERNELS"
 class Choice(NamedTuple):
     name: str
     kernels: Backend
+    reasons: tuple[str, ...]  # why each faster back end was passed over
+
+
+def cuda_loading() -> ModuleType:
+    """`cuda.loading`, which needs a package that only some machines have. Raises OSError."""
+    if torch.version.hip:
+        raise OSError("they are written for NVIDIA cards")
+    try:
+        from detkit.ops.cuda import loading
+    except ImportError as error:
+        major = (torch.version.cuda or "13").split(".")[0]
+        raise OSError(f"{error}; install the package cuda-bindings=={major}.*") from error
+    return loading
 
 
 def _native(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        return cuda_loading().load(device.index, forced=os.environ.get(VARIABLE) == "native")
     if device.type != "cpu":
         raise OSError(f"there are none for {device.type} devices")
     from detkit.ops.cpu import kernels, library
@@ -49,6 +65,8 @@ _LOADERS: dict[str, Callable[[torch.device], Backend]] = {
 
 
 def choose(device: torch.device) -> Choice:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     return _choose(device, os.environ.get(VARIABLE) or "auto")
 
 
@@ -56,7 +74,7 @@ def choose(device: torch.device) -> Choice:
 def _choose(device: torch.device, wanted: str) -> Choice:
     if wanted != "auto" and wanted not in _LOADERS:
         raise InputError(f"{VARIABLE}={wanted} is unknown. {suggest(wanted, ['auto', *_LOADERS])}")
-    reasons = []
+    reasons: list[str] = []
     for name in _LOADERS if wanted == "auto" else [wanted]:
         try:
             kernels = _LOADERS[name](device)
@@ -65,5 +83,5 @@ def _choose(device: torch.device, wanted: str) -> Choice:
             continue
         if reasons:
             log.warning("%s Using the %s kernels, which are slower.", " ".join(reasons), name)
-        return Choice(name, kernels)
+        return Choice(name, kernels, tuple(reasons))
     raise InputError(f"{VARIABLE}={wanted} cannot be obeyed. {reasons[0]}")

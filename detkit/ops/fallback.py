@@ -14,6 +14,8 @@ match = reference.match
 # torchvision visits every sample of a box, on the map or not. Boxes that reach further than this
 # many times the map's size go to the reference instead.
 _REACH = 4
+_MAX_ELEMENTS = 2**31 - 1  # its offsets have 32 bits
+_MAX_GPU_BOXES = 40_000  # its NMS holds a bit for each pair of boxes: 200 MB
 
 
 def check_available() -> None:
@@ -26,12 +28,15 @@ def _tame_rows(
     shapes: Sequence[Sequence[int]], rois: Tensor, levels: Tensor, pooling: Pooling
 ) -> Iterator[tuple[int, Tensor]]:
     """Each level that has RoIs which torchvision can take, with their rows."""
-    for level, (images, _, height, width) in enumerate(shapes):
+    for level, (images, channels, height, width) in enumerate(shapes):
+        places = max(images * height * width, len(rois) * pooling.height * pooling.width)
+        if height * width == 0 or places * channels > _MAX_ELEMENTS:
+            continue
         near = (rois[:, 1:].abs() * pooling.scales[level] <= _REACH * max(height, width)).all(1)
         # torchvision's adaptive grid reserves a negative size for an inverted box.
         upright = (rois[:, 3:] >= rois[:, 1:3]).all(1)
         tame = near & upright & (levels == level) & (rois[:, 0] >= 0) & (rois[:, 0] < images)
-        if height * width > 0 and tame.any():
+        if tame.any():
             yield level, tame.nonzero()[:, 0]
 
 
@@ -55,7 +60,9 @@ def roi_align_backward(
     pooling: Pooling,
     channels_last: bool,
 ) -> list[Tensor]:
-    tame = list(_tame_rows(shapes, rois, levels, pooling))
+    # On a GPU torchvision sums with atomics, in no fixed order.
+    must_repeat = torch.are_deterministic_algorithms_enabled() and not grad.is_cpu
+    tame = [] if must_repeat else list(_tame_rows(shapes, rois, levels, pooling))
     maps = reference.roi_align_backward(
         grad, shapes, rois, _without(levels, tame), pooling, channels_last
     )
@@ -88,8 +95,9 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
         # Group by group: shifting the groups apart instead would round the coordinates.
         for group in image_groups[image_groups >= 0].unique():
             rows = (image_groups == group).nonzero()[:, 0]
-            rank = -torch.arange(len(rows)).to(boxes)
-            survives[rows[torch.ops.torchvision.nms(boxes[image, rows], rank, threshold)]] = True
+            rivals = boxes[image, rows].to("cpu" if len(rows) > _MAX_GPU_BOXES else boxes.device)
+            rank = -torch.arange(len(rows)).to(rivals)
+            survives[rows[torch.ops.torchvision.nms(rivals, rank, threshold)]] = True
         rows = survives.nonzero()[:limit, 0]
         kept[image, : len(rows)] = rows
     return kept

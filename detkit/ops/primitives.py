@@ -162,6 +162,7 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
         groups.shape == boxes.shape[:2] and groups.dtype == torch.int64,
         "groups must be int64 [B, N]",
     )
+    _require(limit >= 0, "limit must not be negative")
     return backends.choose(boxes.device).kernels.nms(boxes, groups, threshold, limit)
 
 

@@ -1,4 +1,4 @@
-"""Every kernel in plain PyTorch, written for clarity: the oracle of the tests and the last fallback."""
+"""Every kernel in plain PyTorch, written for clarity: the tests' oracle and the last fallback."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,10 @@ def _axis_weights(edges: Tensor, size: int, bins: int, pooling: Pooling) -> Tens
     """[bins, size]: each pixel's share in each bin between two `edges`, along one axis."""
     weights = edges.new_zeros((bins, size))
     start, end = edges - 0.5 if pooling.aligned else edges
-    length = end - start if pooling.aligned else (end - start).clamp(min=1)
-    if size == 0 or not (start.isfinite() and length.isfinite()):
+    length = end - start
+    if size == 0 or not length.isfinite():
         return weights
-    step = length / bins
+    step = (length if pooling.aligned else length.clamp(min=1)) / bins
     samples = float(pooling.sampling_ratio or math.ceil(step))
     if samples < 1:
         return weights

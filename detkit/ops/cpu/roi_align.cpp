@@ -26,6 +26,7 @@ struct RoiAlignArgs {
 namespace {
 
 constexpr int64_t kRoisPerTask = 32;
+constexpr int64_t kPixelsPerRun = 1024;
 
 // Values whose channels are adjacent. `data` is the pixel at (top, left).
 template <class T>
@@ -68,7 +69,8 @@ struct Task {
 template <class T>
 struct Scratch {
   TapTable<T> taps;
-  std::vector<T> map, bins;
+  const Task* tapped = nullptr;  // the task for whose RoIs `taps` was filled
+  Buffer<T> map, bins;
 };
 
 template <class T, bool Backward>
@@ -79,6 +81,12 @@ class RoiAlign {
         axis_bins_(args.out_height + args.out_width), rois_by_map_(args.level_count * args.images) {}
 
   void run() {
+    const int64_t pixel_bytes = args_.channels * sizeof(T);
+    if (!Backward) prefer_huge_pages(args_.pooled, args_.roi_count * bins_ * pixel_bytes);
+    for (int64_t index = 0; Backward && index < args_.level_count; ++index) {
+      const Level& level = args_.levels[index];
+      prefer_huge_pages(level.data, args_.images * level.height * level.width * pixel_bytes);
+    }
     group_rois();
     const std::vector<Task> tasks = plan_tasks();
     parallel_for<Scratch<T>>(tasks.size(), args_.threads, [&](int64_t index, Scratch<T>& scratch) {
@@ -88,7 +96,10 @@ class RoiAlign {
 
  private:
   const T* roi(int64_t row) const { return static_cast<const T*>(args_.rois) + row * 5; }
-  T* pooled(int64_t row) const { return static_cast<T*>(args_.pooled) + row * bins_ * args_.channels; }
+
+  T* pooled(int64_t row) const {
+    return static_cast<T*>(args_.pooled) + row * bins_ * args_.channels;
+  }
 
   // A row that names no existing image or level pools zeros and passes no gradient.
   void group_rois() {
@@ -102,7 +113,10 @@ class RoiAlign {
       }
     }
     // From the top of the image down, so that neighbours find their pixels in the cache.
-    auto key = [&](int64_t row) { return std::isnan(roi(row)[2]) ? T(0) : roi(row)[2]; };
+    auto key = [&](int64_t row) {
+      const T middle = roi(row)[2] + roi(row)[4];
+      return std::isnan(middle) ? T(0) : middle;
+    };
     for (auto& rows : rois_by_map_) {
       std::stable_sort(rows.begin(), rows.end(), [&](auto a, auto b) { return key(a) < key(b); });
     }
@@ -132,8 +146,10 @@ class RoiAlign {
     return tasks;
   }
 
-  void run_task(const Task& task, Scratch<T>& scratch) const {
-    const Level& level = args_.levels[task.level];
+  // The slices of one map have the same RoIs, and so the same taps.
+  void fill_taps(const Task& task, const Level& level, Scratch<T>& scratch) const {
+    if (scratch.tapped && scratch.tapped->rois == task.rois) return;
+    scratch.tapped = &task;
     scratch.taps.clear();
     for (int64_t index = 0; index < task.roi_count; ++index) {
       const T* box = roi(task.rois[index]) + 1;
@@ -142,6 +158,11 @@ class RoiAlign {
       scratch.taps.add_axis(box[0], box[2], T(level.scale), level.width, args_.out_width,
                             args_.sampling_ratio, args_.aligned);
     }
+  }
+
+  void run_task(const Task& task, Scratch<T>& scratch) const {
+    const Level& level = args_.levels[task.level];
+    fill_taps(task, level, scratch);
     const int64_t pixels = level.height * level.width;
     T* image = static_cast<T*>(level.data) + task.image * pixels * args_.channels;
     if (level.planar) return run_planar(task, level, image + task.channel * pixels, scratch);
@@ -165,35 +186,41 @@ class RoiAlign {
       }
     }
     if (top >= bottom || left >= right) top = left = bottom = right = 0;
+    // Whole rows follow each other in memory, and long runs are read faster.
+    const bool whole_rows = 4 * (right - left) > 3 * level.width;
+    if (whole_rows) left = 0, right = level.width;
+    const int64_t band = whole_rows ? ceil_div(kPixelsPerRun, level.width) : 1;
     const int64_t width = right - left, pixels = level.height * level.width;
     const size_t size = (bottom - top) * width * task.channels;
-    if (Backward) scratch.map.assign(size, T(0));
-    else if (scratch.map.size() < size) scratch.map.resize(size);
-    const Grid<T> map{scratch.map.data(), width * task.channels, task.channels, top, left};
+    const Grid<T> map{scratch.map.reserve(size), width * task.channels, task.channels, top, left};
+    if (Backward) std::fill_n(map.data, size, T(0));
 
-    for (int64_t y = top; y < bottom && !Backward; ++y) {
+    for (int64_t y = top; y < bottom && !Backward; y += band) {
       transpose(planes + y * level.width + left, pixels, map.at(y, left), task.channels,
-                task.channels, width);
+                task.channels, width * std::min(band, bottom - y));
     }
     run_rois(task, map, scratch);
     if (!Backward) return;
-    std::fill_n(planes, task.channels * pixels, T(0));
-    for (int64_t y = top; y < bottom; ++y) {
-      transpose(map.at(y, left), task.channels, planes + y * level.width + left, pixels, width,
-                task.channels);
+    for (T* plane = planes; plane < planes + task.channels * pixels; plane += pixels) {
+      std::fill(plane, plane + (whole_rows ? top : bottom) * level.width, T(0));
+      std::fill(plane + bottom * level.width, plane + pixels, T(0));
+    }
+    for (int64_t y = top; y < bottom; y += band) {
+      transpose(map.at(y, left), task.channels, planes + y * level.width + left, pixels,
+                width * std::min(band, bottom - y), task.channels);
     }
   }
 
   void run_rois(const Task& task, const Grid<T>& map, Scratch<T>& scratch) const {
     const int64_t channels = task.channels;
-    if (args_.pooled_planar) scratch.bins.resize(bins_ * channels);
+    T* staged = args_.pooled_planar ? scratch.bins.reserve(bins_ * channels) : nullptr;
     for (int64_t index = 0; index < task.roi_count; ++index) {
       T* output = pooled(task.rois[index]);
       if (!args_.pooled_planar) {
         run_roi(map, scratch.taps, index, output + task.channel, args_.channels, channels);
         continue;
       }
-      T *planes = output + task.channel * bins_, *staged = scratch.bins.data();
+      T* planes = output + task.channel * bins_;
       if (Backward) transpose(planes, bins_, staged, channels, channels, bins_);
       run_roi(map, scratch.taps, index, staged, channels, channels);
       if (!Backward) transpose(staged, channels, planes, bins_, bins_, channels);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <new>
 #include <thread>
 #include <vector>
@@ -15,11 +16,51 @@
 #define DETKIT_EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace detkit {
 
 using std::int64_t;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// For a large output that is about to be written in full. Fresh memory costs a page fault for each
+// 4 KB, which takes longer than the kernels do; a huge page costs one for 2 MB.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const auto first = (address + kPage - 1) / kPage * kPage, end = (address + bytes) / kPage * kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+// Unset values that start on a cache line, so that no vector load straddles two.
+template <class T>
+class Buffer {
+ public:
+  // What the buffer held may be lost.
+  T* reserve(size_t size) {
+    if (size > size_) {
+      data_.reset(static_cast<T*>(::operator new(size * sizeof(T), kLine)));
+      size_ = size;
+      prefer_huge_pages(data_.get(), size * sizeof(T));
+    }
+    return data_.get();
+  }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kLine); }
+  };
+
+  std::unique_ptr<T, Free> data_;
+  size_t size_ = 0;
+};
 
 // Calls kernel(float{}) or kernel(double{}). Returns 1 if memory or threads ran out, else 0.
 template <class Kernel>

@@ -41,11 +41,10 @@ class TapTable {
   void add_axis(T low, T high, T scale, int64_t size, int64_t bins, int64_t ratio, bool aligned) {
     const T shift = aligned ? T(0.5) : T(0);
     const T start = rounded(low * scale) - shift;
-    T length = (rounded(high * scale) - shift) - start;
-    if (!aligned) length = std::max(length, T(1));
-    const T step = length / T(bins);
+    const T length = (rounded(high * scale) - shift) - start;
+    const T step = (aligned ? length : std::max(length, T(1))) / T(bins);
     const T samples = ratio > 0 ? T(ratio) : std::ceil(step);
-    const bool usable = std::isfinite(start) && std::isfinite(length) && samples >= 1 && size > 0;
+    const bool usable = std::isfinite(length) && samples >= 1 && size > 0;
     for (int64_t bin = 0; bin < bins; ++bin) {
       if (usable) add_bin(start + rounded(T(bin) * step), step, samples, size, ratio > 0);
       starts_.push_back(taps_.size());

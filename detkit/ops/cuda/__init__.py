@@ -1,0 +1,1 @@
+"""The CUDA kernels, and the code that compiles, checks and launches them."""

@@ -1,0 +1,18 @@
+"""The CUDA back end of one card."""
+
+from functools import partial
+
+from detkit.ops.cuda import driver, matching, pooling, suppression
+
+NAMES = [*pooling.KERNELS, *suppression.KERNELS, *matching.KERNELS]
+
+
+class Kernels:
+    """A `Backend`. `image` is what the compiler made of the .cu files."""
+
+    def __init__(self, image: bytes, index: int) -> None:
+        module = driver.Module(image, NAMES, index)
+        self.roi_align = partial(pooling.roi_align, module)
+        self.roi_align_backward = partial(pooling.roi_align_backward, module)
+        self.nms = partial(suppression.nms, module)
+        self.match = partial(matching.match, module)

@@ -1,0 +1,88 @@
+"""From the .cu files to kernels that have passed their self-test on the user's card."""
+
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from detkit.ops.cuda import cache, compiler, driver, probe
+from detkit.ops.cuda.kernels import Kernels
+
+log = logging.getLogger(__name__)
+
+_CHILD = ["-m", probe.__name__]
+_CHILD_SECONDS = 240
+
+
+class NoVerdictError(OSError):
+    """The self-test did not get far enough to say anything about the kernels."""
+
+
+def load(index: int, forced: bool) -> Kernels:
+    """Raises OSError, with the reason, if the kernels cannot be trusted on this card.
+
+    `forced` accepts kernels that could not be tested, but never kernels that failed.
+    """
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "detkit's kernels cannot be loaded while a CUDA graph is captured. "
+            "Run the code once before capturing it."
+        )
+    try:
+        if fault := self_test(index):
+            raise OSError(f"they failed their self-test: {fault}")
+    except NoVerdictError:
+        if not forced:
+            raise
+    try:
+        return Kernels(compiler.build(torch.cuda.get_device_capability(index)), index)
+    except driver.DriverError as error:
+        raise OSError(str(error)) from error
+
+
+def self_test(index: int, renew: bool = False) -> str:
+    """The fault that a child process found, now or in an earlier run; empty if there is none."""
+    image = compiler.build(torch.cuda.get_device_capability(index))
+    card = torch.cuda.get_device_name(index)
+    launchers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    try:
+        versions = (driver.version(), torch.__version__)
+    except driver.DriverError as error:
+        raise OSError(str(error)) from error
+
+    def run() -> bytes:
+        log.info("Checking the CUDA kernels on %s; the result is kept for later runs.", card)
+        return _run_child(index).encode()
+
+    entry = cache.entry("verdict", image, launchers, card, versions)
+    return cache.remembered(entry, run, renew).decode()
+
+
+def _run_child(index: int) -> str:
+    # The child imports what this process would, and nothing else from the current folder.
+    path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", *_CHILD, str(index)],
+            env=os.environ | {"PYTHONPATH": path},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_CHILD_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise NoVerdictError(f"their self-test took over {_CHILD_SECONDS} seconds") from None
+    except OSError as error:
+        raise NoVerdictError(f"their self-test could not start: {error}") from error
+    for line in child.stdout.splitlines():
+        if line.startswith(probe.VERDICT):
+            return line.removeprefix(probe.VERDICT).strip()
+    errors = [
+        line for line in child.stderr.splitlines() if "error" in line.lower() and ": " in line
+    ]
+    cause = errors[-1].strip()[:200] if errors else f"exit status {child.returncode}"
+    raise NoVerdictError(f"their self-test could not run: {cause}")

@@ -1,0 +1,57 @@
+"""What is particular to the C++ kernels: their builds, their threads and their memory safety."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from detkit.ops import primitives
+from detkit.ops.cpu import library
+from tests.ops import cases, sanitizers
+from tests.ops.test_kernels import pool
+
+
+@pytest.mark.parametrize(
+    ("capability", "widest"), [("DEFAULT", "baseline"), ("SVE256", "baseline"), ("AVX2", "avx2")]
+)
+def test_no_build_is_wider_than_the_processor(monkeypatch, capability, widest):
+    if widest not in library.runnable_builds():
+        pytest.skip(f"this machine has no {widest} build")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert next(iter(library.runnable_builds())) == widest
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
+def test_the_builds_know_nothing_of_pytorch_or_python():
+    builds = library.runnable_builds()
+    assert builds
+    for path in builds.values():
+        content = path.read_bytes()
+        assert not [name for name in (b"libtorch", b"libc10", b"libpython") if name in content]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_results_do_not_depend_on_the_thread_count(channels_last):
+    case = cases.pyramid(channels=107, count=200)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            pooled = pool(case, "cpu", layouts=(channels_last, channels_last))
+            results.append([*pooled, *primitives.match(*cases.MATCHING["tied-anchors"])])
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@sanitizers.needs_sanitizers
+@pytest.mark.parametrize("width", library.runnable_builds())
+def test_every_case_is_clean_under_asan_and_ubsan(tmp_path, width):
+    options = ["-DDETKIT_SANITIZE=ON", "-DCMAKE_CXX_COMPILER=g++"]
+    subprocess.run(["cmake", "-S", sanitizers.ROOT, "-B", tmp_path, *options], check=True)
+    subprocess.run(["cmake", "--build", tmp_path, "--target", width, "-j", "2"], check=True)
+    build = {sanitizers.CPU_BUILD: tmp_path / f"kernels-{width}.so"}
+    files = [f"tests/ops/test_{name}.py" for name in ("kernels", "pooling", "suppression")]
+    sanitizers.assert_clean(*sanitizers.run_pytest(files, **build), at_least=200)
