@@ -1,4 +1,4 @@
-# Your own data on a GPU: ResNet-50 at full width.
+# Your own data on a GPU: ResNet-50 at full width, from COCO weights.
 defaults:
   - model: standard
   - backbone: resnet50
@@ -7,6 +7,7 @@ defaults:
   - optim: adamw
   - _self_
 
+weights: torchvision/mask_rcnn_r50_fpn_v2
 optim:
   schedule: cosine
   warmup_steps: 250

@@ -8,6 +8,8 @@ defaults:
   - _self_
 
 model:
+  # SGD at this rate suits these ImageNet weights, and not the later ones.
+  backbone: {name: resnet50.tv_in1k}
   anchors:
     sizes: [[32], [64], [128], [256], [512]]
     aspect_ratios: [0.5, 1, 2]

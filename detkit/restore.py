@@ -17,22 +17,37 @@ from detkit.structures import Category
 
 log = logging.getLogger(__name__)
 
-# What a new run takes over with the weights. Its preset and its data decide the rest.
-ARCHITECTURE = (
-    "model.backbone.name",
-    "model.fpn",
-    "model.anchors",
+# The keys that decide which layers there are after the backbone, and their shapes.
+LAYOUT = (
+    "model.fpn.channels",
     "model.rpn.convs",
-    "model.roi_align",
     "model.box_head.pool_size",
+    "model.box_head.convs",
+    "model.box_head.channels",
     "model.box_head.fc_layers",
     "model.box_head.fc_width",
-    "model.mask_head.pool_size",
     "model.mask_head.convs",
     "model.mask_head.channels",
+)
+HEAD_NORMS = ("model.fpn.norm", "model.box_head.norm", "model.mask_head.norm")
+
+# What a new run takes over with the weights. Its preset and its data decide the rest, among it the
+# rules for resizing and pasting, which must be those that it is trained with.
+ARCHITECTURE = (
+    *LAYOUT,
+    *HEAD_NORMS,
+    "model.backbone.name",
+    "model.backbone.norm_eps",
+    "model.backbone.stride_in_1x1",
+    "model.anchors",
+    "model.roi_align",
+    "model.mask_head.pool_size",
     "preprocess.pixel_mean",
     "preprocess.pixel_std",
+    "preprocess.channel_order",
 )
+
+_OBJECTNESS = "rpn.head.objectness.bias"  # one value for each anchor of a cell
 
 
 def prediction_settings(
@@ -57,6 +72,12 @@ def prediction_settings(
 def restore_model(checkpoint: Checkpoint, settings: Settings, name: str) -> RCNN:
     classes = len(checkpoint.classes)
     model = build_rcnn(settings.model, settings.preprocess, classes, load_pretrained=False)
+    stored, own = checkpoint.weights.get(_OBJECTNESS), model.get_parameter(_OBJECTNESS)
+    if checkpoint.assumed and stored is not None and stored.numel() != own.numel():
+        raise InputError(
+            f"{name} has {stored.numel()} anchors in each cell, but model.anchors.sizes and "
+            f"model.anchors.aspect_ratios give {own.numel()}. Set those that it was trained with."
+        )
     load_weights(model, checkpoint.weights, name)
     return model.eval()
 
@@ -92,11 +113,9 @@ def transfer_weights(
             for key in (f"{prefix}.{layer}.weight", f"{prefix}.{layer}.bias"):
                 old, new = weights.get(key), own[key].clone()
                 rest = len(new) - rows * len(classes)  # the background's
-                if old is None or old.shape != (
-                    rows * len(checkpoint.classes) + rest,
-                    *new.shape[1:],
-                ):
-                    continue
+                expected = (rows * len(checkpoint.classes) + rest, *new.shape[1:])
+                if old is None or old.shape != expected:
+                    continue  # for `load_weights` to report
                 for to, source in carried.items():
                     new[rows * to : rows * (to + 1)] = old[rows * source : rows * (source + 1)]
                 if rest and carried:  # its logit has a meaning only beside those it learnt with
@@ -119,8 +138,8 @@ def transfer_weights(
         )
         log.info("The %s head %s.", branch, fate)
         take_own(f"roi_heads.branches.{branch}")
-    stored = weights.get("rpn.head.objectness.bias")
-    if stored is not None and stored.shape != own["rpn.head.objectness.bias"].shape:
+    stored = weights.get(_OBJECTNESS)
+    if stored is not None and stored.shape != own[_OBJECTNESS].shape:
         log.info("The RPN's output layers start at random, as the number of anchors differs.")
         take_own("rpn.head.objectness", "rpn.head.deltas")
     load_weights(model, weights, name)

@@ -81,7 +81,8 @@ def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is not a whole detkit checkpoint ({error!r}).") from None
-    if unknown := [key for key in checkpoint.settings if key not in schema.keys()]:
+    known = schema.keys()
+    if unknown := [key for key in checkpoint.settings if key not in known]:
         raise InputError(
             f"{path} is from detkit {content.get('written_by')} and uses {unknown[0]}, which "
             f"detkit {detkit.__version__} does not know; upgrade it."

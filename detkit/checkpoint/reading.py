@@ -1,34 +1,40 @@
 """Opens a checkpoint of any kind that detkit knows, without running anything in it."""
 
-import pickle
+import difflib
+import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
-
+from detkit.checkpoint.download import fetch
+from detkit.checkpoint.foreign import import_content
 from detkit.checkpoint.format import Checkpoint, from_content, is_own
+from detkit.checkpoint.published import PUBLISHED
+from detkit.checkpoint.unpickling import load_content
 from detkit.errors import InputError
 
+log = logging.getLogger(__name__)
 
-def read_checkpoint(name: str | Path) -> Checkpoint:
-    """A run's folder stands for its `best.pt`."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        path /= "best.pt"
-    if not path.is_file():
-        raise InputError(f"{path}: there is no such checkpoint.")
-    content = _load(path)
+
+def read_checkpoint(name: str | Path, class_names: Sequence[str] | None = None) -> Checkpoint:
+    """`class_names` are for another framework's file, which has none."""
+    path = locate(name)
+    content = load_content(path)
     if not is_own(content):
-        raise InputError(f"{path} is not a detkit checkpoint.")
+        return import_content(content, path, class_names)
+    if class_names is not None:
+        log.warning("%s names its own classes, so class_names is not used.", path)
     return from_content(content, path)
 
 
-def _load(path: Path) -> Any:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} is no checkpoint, or holds code besides its weights, which detkit never runs."
-        ) from None
-    except Exception:  # a damaged archive fails in many ways
-        raise InputError(f"{path} is cut off or damaged. Copy or download it again.") from None
+def locate(name: str | Path) -> Path:
+    """A run's folder stands for its `best.pt`, and published weights are fetched if need be."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "best.pt"
+    if path.is_file():
+        return path
+    if str(name) in PUBLISHED:
+        return fetch(PUBLISHED[str(name)])
+    nearest = difflib.get_close_matches(str(name), PUBLISHED, n=1)
+    hint = f" Did you mean the published weights '{nearest[0]}'?" if nearest else ""
+    raise InputError(f"{path}: there is no such checkpoint.{hint}")

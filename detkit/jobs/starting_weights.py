@@ -1,12 +1,25 @@
 """The trained model that a new run starts from, if any."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from detkit import schema
+from detkit.checkpoint.download import Unavailable
 from detkit.checkpoint.format import Checkpoint
-from detkit.checkpoint.reading import read_checkpoint
+from detkit.checkpoint.reading import locate, read_checkpoint
 from detkit.config.compose import Config
-from detkit.restore import ARCHITECTURE
+from detkit.engine.distributed import Team
+from detkit.models.builder import build_rcnn
+from detkit.models.rcnn import RCNN
+from detkit.restore import ARCHITECTURE, HEAD_NORMS, LAYOUT, transfer_weights
+from detkit.settings import Settings
+from detkit.structures import Category
+
+log = logging.getLogger(__name__)
+
+# With fewer images in a pass, a batch's statistics are too noisy to learn from.
+_LEAST_FOR_BATCH_NORM = 16
 
 
 class StartingWeights(NamedTuple):
@@ -15,8 +28,76 @@ class StartingWeights(NamedTuple):
     settings: dict[str, Any]  # what the run takes over, above its preset and below the user's keys
 
 
-def find_starting_weights(config: Config) -> StartingWeights | None:
-    if (name := config.settings().weights) is None:
+def find_starting_weights(config: Config, team: Team | None = None) -> StartingWeights | None:
+    """A preset's weights give way to the user's choices, and then leave `config`.
+
+    Weights that the user named never do: if they cannot be had or do not fit, that is an error.
+    """
+    team, asked = team or Team(), config.settings()
+    if (name := asked.weights) is None:
         return None
-    checkpoint = read_checkpoint(name)
-    return StartingWeights(name, checkpoint, schema.select(checkpoint.settings, ARCHITECTURE))
+    is_default = "weights" not in config.user
+    if is_default and (_has_own_backbone(config) or not team.on_first(lambda: _can_be_had(name))):
+        config.preset["weights"] = None
+        return None
+    checkpoint = read_checkpoint(name, asked.class_names)
+    if is_default and _has_own_layout(config, checkpoint):
+        config.preset["weights"] = None
+        return None
+    settings = schema.select(checkpoint.settings, ARCHITECTURE)
+    images = asked.train.batch_size // (team.size * asked.train.accumulate)
+    return StartingWeights(name, checkpoint, settings | _head_norms(config, settings, images))
+
+
+def build_start(
+    settings: Settings, classes: Sequence[Category], start: StartingWeights | None
+) -> RCNN:
+    """A new model for `classes`, from `start` or else from the backbone's own weights."""
+    model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=not start)
+    if start:
+        transfer_weights(model, classes, start.checkpoint, start.name)
+    return model
+
+
+def _has_own_backbone(config: Config) -> bool:
+    keys = ("model.backbone.name", "model.backbone.pretrained")
+    preset = {key: config.preset.get(key, schema.keys()[key].default) for key in keys}
+    return _departs(config, preset)
+
+
+def _has_own_layout(config: Config, checkpoint: Checkpoint) -> bool:
+    layout = schema.select(checkpoint.settings, LAYOUT)
+    for key in HEAD_NORMS:  # a norm's weights fit it whether it is frozen or not
+        if "none" in (checkpoint.settings[key], config.user.get(key)):
+            layout[key] = checkpoint.settings[key]
+    return _departs(config, layout)
+
+
+def _departs(config: Config, expected: dict[str, Any]) -> bool:
+    for key, value in expected.items():
+        if config.user.get(key, value) != value:
+            choice, name = f"{key}={schema.show(config.user[key])}", config.preset["weights"]
+            log.info("With %s, the preset's COCO weights (%s) are not used.", choice, name)
+            return True
+    return False
+
+
+def _can_be_had(name: str) -> bool:
+    try:
+        locate(name)
+    except Unavailable as error:
+        log.warning(
+            "%s\nThis run goes on from ImageNet weights instead, which need more data and time.",
+            error,
+        )
+        return False
+    return True
+
+
+def _head_norms(config: Config, stored: dict[str, Any], images: int) -> dict[str, str]:
+    keys = [key for key in HEAD_NORMS if stored[key] != "none" and key not in config.user]
+    learns = images >= _LEAST_FOR_BATCH_NORM
+    if keys:
+        fate = "learns" if learns else "is frozen"
+        log.info("BatchNorm in the pyramid and the heads %s, at %d images a pass.", fate, images)
+    return dict.fromkeys(keys, "batch" if learns else "frozen")

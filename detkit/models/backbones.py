@@ -97,7 +97,8 @@ def _create(name: str, pretrained: bool | str) -> Any:
         raise InputError(
             f"The ImageNet weights of {name} could not be had: {first_line(error)}\n"
             f"Fetch model.safetensors from huggingface.co/timm/{name} and pass "
-            "model.backbone.pretrained=FILE, or start at random with model.backbone.pretrained=false."
+            "model.backbone.pretrained=FILE, or start at random with "
+            "model.backbone.pretrained=false."
         ) from error
     if isinstance(pretrained, str):
         _load_file(body, name, Path(pretrained))

@@ -1,4 +1,4 @@
-"""Boxes as offsets from reference boxes: the centre's shift over the size, and the log of the size."""
+"""Boxes as offsets from references: the centre's shift over the size, and the size's log."""
 
 import math
 from typing import NamedTuple

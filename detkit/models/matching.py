@@ -38,7 +38,7 @@ class Matcher(NamedTuple):
 
 
 def _in_crowd(candidates: Tensor, crowds: Tensor) -> Tensor:
-    """[B, N]: over half of the candidate lies in one crowd region, which hides unlabelled objects."""
+    """[B, N]: over half of the candidate lies in one crowd, which hides unlabelled objects."""
     covered = candidates.new_zeros(())
     for regions in crowds.split(8, dim=1):  # bounds the memory
         covered = torch.maximum(covered, box_overlap(regions, candidates).amax(1))

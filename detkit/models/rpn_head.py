@@ -16,7 +16,7 @@ from detkit.ops.padded import take_rows
 
 
 class RPNHead(Sealed):
-    """All levels share the 3x3 convolutions. Levels with as many anchors share their outputs too."""
+    """All levels share the 3x3 convolutions, and those with as many anchors the outputs too."""
 
     def __init__(self, channels: int, anchor_counts: Sequence[int], convs: int) -> None:
         super().__init__()

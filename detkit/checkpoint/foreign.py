@@ -1,0 +1,123 @@
+"""Turns another framework's file into a `Checkpoint`, and says what had to be assumed."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from detkit import schema
+from detkit.checkpoint import from_detectron2, from_torchvision
+from detkit.checkpoint.architecture import count_classes, read_architecture
+from detkit.checkpoint.coco_classes import COCO_CLASSES, LAST_ID
+from detkit.checkpoint.format import Checkpoint, describe_model
+from detkit.checkpoint.published import Published, identify
+from detkit.checkpoint.renaming import Misfit
+from detkit.checkpoint.unpickling import as_tensor
+from detkit.errors import InputError, abridge
+from detkit.structures import Category
+
+log = logging.getLogger(__name__)
+
+_CONVERTERS = (from_torchvision, from_detectron2)
+_WRAPPERS = ("model", "model_state_dict", "state_dict")
+_PREFIXES = ("module.", "_orig_mod.", "model.")  # of DDP, `torch.compile` and Lightning
+
+# What leaves no trace in the shapes of the weights.
+ASSUMED = (
+    "model.anchors",
+    "model.backbone.norm_eps",
+    "model.backbone.stride_in_1x1",
+    "model.roi_align",
+    "model.mask_head.pool_size",
+    "preprocess",
+)
+_SHOWN = (
+    "model.anchors.sizes",
+    "model.anchors.aspect_ratios",
+    "model.backbone.norm_eps",
+    "model.backbone.stride_in_1x1",
+    "preprocess.short_side",
+    "preprocess.max_long_side",
+    "preprocess.channel_order",
+)
+
+
+def import_content(content: Any, path: Path, class_names: Sequence[str] | None) -> Checkpoint:
+    state = _find_state(content)
+    converter = next((each for each in _CONVERTERS if each.recognises(state)), None)
+    if converter is None:
+        found = state or (content if isinstance(content, Mapping) else [type(content).__name__])
+        raise InputError(
+            f"{path} is not a checkpoint of detkit, nor an R-CNN of torchvision or detectron2. It "
+            f"holds: {abridge(found) or 'nothing'}. A backbone's weights alone go into "
+            "model.backbone.pretrained."
+        )
+    try:
+        weights, values = converter.convert(state)
+        values |= read_architecture(weights)
+        count = count_classes(weights)
+    except (Misfit, IndexError, RuntimeError) as misfit:  # the last two from absurd shapes
+        raise InputError(
+            f"{path} is a model of {converter.NAME}, but not a Faster or Mask R-CNN with a ResNet "
+            f"and a feature pyramid: {abridge(misfit.args)}."
+        ) from None
+
+    published = identify(path) if count in (len(COCO_CLASSES), LAST_ID) else None
+    values |= {"model.backbone.norm_eps": 1e-5} | dict(published.settings if published else {})
+    settings = describe_model(schema.to_settings(values, dict.fromkeys(values, str(path))))
+    classes = _class_table(count, class_names, path)
+    _announce(path, converter.NAME, settings, published)
+    if class_names is None and published is None:
+        guess = "COCO's classes" if classes[0] == COCO_CLASSES[0] else f"the ids 1 to {count}"
+        log.info("Its %d classes are taken to be %s. class_names=[...] names them.", count, guess)
+    licence = published.licence if published else None
+    return Checkpoint(settings, classes, weights, licence, assumed=ASSUMED)
+
+
+def _find_state(content: Any) -> dict[str, Tensor]:
+    if not isinstance(content, Mapping):
+        return {}
+    inner = next((content[k] for k in _WRAPPERS if isinstance(content.get(k), Mapping)), content)
+    state = {str(k): tensor for k, v in inner.items() if (tensor := as_tensor(v)) is not None}
+    for prefix in _PREFIXES * 2:  # in either order
+        if all(key.startswith(prefix) for key in state):
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
+    return state
+
+
+def _class_table(count: int, names: Sequence[str] | None, path: Path) -> list[Category]:
+    """Ids count from 1, as torchvision's labels do."""
+    if names is None:
+        if count == len(COCO_CLASSES):
+            return list(COCO_CLASSES)
+        # The unused ids keep their rows, which take part in the softmax.
+        known = dict(COCO_CLASSES) if count == LAST_ID else {}
+        return [Category(id, known.get(id, f"class {id}")) for id in range(1, count + 1)]
+    if len(names) != count:
+        raise InputError(
+            f"class_names has {len(names)} names, but {path} has {count} classes, without the "
+            "background."
+        )
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise InputError(f"class_names repeats {abridge(repeated)}. Give each class its own name.")
+    return [Category(id, name) for id, name in enumerate(names, start=1)]
+
+
+def _announce(
+    path: Path, framework: str, settings: Mapping[str, Any], published: Published | None
+) -> None:
+    if published:
+        log.info("%s is %s, trained on COCO. Licence: %s.", path, published.name, published.licence)
+        return
+    log.info(
+        "%s is %s's %s R-CNN with %s. The file does not tell these, so unless you set them "
+        "%s's defaults are assumed: %s",
+        path,
+        framework,
+        "Mask" if settings["model.mask_head.enabled"] else "Faster",
+        settings["model.backbone.name"],
+        framework,
+        " ".join(f"{key}={schema.show(settings[key])}" for key in _SHOWN),
+    )
