@@ -50,7 +50,7 @@ class BoxHead(Sealed):
     def embed(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
     ) -> Tensor:
-        """[B * P, C]: the last hidden layer for `boxes` [B, P, 4], of which `valid` [B, P] count."""
+        """[B * P, C]: the last hidden layer for `boxes` [B, P, 4]. `valid` is for BatchNorm."""
         x = self.pooler(features, boxes)
         for conv in self.convs:
             x = conv(x, None if valid is None else valid.flatten()).relu_()

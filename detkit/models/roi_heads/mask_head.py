@@ -45,7 +45,7 @@ class MaskHead(Sealed):
         labels: Tensor,
         valid: Tensor | None = None,
     ) -> Tensor:
-        """Logits [R, M, M] for the flat `rows` [R] of `boxes`, each of its class in `labels` [R]."""
+        """Logits [R, M, M] for the flat `rows` [R] of `boxes`, of the classes `labels` [R]."""
         x = self.pooler(features, boxes, rows)
         for conv in self.convs:
             x = conv(x, valid).relu_()
