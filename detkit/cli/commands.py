@@ -31,6 +31,12 @@ def _predict(config: "Config", started: float) -> None:
     predict(config)
 
 
+def _export(config: "Config", started: float) -> None:
+    from detkit.jobs.export import export
+
+    export(config)
+
+
 def _check_data(config: "Config", started: float) -> None:
     from detkit.jobs.check_data import check_data
 
@@ -71,6 +77,14 @@ COMMANDS = {
         _predict,
         "Find objects in images; write pictures, a COCO file and a table.",
         ("checkpoint=runs/first/best.pt input=photos predict.score_threshold=0.7",),
+    ),
+    "export": Command(
+        _export,
+        "Write a model that runs without detkit, and check it against the checkpoint.",
+        (
+            "checkpoint=runs/first/best.pt format=onnx input=photos",
+            "checkpoint=runs/first/best.pt format=aoti export.input_size=[480,640]",
+        ),
     ),
     "check_data": Command(
         _check_data,

@@ -42,6 +42,7 @@ def read_annotations(file: Path, problems: Problems) -> Draft:
     by_key = np.array([labels.get(key, -1) for key in reader.keys], np.int32)
     objects["label"] = by_key[numbers[:, 5].astype(np.int64)]
     objects["crowd"], objects["row"] = numbers[:, 7] > 0, np.arange(len(objects))
+    folder = content.info.get("image_folder") if isinstance(content.info, dict) else None
     split = Split(
         file,
         classes,
@@ -52,6 +53,7 @@ def read_annotations(file: Path, problems: Problems) -> Draft:
         sizes=np.array(images.sizes, np.int64).reshape(-1, 2),
         objects=objects,
         shapes=reader.shapes.finish(),
+        image_folder=folder if isinstance(folder, str) else "",
     )
     draft = Draft(split, reader.ids, problems)
     draft.report("iscrowd_missing", np.isnan(numbers[:, 7]))

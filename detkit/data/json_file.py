@@ -20,12 +20,14 @@ class CocoFile(NamedTuple):
     images: list[Any]
     categories: list[Any]
     annotations: Iterable[Any]  # can be read once
+    info: Any
 
 
 class _Lazy(msgspec.Struct):
     images: list[Any]
     categories: list[Any] = []
     annotations: list[msgspec.Raw] = []
+    info: Any = None
 
 
 def read_json(path: Path) -> Any:
@@ -55,7 +57,7 @@ def read_coco_file(path: Path) -> CocoFile:
     data = read_bytes(path, MAX_FILE_BYTES)
     with contextlib.suppress(ValueError, RecursionError):
         lazy = msgspec.json.decode(data, type=_Lazy)
-        return CocoFile(lazy.images, lazy.categories, _each(lazy.annotations, path))
+        return CocoFile(lazy.images, lazy.categories, _each(lazy.annotations, path), lazy.info)
 
     content = _parse(data, path)
     if not isinstance(content, dict) or "images" not in content:
@@ -63,11 +65,11 @@ def read_coco_file(path: Path) -> CocoFile:
             f"{path} is not a COCO data set, which is an object with 'images', 'annotations' and "
             "'categories'. Export your labels in the COCO format."
         )
-    parts = [content.get(name) or [] for name in CocoFile._fields]
-    for name, part in zip(CocoFile._fields, parts, strict=True):
+    parts = {name: content.get(name) or [] for name in ("images", "categories", "annotations")}
+    for name, part in parts.items():
         if not isinstance(part, list):
             raise InputError(f"{path}: '{name}' must be a list.")
-    return CocoFile(*parts)
+    return CocoFile(**parts, info=content.get("info"))
 
 
 def _each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:

@@ -7,8 +7,6 @@ import unicodedata
 import urllib.parse
 from pathlib import Path
 
-import numpy as np
-
 from detkit.data.layouts import Source, walk, words_of
 from detkit.data.problems import Problems
 from detkit.data.split import Split
@@ -23,7 +21,7 @@ _TRIALS = 50
 def locate_images(split: Split, source: Source, problems: Problems) -> None:
     """Fills `split.paths`, and leaves those empty that are nowhere to be found."""
     key = f"data.{source.role}.images"
-    folder = source.images or _best_folder(split.names, source)
+    folder = source.images or _best_folder(split, source)
     finder = _Finder(source.images or source.root, source.annotations, key)
     for image, name in enumerate(split.names.tolist()):
         path = os.path.join(folder, name)  # noqa: PTH118 (five times as fast as pathlib)
@@ -34,13 +32,14 @@ def locate_images(split: Split, source: Source, problems: Problems) -> None:
         split.paths[image] = path
 
 
-def _best_folder(names: np.ndarray, source: Source) -> Path:
+def _best_folder(split: Split, source: Source) -> Path:
     """The folder from which most names lead to a file as written; of equals, the nearest."""
     beside, root = source.annotations.parent, source.root
     own = source.annotations.stem.rpartition("_")[2]  # instances_train2017 -> train2017
     folders = [beside / own, beside / "images" / own, root / own, root / "images" / own]
     folders += [beside, beside / "images", beside / "data", root / "images", root]
-    trials = names[:: max(1, len(names) // _TRIALS)].tolist()
+    folders.append(beside / split.image_folder)
+    trials = split.names[:: max(1, len(split) // _TRIALS)].tolist()
     return max(folders, key=lambda f: sum(os.path.isfile(f / name) for name in trials))  # noqa: PTH113
 
 

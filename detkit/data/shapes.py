@@ -47,11 +47,11 @@ class ShapesBuilder:
         if rings and (type(rings[0]) is not list or len(rings[0]) < 6):
             rings = _as_rings(rings, report)
         for ring in rings:
+            if type(ring) is list and ring and type(ring[0]) is list:
+                ring = _as_rings(ring, report)[0]
             if type(ring) is not list or len(ring) > 2 * MAX_RING_POINTS:
                 report("mask_invalid")
                 continue
-            if ring and type(ring[0]) is list:
-                ring = _as_rings(ring, report)[0]
             if len(ring) < 6:
                 if ring:
                     report("ring_short")
@@ -153,7 +153,7 @@ class Shapes:
     def in_box(self, row: int, box: np.ndarray) -> np.ndarray:
         """uint8 [M, M]: how much of each cell of `box` the mask covers, from 0 to 255."""
         if self.rle_sizes[row, 0]:
-            return _runs_in_box(expand_runs(self._counts[row]), int(self.rle_sizes[row, 0]), box)
+            return runs_in_box(expand_runs(self._counts[row]), int(self.rle_sizes[row, 0]), box)
         scale = _FINE_SIDE / (box[2:] - box[:2])
         rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
         rle = encode(_bounded(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
@@ -174,7 +174,7 @@ def _bounded(rings: list[np.ndarray], height: int, width: int) -> list[list[floa
     return [ring.clip(-reach, reach).ravel().tolist() for ring in rings]
 
 
-def _runs_in_box(runs: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:
+def runs_in_box(runs: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:
     """Looks up the pixels under the box, or a grid of them, without decoding the whole image."""
     ends = np.cumsum(runs)
     axes, window = [], []

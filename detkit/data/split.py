@@ -41,6 +41,7 @@ class Split:
     sizes: np.ndarray  # int64 [N, 2]: the height and width that labels refer to; 0 if unknown
     objects: np.ndarray  # OBJECT [M], in the order of the images
     shapes: Shapes
+    image_folder: str  # where `predict` found the images, if it wrote this file
 
     def __len__(self) -> int:
         return len(self.names)

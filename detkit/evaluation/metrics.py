@@ -130,6 +130,16 @@ def _accumulate(evaluator: Any, caps: list[int]) -> Any:
     return evaluator
 
 
+def match_again(evaluator: Any, task: str) -> list[Entry]:
+    """The matches of each image and class, for objects of all sizes together."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        again = type(evaluator)(evaluator.cocoGt, evaluator.cocoDt, task)
+        again.params.maxDets = evaluator.params.maxDets[-1:]
+        again.params.areaRng, again.params.areaRngLbl = evaluator.params.areaRng[:1], ["all"]
+        again.evaluate()
+    return [entry for entry in again.evalImgs if entry]
+
+
 def headline(metrics: dict[str, Any]) -> float:
     """What `best.pt` is chosen by: the mean of the tasks' APs."""
     return float(np.mean([figures["AP"] or 0 for figures in metrics.values()]))

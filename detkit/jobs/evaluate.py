@@ -79,7 +79,13 @@ def _write(
     write_json(folder / "metrics.json", metrics, indent=2)
     print_metrics(metrics)
     title = str(settings.checkpoint or settings.predictions)
-    write_evaluation_report(folder / "report.html", title, split, truth, results, scored, settings)
+    white_level = settings.preprocess.white_level
+    best = write_evaluation_report(
+        folder / "report.html", title, split, results, scored, white_level
+    )
+    log.info(
+        "The best F1 of the boxes is %.3f, at predict.score_threshold=%.2f.", best.f1, best.score
+    )
     log.info("Wrote metrics.json, results.json and report.html into %s.", folder)
     return metrics
 

@@ -18,6 +18,7 @@ SECTIONS = {
     ),
     "eval": ("checkpoint", "predictions", *_COMMON, "data", *_MODEL, "predict"),
     "predict": ("checkpoint", "input", *_COMMON, "predict", *_MODEL),
+    "export": ("checkpoint", "format", "export", "input", *_COMMON, "predict", *_MODEL),
     "check_data": (*_COMMON, "data", "auto", *_MODEL),
     "benchmark": ("suite", *_COMMON, "data", "train"),
     "doctor": (),

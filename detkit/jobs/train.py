@@ -27,11 +27,10 @@ from detkit.engine.trainer import Trainer
 from detkit.errors import InputError, abridge
 from detkit.evaluation.table import print_metrics
 from detkit.files import write_json
-from detkit.jobs.starting_weights import StartingWeights, find_starting_weights
-from detkit.models.builder import build_rcnn
+from detkit.jobs.starting_weights import StartingWeights, build_start, find_starting_weights
 from detkit.models.rcnn import RCNN
 from detkit.ops import backends
-from detkit.restore import restore_model, transfer_weights
+from detkit.restore import restore_model
 from detkit.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
             settings, data, model = _prepare_resumed(config, folder, last)
             licence = last.licence
         else:
-            start = find_starting_weights(config)
+            start = find_starting_weights(config, team)
             settings, data, model = _prepare_new(config, folder, team, start)
             licence = start.checkpoint.licence if start else None
         _check_training(settings, team)
@@ -144,10 +143,7 @@ def _prepare_new(
     for reason in reasons:
         log.info("auto  %s.", reason)
     torch.manual_seed(settings.seed)
-    classes = data.train.classes
-    model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=not start)
-    if start:
-        transfer_weights(model, classes, start.checkpoint, start.name)
+    model = build_start(settings, data.train.classes, start)
     return _absolute_paths(settings), data, model
 
 

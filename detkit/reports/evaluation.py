@@ -1,0 +1,116 @@
+"""The page that `eval` writes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detkit.data.split import Split
+from detkit.evaluation import analysis
+from detkit.evaluation.metrics import Scored
+from detkit.evaluation.table import TASK_NAMES, class_table
+from detkit.reports.page import Bar, Line, css_color, write_page
+from detkit.reports.pictures import Canvas
+
+_MOST_CURVES, _MOST_CONFUSED, _WORST_IMAGES = 10, 20, 8
+
+
+def write_evaluation_report(
+    path: Path,
+    title: str,
+    split: Split,
+    results: list[dict[str, Any]],
+    scored: dict[str, Scored],
+    white_level: float | None,
+) -> analysis.Threshold:
+    """Returns the score threshold with the best F1."""
+    matches = {task: analysis.collect_matches(scored[task], task) for task in scored}
+    curve = analysis.f1_curve(matches["bbox"])
+    best = analysis.best_threshold(curve)
+    colors = {"f1": "#1c1c1e", "precision": "#2563c9", "recall": "#d9730d"}
+    write_page(
+        path,
+        "evaluation.html",
+        title=title,
+        split=split,
+        tasks=[_task(task, scored[task], matches[task], split) for task in scored],
+        classes=class_table({task: result.metrics for task, result in scored.items()}),
+        best=best,
+        threshold_lines=[
+            Line(
+                name,
+                color,
+                [(point.score, getattr(point, name)) for point in curve if point.precision],
+            )
+            for name, color in colors.items()
+        ],
+        confusion=_confusion(scored["bbox"], best.score, split),
+        worst=_worst(matches["bbox"], best.score, split, results, white_level),
+    )
+    return best
+
+
+def _task(
+    task: str, scored: Scored, matches: list[analysis.ClassMatches], split: Split
+) -> dict[str, Any]:
+    at_half = scored.precision[0]  # [101, K]
+    known = np.flatnonzero(at_half[0] > -1)
+    weakest = known[at_half[:, known].mean(0).argsort()][:_MOST_CURVES]
+
+    def line(name: str, color: str, precision: np.ndarray) -> Line:
+        return Line(
+            name, color, list(zip(analysis.RECALLS.tolist(), precision.tolist(), strict=True))
+        )
+
+    lines = [line(split.classes[k].name, css_color(k), at_half[:, k]) for k in sorted(weakest)]
+    if len(known) > 1:
+        lines.append(line("all classes", "#1c1c1e", at_half[:, known].mean(1)))
+    lost = analysis.ap_lost(scored) or {}
+    return {
+        "name": TASK_NAMES[task],
+        "metrics": scored.metrics,
+        "interval": analysis.ap_interval(matches, len(split)),
+        "lines": lines,
+        "is_abridged": len(known) > len(weakest),
+        "lost": [
+            Bar(name, lost[kind][0], f"{lost[kind][0]:.3f}", f"{lost[kind][1]:,}: {meaning}")
+            for kind, (name, meaning) in analysis.ERROR_KINDS.items()
+            if kind in lost
+        ],
+    }
+
+
+def _confusion(scored: Scored, score: float, split: Split) -> dict[str, Any] | None:
+    """Of many classes, those that take part in the most errors."""
+    if (matrix := analysis.confusions(scored, score)) is None:
+        return None
+    involved = (matrix.sum(0) + matrix.sum(1))[:-1]
+    errors = involved - 2 * matrix.diagonal()[:-1]
+    active = np.flatnonzero(involved)
+    shown = sorted(active[np.argsort(-errors[active], kind="stable")][:_MOST_CONFUSED])
+    rows = [*shown, len(matrix) - 1]
+    return {
+        "names": [split.classes[label].name for label in shown],
+        "counts": matrix[np.ix_(rows, rows)].tolist(),
+        "totals": np.maximum(matrix.sum(1)[rows], 1).tolist(),
+        "is_abridged": len(active) > len(shown),
+    }
+
+
+def _worst(
+    matches: list[analysis.ClassMatches],
+    score: float,
+    split: Split,
+    results: list[dict[str, Any]],
+    white_level: float | None,
+) -> list[dict[str, Any]]:
+    errors = analysis.errors_by_image(matches, len(split), score)
+    worst = []
+    for image in np.argsort(-errors.sum(1), kind="stable")[:_WORST_IMAGES].tolist():
+        if errors[image].any():
+            canvas = Canvas(split, image, white_level)
+            shown = [e for e in results if e["image_id"] == image + 1 and e["score"] > score]
+            missed, false = errors[image].tolist()
+            pictures = {"truth": canvas.with_truth(), "predicted": canvas.with_results(shown)}
+            worst.append({"name": split.names[image], "missed": missed, "false": false, **pictures})
+    return worst

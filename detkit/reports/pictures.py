@@ -1,0 +1,66 @@
+"""Pictures of a split's images, with their labels or with COCO results."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from detkit.data.shapes import runs_in_box
+from detkit.data.split import Split
+from detkit.ops.masks import expand_runs, paste_mask
+from detkit.preprocess import DamagedImage, read_image, scaled_size
+from detkit.reports.page import PICTURE_SIDE, embed
+from detkit.visualize import Mark, draw_marks
+
+
+class Canvas:
+    """An image of a split at the size of a report's pictures; grey if its file cannot be had."""
+
+    def __init__(self, split: Split, index: int, white_level: float | None) -> None:
+        self._split, self._index = split, index
+        frame = split.size_of(index)
+        if not all(frame):
+            corners = split.corners(split.objects_of(index))
+            frame = tuple(int(1.1 * corners[:, axis].max(initial=100)) for axis in (3, 2))  # type: ignore[assignment]
+        self._scale = PICTURE_SIDE / max(frame)
+        self._size = scaled_size(frame, self._scale)
+        try:
+            image = read_image(Path(split.paths[index]), white_level, frame, self._size)
+            self._image = image.resize(self._size[::-1], reducing_gap=3)
+        except DamagedImage:
+            self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
+
+    def _mark(self, box: np.ndarray, label: int, text: str, grid: np.ndarray | None) -> Mark:
+        box = box * self._scale
+        if grid is None:
+            return Mark(box.tolist(), label, text)
+        patch = paste_mask(torch.tensor(grid) / 255, torch.tensor(box), *self._size)
+        return Mark(box.tolist(), label, text, patch)
+
+    def with_truth(self) -> str:
+        def marks() -> Iterator[Mark]:
+            objects = self._split.objects_of(self._index)
+            for entry, box in zip(objects, self._split.corners(objects), strict=True):
+                grid = self._split.shapes.in_box(entry["row"], box) if entry["has_mask"] else None
+                name = self._split.classes[entry["label"]].name + (
+                    " (crowd)" if entry["crowd"] else ""
+                )
+                yield self._mark(box, int(entry["label"]), name, grid)
+
+        return embed(draw_marks(self._image, marks(), PICTURE_SIDE))
+
+    def with_results(self, results: Sequence[dict[str, Any]]) -> str:
+        def marks() -> Iterator[Mark]:
+            for entry in sorted(results, key=lambda entry: -entry["score"]):
+                x, y, width, height = entry["bbox"]
+                box, grid = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
+                if rle := entry.get("segmentation"):
+                    grid = runs_in_box(expand_runs(rle["counts"]), rle["size"][0], box)
+                label = entry["category_id"] - 1
+                text = f"{self._split.classes[label].name} {entry['score']:.2f}"
+                yield self._mark(box, label, text, grid)
+
+        return embed(draw_marks(self._image, marks(), PICTURE_SIDE))
