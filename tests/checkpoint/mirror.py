@@ -1,0 +1,62 @@
+"""A local server that stands in for the publishers of weights."""
+
+import contextlib
+import hashlib
+import http.server
+import threading
+
+import torch
+
+from detkit.checkpoint import download
+from detkit.checkpoint.published import PUBLISHED
+
+
+class Mirror(http.server.ThreadingHTTPServer):
+    def __init__(self, monkeypatch):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.files, self.requests, self.fault = {}, [], None
+        self.closing, self._monkeypatch = threading.Event(), monkeypatch
+
+    def publish(self, name, content):
+        """Serves `content` under a real name, whose hash becomes that of `content`."""
+        real = PUBLISHED[name]
+        entry = real._replace(digest=hashlib.new(real.algorithm, content).hexdigest()[:8])
+        self._monkeypatch.setitem(PUBLISHED, name, entry)
+        self.files[f"/{entry.file_name}"] = content
+        return entry
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        content, fault = self.server.files.get(self.path), self.server.fault
+        if fault == "silent":
+            self.server.closing.wait()
+            return
+        if content is None or fault == "missing":
+            self.send_error(404)
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        wrong = {"cut": content[:-9], "stalled": content[:-9], "changed": content[::-1]}
+        self.wfile.write(wrong.get(fault, content))
+        if fault == "stalled":
+            self.server.closing.wait()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def serve(monkeypatch, cache):
+    with Mirror(monkeypatch) as mirror:
+        monkeypatch.setenv(download.MIRROR, f"http://127.0.0.1:{mirror.server_port}/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(torch.hub, "get_dir", lambda: str(cache))
+        threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield mirror
+        finally:
+            mirror.closing.set()
+            mirror.shutdown()
