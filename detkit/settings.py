@@ -341,6 +341,12 @@ class PredictSettings:
 
 
 @section
+class ExportSettings:
+    input_size: Pair[Annotated[int, Field(ge=1, le=2**15)]] | None = None
+    """The one [height, width] that the file takes, for runtimes that need it; `null`: any."""
+
+
+@section
 class Settings:
     checkpoint: str | None = None
     """The trained model: a file of detkit, torchvision or detectron2, or published weights."""
@@ -370,5 +376,8 @@ class Settings:
     preprocess: PreprocessSettings = PreprocessSettings()
     model: ModelSettings = ModelSettings()
     predict: PredictSettings = PredictSettings()
+    format: Literal["onnx", "pt2", "aoti"] = "onnx"
+    """What `export` writes: ONNX, a torch.export program, or an AOTInductor package."""
+    export: ExportSettings = ExportSettings()
     suite: Literal["ops"] = "ops"
     """What to benchmark."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from detkit.ops import primitives
 from detkit.ops.boxes import box_area
 from detkit.ops.checks import check_corners, check_shape, refuse_rows
-from detkit.ops.contract import geometry_dtype
+from detkit.ops.contract import Pooling, geometry_dtype
+from detkit.ops.padded import is_exporting_onnx
 
 
 def roi_align(
@@ -59,7 +61,7 @@ def multilevel_roi_align(
     if len(size) != 2 or min(size) < 1:
         raise ValueError(f"output_size must be one or two positive numbers, not {output_size}")
     rois = _checked_rois(boxes, features[0])
-    return primitives.roi_align(
+    return pool_levels(
         list(features),
         rois,
         choose_levels(rois[:, 1:], spatial_scales),
@@ -141,3 +143,95 @@ def _checked_rois(boxes: Tensor | Sequence[Tensor], features: Tensor) -> Tensor:
 def _batch_note(images: int) -> str:
     # Printing a traced size would fix it.
     return "" if torch.compiler.is_compiling() else f" of {images}"
+
+
+def pool_levels(features: list[Tensor], rois: Tensor, levels: Tensor, *options: Any) -> Tensor:
+    """`primitives.roi_align`, or in an export the same from standard operators."""
+    if not torch.compiler.is_exporting():
+        return primitives.roi_align(features, rois, levels, *options)
+    pooling = Pooling(*options[:-1])
+    image, sides = rois[:, 0], rois[:, 3:] - rois[:, 1:3]
+    valid = (image >= 0) & (image < features[0].shape[0]) & (sides.abs() < math.inf).all(1)
+    if pooling.aligned and not pooling.sampling_ratio:  # an empty box then has no samples
+        valid = valid & (sides > 0).all(1)
+    lowered = _pool_in_onnx if is_exporting_onnx() else _pool_by_bags
+    return lowered(features, torch.where(valid[:, None], rois, 0), levels, valid, pooling)
+
+
+def _pool_in_onnx(
+    features: list[Tensor], rois: Tensor, levels: Tensor, valid: Tensor, pooling: Pooling
+) -> Tensor:
+    """One RoiAlign for each level, on that level's rows alone."""
+    shape = (features[0].shape[1], pooling.height, pooling.width)
+    # Rows that are not valid read the zeros at place 0.
+    parts, places, taken = [features[0].new_zeros((1, *shape))], torch.zeros_like(levels), 0
+    for level, (feature, scale) in enumerate(zip(features, pooling.scales, strict=True)):
+        is_here = valid & (levels == level)
+        own = rois.index_select(0, is_here.nonzero()[:, 0])
+        attributes: dict[str, Any] = {
+            "coordinate_transformation_mode": "half_pixel"
+            if pooling.aligned
+            else "output_half_pixel",
+            "output_height": pooling.height,
+            "output_width": pooling.width,
+            "sampling_ratio": pooling.sampling_ratio,
+            "spatial_scale": scale,
+        }
+        inputs = (feature, own[:, 1:].to(feature.dtype), own[:, 0].long())
+        parts.append(
+            torch.onnx.ops.symbolic(
+                "RoiAlign", inputs, attributes, dtype=feature.dtype, shape=(own.shape[0], *shape)
+            )
+        )
+        places = torch.where(is_here, taken + is_here.long().cumsum(0), places)
+        taken += own.shape[0]
+    return torch.cat(parts).index_select(0, places)
+
+
+def _pool_by_bags(
+    features: list[Tensor], rois: Tensor, levels: Tensor, valid: Tensor, pooling: Pooling
+) -> Tensor:
+    """Each bin is a weighted bag of pixels, so that no [samples, C] tensor ever exists."""
+    pixels = torch.cat([level.permute(0, 2, 3, 1).flatten(0, 2) for level in features])
+    scale = torch.zeros_like(rois[:, 0])
+    first, height, width = (torch.zeros_like(levels) for _ in range(3))  # of each RoI's map
+    passed = 0
+    for level, feature in enumerate(features):
+        is_here, (images, _, rows, columns) = levels == level, feature.shape
+        scale = scale + is_here.to(rois.dtype) * pooling.scales[level]
+        first = first + is_here * (passed + rois[:, 0].long() * (rows * columns))
+        height, width = height + is_here * rows, width + is_here * columns
+        passed += images * rows * columns
+
+    box = rois[:, 1:] * scale[:, None] - (0.5 if pooling.aligned else 0)
+    sides = box[:, 2:] - box[:, :2] if pooling.aligned else (box[:, 2:] - box[:, :2]).clamp(min=1)
+    step = torch.stack([sides[:, 0] / pooling.width, sides[:, 1] / pooling.height], dim=1)
+    grid = torch.full_like(step, pooling.sampling_ratio) if pooling.sampling_ratio else step.ceil()
+    grid = grid.clamp(1, primitives.MAX_SAMPLING_RATIO).long()  # [K, 2]: samples across and down
+    counts = grid[:, 0] * grid[:, 1]
+    starts = counts.cumsum(0) - counts
+    roi = torch.repeat_interleave(counts)  # [S]: one row for each sample of a RoI's first bin
+    number = torch.arange(roi.shape[0], device=roi.device) - starts[roi]
+
+    def taps(axis: int, sample: Tensor, bins: int, size: Tensor) -> tuple[Tensor, Tensor]:
+        """The two pixels [bins, S, 2] around each sample along one axis, and their weights."""
+        origin = box[roi, axis] + torch.arange(bins, device=roi.device)[:, None] * step[roi, axis]
+        position = origin + (sample + 0.5) * step[roi, axis] / grid[roi, axis]
+        share = ((position >= -1) & (position <= size) & valid[roi]) / grid[roi, axis]
+        position = torch.minimum(position.clamp(min=0), size - 1)
+        low = position.long()
+        weights = torch.stack([1 - (position - low), position - low], dim=2) * share[:, :, None]
+        return torch.stack([low, torch.minimum(low + 1, size - 1)], dim=2), weights
+
+    x, across = taps(0, number % grid[roi, 0], pooling.width, width[roi])
+    y, down = taps(1, number // grid[roi, 0], pooling.height, height[roi])
+    lines = first[roi, None] + y * width[roi, None]
+    index = lines[:, None, :, :, None] + x[None, :, :, None, :]  # [height, width, S, 2, 2]
+    weights = (down[:, None, :, :, None] * across[None, :, :, None, :]).to(pixels.dtype)
+    bins = torch.arange(pooling.height * pooling.width, device=roi.device)
+    offsets = 4 * (bins[:, None] * roi.shape[0] + starts)
+    pooled = nn.functional.embedding_bag(
+        index.flatten(), pixels, offsets.flatten(), mode="sum", per_sample_weights=weights.flatten()
+    )
+    shape = (pooling.height, pooling.width, rois.shape[0], pixels.shape[1])
+    return pooled.reshape(shape).permute(2, 3, 0, 1).contiguous()

@@ -1,14 +1,17 @@
 """Non-maximum suppression."""
 
 import math
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from detkit.ops import primitives
-from detkit.ops.checks import check_corners, check_shape, refuse_rows
+from detkit.ops.boxes import box_iou, sides_above
+from detkit.ops.checks import check_corners, check_shape, has_values, may_be_broken, refuse_rows
 from detkit.ops.contract import geometry_dtype
-from detkit.ops.padded import take_rows
+from detkit.ops.padded import is_exporting_onnx, take_rows, top_rows
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -40,24 +43,100 @@ def padded_nms(
 
     Rows of a negative group [B, N] never survive.
     """
-    order = scores.argsort(dim=1, descending=True, stable=True)
-    kept = primitives.nms(take_rows(boxes, order), groups.gather(1, order), threshold, limit)
+    order = top_rows(scores, scores.shape[1])
+    kept = _survivors(take_rows(boxes, order), groups.gather(1, order), threshold, limit)
     return order.gather(1, kept.clamp(min=0)), kept >= 0
 
 
 def _check(boxes: Tensor, scores: Tensor, threshold: float) -> None:
     check_shape(boxes, 4, "boxes")
+    if scores.device != boxes.device:
+        raise ValueError(f"boxes are on {boxes.device}, but scores are on {scores.device}")
     if scores.shape != boxes.shape[:1]:
         raise ValueError(f"scores must have shape [{len(boxes)}], not {list(scores.shape)}")
     if math.isnan(threshold):
         raise ValueError("iou_threshold is NaN")
     check_corners(boxes, "boxes")
-    refuse_rows(scores.isnan(), scores, "scores", "is not a number")
+    if may_be_broken(scores):
+        refuse_rows(scores.isnan(), scores, "scores", "is not a number")
 
 
 def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    boxes = boxes.detach().to(geometry_dtype(boxes))
-    rows, valid = padded_nms(
-        boxes[None], scores.detach()[None], groups[None], float(threshold), boxes.shape[0]
+    order = _best_first(scores.detach())
+    boxes = boxes.detach().to(geometry_dtype(boxes)).index_select(0, order)
+    groups = groups.index_select(0, order)
+    kept = _survivors(boxes[None], groups[None], float(threshold), boxes.shape[0])[0]
+    return order.index_select(0, kept[kept >= 0])
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    """A stable descending `argsort`. On the CPU PyTorch's can take longer than the NMS itself."""
+    if is_exporting_onnx():
+        return top_rows(scores[None], scores.shape[0])[0]
+    is_plain = scores.is_cpu and scores.dtype == torch.float32 and has_values(scores)
+    if not is_plain or len(scores) >= 2**32:
+        return scores.argsort(descending=True, stable=True)
+    # NumPy sorts integers in vector registers. Each key is a score above its row, so none tie.
+    bits = scores.numpy().view(np.int32).astype(np.int64)
+    rank = np.where(bits < 0, bits & 0x7FFFFFFF, -bits)  # a float is a sign and a magnitude
+    return torch.from_numpy(np.sort(rank << 32 | np.arange(len(rank))) & 0xFFFFFFFF)
+
+
+def _survivors(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    """`primitives.nms`, or in an export the same from standard operators."""
+    if not torch.compiler.is_exporting():
+        return primitives.nms(boxes, groups, threshold, limit)
+    lowered = _suppress_in_onnx if is_exporting_onnx() else _suppress_in_a_loop
+    # A last row that never survives keeps every tensor from being empty.
+    boxes = torch.cat([boxes.detach(), boxes.new_zeros((boxes.shape[0], 1, 4))], dim=1)
+    groups = torch.cat([groups, groups.new_full((groups.shape[0], 1), -1)], dim=1)
+    return torch.stack(
+        [lowered(*image, threshold, limit) for image in zip(boxes, groups, strict=True)]
     )
-    return rows[valid]
+
+
+def _suppress_in_onnx(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    """Each group is a class of NonMaxSuppression: shifting groups apart would round the corners."""
+    if threshold < 0:
+        raise ValueError(f"ONNX takes no negative iou_threshold: {threshold}")
+    count = boxes.shape[0]
+    rank = (count - torch.arange(count, device=boxes.device)).float()
+    classes = cast(int, groups.max().clamp(min=0).item()) + 1
+    torch._check(classes > 0)
+    scores = (groups == torch.arange(classes, device=boxes.device)[:, None]) * rank  # [G, N]
+    # ONNX would turn an inverted box over, where ours overlaps nothing.
+    boxes = torch.where(sides_above(boxes, 0)[:, None], boxes, 0).float()
+    options = [
+        groups.new_full((1,), limit),
+        rank.new_full((1,), min(threshold, 1)),
+        rank.new_zeros(1),
+    ]
+    # The number of rows that come back is not known, so the trace is given that of a `nonzero`.
+    some = (groups >= 0).nonzero().shape[0]
+    chosen = torch.onnx.ops.symbolic(
+        "NonMaxSuppression",
+        (boxes[None], scores[None], *options),
+        dtype=torch.int64,
+        shape=(some, 3),
+    )
+    rows = torch.cat([chosen[:, 2], groups.new_full((limit,), count)])
+    rows = rows.topk(limit, largest=False).values
+    return torch.where(rows < count, rows, -1)
+
+
+def _suppress_in_a_loop(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    """One turn for each survivor, so that no [N, N] matrix exists."""
+    slots = torch.arange(limit, device=boxes.device)
+
+    def goes_on(slot: Tensor, waiting: Tensor, kept: Tensor) -> Tensor:
+        return waiting.any() & (slot < kept.shape[0])
+
+    def keep_best(slot: Tensor, waiting: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        best = waiting.int().argmax(0, keepdim=True)
+        overlaps = box_iou(boxes.index_select(0, best), boxes)[0] > threshold
+        beaten = overlaps & (groups == groups.index_select(0, best))
+        waiting = (waiting & ~beaten).index_fill(0, best, False)
+        return slot + 1, waiting, torch.where(slots == slot, best, kept)
+
+    start = (groups.new_zeros(()), groups >= 0, torch.full_like(slots, -1))
+    return torch.while_loop(goes_on, keep_best, start)[2]

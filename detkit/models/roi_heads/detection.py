@@ -5,7 +5,7 @@ from torch import Tensor
 
 from detkit.models.box_coder import BoxCoder
 from detkit.ops.boxes import clip_boxes, sides_above
-from detkit.ops.padded import take_rows
+from detkit.ops.padded import take_rows, top_rows
 from detkit.ops.suppression import padded_nms
 from detkit.settings import DetectionSettings
 from detkit.structures import Detections, Proposals
@@ -25,7 +25,8 @@ def select_detections(
     # A proposal's probabilities sum to 1, so few can pass; taking that many loses nothing.
     passing = classes if classes * threshold <= 1 else int(1 / threshold)
     scores = torch.where(proposals.valid[:, :, None], probabilities, 0).flatten(1)
-    scores, pairs = scores.topk(count * passing)
+    pairs = top_rows(scores, count * passing)
+    scores = scores.gather(1, pairs)
     labels = pairs % classes
     references = take_rows(proposals.boxes, pairs // classes)
     boxes = clip_boxes(coder.decode(take_rows(deltas.flatten(1, 2), pairs), references), sizes)
@@ -38,3 +39,12 @@ def select_detections(
         labels=torch.where(valid, labels.gather(1, rows), 0),
         valid=valid,
     )
+
+
+def rescale_detections(detections: Detections, factors: Tensor, sizes: Tensor) -> Detections:
+    """In the pixels of images of `sizes` [B, 2], which are `factors` [B, 4] times as large.
+
+    A box that rounding has emptied is no longer valid, but keeps its place.
+    """
+    boxes = clip_boxes(detections.boxes * factors[:, None], sizes)
+    return detections._replace(boxes=boxes, valid=detections.valid & sides_above(boxes, 0))

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from detkit.ops import primitives
-from detkit.ops.pooling import choose_levels
+from detkit.ops.pooling import choose_levels, pool_levels
 from detkit.settings import RoiAlignSettings
 from detkit.structures import FeatureSpec
 
@@ -33,7 +32,7 @@ class Pooler:
         image = torch.arange(boxes.shape[0], device=boxes.device, dtype=boxes.dtype)
         rois = torch.cat([image[:, None, None].expand(-1, boxes.shape[1], 1), boxes], dim=2)
         rois = rois.flatten(0, 1) if rows is None else rois.flatten(0, 1)[rows]
-        return primitives.roi_align(
+        return pool_levels(
             list(features[: len(self.scales)]),
             rois,
             choose_levels(rois[:, 1:], self.scales),

@@ -1,0 +1,69 @@
+"""Compares an exported file's detections with its checkpoint's."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from detkit.structures import Objects
+
+# Any other output is taken to hold pixels, as boxes do.
+_TOLERANCES = {"scores": 1e-3, "masks": 1e-2}
+PIXEL_TOLERANCE = 0.05
+
+_NOT_MEASURED = ("labels", "mask_frames")
+_PAIRING_REACH = 20  # in tolerances: boxes further apart are different detections
+# Rounding can tip a near tie in NMS, and a weak detection then differs altogether.
+_MOST_STRAYS = 0.1
+
+
+class Comparison(NamedTuple):
+    """Of one image."""
+
+    detections: int  # on the side that has more
+    strays: int  # those without a twin within the tolerances
+    differences: dict[str, float]  # by output: the largest between paired detections
+
+    @property
+    def passed(self) -> bool:
+        return self.strays <= _MOST_STRAYS * self.detections
+
+
+def compare(wanted: Objects, found: Objects, threshold: float, shrinkage: float = 1) -> Comparison:
+    """`threshold` is the model's lowest score. `shrinkage` is image pixels per resized pixel."""
+    pixel = PIXEL_TOLERANCE * max(shrinkage, 1)
+    ours, theirs = _pair(wanted, found, _PAIRING_REACH * pixel)
+    is_twin, differences = torch.ones(len(ours), dtype=torch.bool), {}
+    for name, field in wanted._asdict().items():
+        if field is not None and name not in _NOT_MEASURED and len(ours):
+            gaps = (field[ours] - getattr(found, name)[theirs]).abs().reshape(len(ours), -1)
+            gaps = gaps.nan_to_num(math.inf).amax(1)
+            is_twin &= gaps <= _TOLERANCES.get(name, pixel)
+            differences[name] = float(gaps.max())
+
+    def strays(objects: Objects, paired: torch.Tensor) -> int:
+        # A score at the threshold may fall on either side of it.
+        is_stray = ~(objects.scores <= threshold + _TOLERANCES["scores"])
+        is_stray[paired] = ~is_twin
+        return int(is_stray.sum())
+
+    count = max(len(wanted.scores), len(found.scores))
+    return Comparison(count, max(strays(wanted, ours), strays(found, theirs)), differences)
+
+
+def _pair(wanted: Objects, found: Objects, reach: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of each that have one label and are each other's nearest box."""
+    rows = torch.arange(len(wanted.boxes))
+    if len(rows) == 0 or len(found.boxes) == 0:
+        return rows[:0], rows[:0]
+    distance = (wanted.boxes[:, None] - found.boxes).abs().amax(2).nan_to_num(math.inf)
+    distance[wanted.labels[:, None] != found.labels] = math.inf
+    gap, nearest = distance.min(1)
+    is_paired = (gap <= reach) & (distance.argmin(0)[nearest] == rows)
+    return rows[is_paired], nearest[is_paired]
+
+
+def largest_differences(comparisons: Sequence[Comparison]) -> dict[str, float]:
+    names = dict.fromkeys(name for each in comparisons for name in each.differences)
+    return {name: max(each.differences.get(name, 0) for each in comparisons) for name in names}

@@ -1,0 +1,46 @@
+"""What every format holds: one image in, and its detections out, through the model's own code."""
+
+import torch
+from torch import Tensor, nn
+
+from detkit.export.resizing import plan_resizing, resize_to_canvas
+from detkit.models.rcnn import RCNN
+from detkit.models.roi_heads.detection import rescale_detections
+from detkit.ops.padded import top_rows
+from detkit.preprocess import Size
+from detkit.settings import PreprocessSettings
+from detkit.structures import Images
+
+INPUT = "image"
+
+
+class Graph(nn.Module):
+    """Gives each field that the model's `Detections` has, with `count` in place of `valid`."""
+
+    def __init__(self, model: RCNN, settings: PreprocessSettings, fixed_size: Size | None) -> None:
+        super().__init__()
+        self.model, self.settings, self.fixed_size = model, settings, fixed_size
+        multiple = model.normalize.multiple
+        # Made before the trace, a plan is a constant, and so is the size of every feature map.
+        self.plan = fixed_size and plan_resizing(torch.tensor(fixed_size), settings, multiple)
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        size = torch.stack([torch.full((), side, dtype=torch.int64) for side in image.shape[:2]])
+        plan = self.plan or plan_resizing(size, self.settings, self.model.normalize.multiple)
+        found = self.model.predict(Images(resize_to_canvas(image, plan)[None], plan.size[None]))
+        factors = (size.double() / plan.size).float().flip(0).repeat(2)
+        found = rescale_detections(found, factors[None], size[None])
+
+        rows = top_rows(found.valid.float(), found.valid.shape[1])[0]  # the valid ones first
+        valid = found.valid[0, rows]
+        outputs = {}
+        for name, field in found._asdict().items():
+            if name == "valid":
+                outputs["count"] = valid.sum()
+            elif field is not None:
+                is_valid = valid.reshape(-1, *[1] * (field.ndim - 2))
+                outputs[name] = torch.where(is_valid, field[0].index_select(0, rows), 0)
+        return outputs
+
+    def example(self) -> Tensor:
+        return torch.zeros((*(self.fixed_size or (120, 160)), 3), dtype=torch.uint8)

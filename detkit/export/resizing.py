@@ -1,0 +1,119 @@
+"""`preprocess.resize` as tensor operations, for a size that is known only when the graph runs.
+
+Pillow resizes bytes in fixed point, one axis after the other, and rounds after each pass. A
+runtime's own resize differs from that by a grey level here and there, which moves boxes; these
+integer sums give the very same bytes.
+"""
+
+from typing import NamedTuple, cast
+
+import PIL
+import torch
+from torch import Tensor
+
+from detkit.settings import PreprocessSettings
+
+_ONE = 1 << 22  # in Pillow's fixed point
+_TALL_GOES_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
+
+
+class Taps(NamedTuple):
+    """For one axis: the T source pixels that make up each of its N pixels."""
+
+    index: Tensor  # int64 [T, N]
+    weight: Tensor  # [T, N]: float32, or int32 of which `_ONE` is the whole
+
+
+class Plan(NamedTuple):
+    size: Tensor  # int64 [2]: the resized height and width
+    across: Taps
+    down: Taps
+    # A pass down that comes before both, and the rows that go on: its own, or else the image's.
+    early: tuple[Taps, Tensor] | None = None
+
+
+def plan_resizing(size: Tensor, settings: PreprocessSettings, multiple: int) -> Plan:
+    """For an image of `size` [2]. The taps fill a canvas whose sides are a `multiple`."""
+    resized = _resized_size(size.double(), settings).long()
+    cells = (resized + multiple - 1) // multiple
+    rows, columns = (multiple * _count(side) for side in cells)
+    (height, width), (new_height, new_width) = size, resized
+    if settings.resize == "plain":
+        across, down = _plain_taps(width, new_width, columns), _plain_taps(height, new_height, rows)
+        return Plan(resized, across, down)
+
+    early = None
+    if _TALL_GOES_DOWN_FIRST:
+        # A graph cannot branch, so an unwanted pass makes one row, which is dropped.
+        is_early = height - new_height > (2 * (width - new_width)).clamp(min=0)
+        left = torch.where(is_early, new_height, height)
+        taps = _pillow_taps(height, left, _count(torch.where(is_early, new_height, 1)))
+        early = taps, torch.arange(_count(left)) + torch.where(is_early, height, 0)
+        height = left
+    across, down = _pillow_taps(width, new_width, columns), _pillow_taps(height, new_height, rows)
+    return Plan(resized, across, down, early)
+
+
+def resize_to_canvas(image: Tensor, plan: Plan) -> Tensor:
+    """[3, h, w] from uint8 `image` [H, W, 3]. What lies beyond `plan.size` has no meaning."""
+    if plan.early:
+        taps, rows = plan.early
+        image = torch.cat([image, _resample(image, taps)]).index_select(0, rows)
+    # Whole rows are what runtimes gather quickly, so each pass runs along the first axis.
+    narrow = _resample(_transposed(image), plan.across)
+    pixels = _resample(_transposed(narrow), plan.down).permute(2, 0, 1)
+    return pixels / 255 if pixels.is_floating_point() else pixels
+
+
+def _transposed(pixels: Tensor) -> Tensor:
+    # `contiguous` would ask whether a side is 1, and the graph would then refuse such an image.
+    return pixels.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+
+
+def _resized_size(size: Tensor, settings: PreprocessSettings) -> Tensor:
+    if settings.short_side is None:
+        return size
+    factor = size.new_full((), settings.short_side) / size.min()
+    if settings.max_long_side:
+        factor = torch.minimum(factor, size.new_full((), settings.max_long_side) / size.max())
+    return (size * factor + (0 if settings.resize == "plain" else 0.5)).floor().clamp(min=1)
+
+
+def _count(value: Tensor) -> int:
+    """A positive size that the trace treats as unknown, and so never fixes or limits."""
+    count = cast(int, value.long().item())
+    torch._check(count > 0)
+    return count
+
+
+def _pillow_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
+    source, target = source.double(), target.double()
+    scale = source / target
+    radius = scale.clamp(min=1)
+    centres = (torch.minimum(torch.arange(canvas).double(), target - 1) + 0.5) * scale
+    first = (centres - radius + 0.5).floor().clamp(min=0)
+    end = torch.minimum((centres + radius + 0.5).floor(), source)
+    index = first + torch.arange(_count((end - first).max())).double()[:, None]
+    distance = ((index - centres + 0.5) * radius.reciprocal()).abs()
+    weight = (1 - distance).clamp(min=0) * (index < end)
+    weight = (weight / weight.sum(0) * _ONE + 0.5).floor()
+    return Taps(torch.minimum(index, end - 1).long(), weight.int())
+
+
+def _plain_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
+    scale = source.float() / target.float()
+    # PyTorch's kernel rounds once here, with a fused multiply-add.
+    position = ((torch.arange(canvas).double() + 0.5) * scale.double() - 0.5).float().clamp(min=0)
+    low = position.floor()
+    index = torch.minimum(torch.stack([low, low + 1]).long(), source - 1)
+    return Taps(index, torch.stack([1 - (position - low), position - low]))
+
+
+def _resample(pixels: Tensor, taps: Taps) -> Tensor:
+    """[N, A, 3] from [M, A, 3]."""
+    dtype = taps.weight.dtype
+    total = (pixels[taps.index].to(dtype) * taps.weight[:, :, None, None]).sum(0, dtype=dtype)
+    if dtype.is_floating_point:
+        return total
+    # The exporter divides integers as floats, which is exact only once the low bits are gone.
+    return (((total + _ONE // 2) & -_ONE).float() / _ONE).to(torch.uint8)
