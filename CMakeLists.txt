@@ -21,6 +21,7 @@ function(add_kernels name)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   if(NOT MSVC)
+    target_sources(${name} PRIVATE ${dir}/conv3x3.cpp)  # it needs the vector types of GCC and Clang
     target_compile_options(${name} PRIVATE -O3 -fno-trapping-math -Wall -Wextra)
   endif()
   if(DETKIT_SANITIZE)

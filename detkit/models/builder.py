@@ -13,6 +13,7 @@ from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.roi_heads.mask_head import MaskHead
 from detkit.models.rpn import RPN
 from detkit.models.sealed import Sealed
+from detkit.ops.convolution import use_fast_convolutions
 from detkit.settings import ModelSettings, PreprocessSettings
 
 
@@ -40,6 +41,7 @@ def build_rcnn(
         branches["mask"] = MaskHead(pooled, settings.mask_head, settings.roi_align, num_classes)
 
     model = RCNN(normalize, backbone, neck, rpn, RoIHeads(box, branches, settings.detections))
+    use_fast_convolutions(model)
     for module in model.modules():
         if isinstance(module, Sealed):
             module.seal()

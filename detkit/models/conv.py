@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from detkit.models.frozen_norm import FrozenNorm
+from detkit.ops.convolution import Conv2d
 from detkit.settings import HeadNorm
 
 
-class Conv(nn.Conv2d):
+class Conv(Conv2d):
     """Keeps the size of its input. With a norm it has no bias, which the norm would undo."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, norm: HeadNorm) -> None:
@@ -23,7 +23,7 @@ class Conv(nn.Conv2d):
         """`valid` [N] marks the rows of `input` [N, C, H, W] that are not padding."""
         if isinstance(self.norm, FrozenNorm):
             scale, shift = self.norm.scale_and_shift()
-            return F.conv2d(input, self.weight * scale[:, None, None, None], shift, 1, self.padding)
+            return self._conv_forward(input, self.weight * scale[:, None, None, None], shift)
         x = super().forward(input)
         return x if self.norm is None else self.norm(x, valid)
 

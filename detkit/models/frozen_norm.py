@@ -6,6 +6,8 @@ Both layers keep the names and shapes of those they replace, so a state dict fit
 import torch
 from torch import Tensor, nn
 
+from detkit.ops.convolution import conv2d
+
 
 class FrozenNorm(nn.Module):
     weight: Tensor
@@ -46,9 +48,7 @@ class FoldedConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = self.following[0].scale_and_shift()
         bias = shift if self.bias is None else shift + self.bias * scale
-        return nn.functional.conv2d(
-            x, self.weight * scale[:, None, None, None], bias, *self.geometry
-        )
+        return conv2d(x, self.weight * scale[:, None, None, None], bias, *self.geometry)
 
 
 def freeze_norm(network: nn.Module, norm_name: str, conv_name: str | None) -> None:

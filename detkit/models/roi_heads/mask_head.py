@@ -49,10 +49,16 @@ class MaskHead(Sealed):
         x = self.pooler(features, boxes, rows)
         for conv in self.convs:
             x = conv(x, valid).relu_()
-        x = self.upsample(x).relu_().permute(0, 2, 3, 1)  # [R, M, M, C]
+        # The 2x2 upsampling is one matrix product, and only its logits are put into their places.
+        side, channels = x.shape[-1], self.upsample.out_channels
+        spread = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), spread, self.upsample.bias.repeat(4))  # type: ignore[union-attr]
+        x = x.relu_().reshape(-1, 4 * side * side, channels)
         # No other class's mask is ever read, so none is computed.
-        weight = self.classes.weight.index_select(0, labels)[:, :, None]
-        logits = (x.flatten(1, 2) @ weight).reshape(x.shape[:3]).to(boxes.dtype)
+        logits = (self.classes.weight.index_select(0, labels)[:, None] @ x.mT).to(boxes.dtype)
+        logits = (
+            logits.reshape(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)
+        )
         return logits + self.classes.bias.index_select(0, labels)[:, None, None]
 
     def losses(

@@ -15,40 +15,40 @@ from detkit.ops.contract import Pooling, empty_map, is_channels_last
 from detkit.ops.cpu import library
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 class _Level(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "height width planar"), ("scale", c_double))
+    _fields_ = (("data", c_void_p), *fields(c_int64, "height width planar"), ("scale", c_double))
 
 
 class _RoiAlignArgs(ctypes.Structure):
     _fields_ = (
         ("levels", ctypes.POINTER(_Level)),
-        *_fields(c_void_p, "rois roi_levels pooled"),
-        *_fields(c_int64, "level_count images channels roi_count out_height out_width"),
-        *_fields(c_int64, "sampling_ratio aligned pooled_planar backward is_double threads"),
+        *fields(c_void_p, "rois roi_levels pooled"),
+        *fields(c_int64, "level_count images channels roi_count out_height out_width"),
+        *fields(c_int64, "sampling_ratio aligned pooled_planar backward is_double threads"),
     )
 
 
 class _NmsArgs(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "boxes groups kept"),
-        *_fields(c_int64, "images count limit"),
+        *fields(c_void_p, "boxes groups kept"),
+        *fields(c_int64, "images count limit"),
         ("threshold", c_double),
-        *_fields(c_int64, "is_double threads"),
+        *fields(c_int64, "is_double threads"),
     )
 
 
 class _MatchArgs(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "candidates objects iou index is_best"),
-        *_fields(c_int64, "images count object_count candidate_stride is_double threads"),
+        *fields(c_void_p, "candidates objects iou index is_best"),
+        *fields(c_int64, "images count object_count candidate_stride is_double threads"),
     )
 
 
-def _call(kernel: str, layout: type[ctypes.Structure], dtype: torch.dtype, **fields: Any) -> None:
+def call(kernel: str, layout: type[ctypes.Structure], dtype: torch.dtype, **fields: Any) -> None:
     """Tensors among `fields` are passed by address, and stay alive until the kernel returns."""
     values = {
         name: value.data_ptr() if isinstance(value, Tensor) else value
@@ -77,7 +77,7 @@ def _run_roi_align(
         _Level(level.data_ptr(), *level.shape[2:], not is_channels_last(level), scale)
         for level, scale in zip(maps, pooling.scales, strict=True)
     ]
-    _call(
+    call(
         "detkit_roi_align",
         _RoiAlignArgs,
         rois.dtype,
@@ -124,7 +124,7 @@ def roi_align_backward(
 def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     images, count = groups.shape
     kept = groups.new_empty((images, limit))
-    _call(
+    call(
         "detkit_nms",
         _NmsArgs,
         boxes.dtype,
@@ -144,7 +144,7 @@ def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     iou = candidates.new_empty((images, count))
     index = torch.empty_like(iou, dtype=torch.int64)
     is_best = torch.empty_like(iou, dtype=torch.bool)
-    _call(
+    call(
         "detkit_match",
         _MatchArgs,
         candidates.dtype,

@@ -78,7 +78,8 @@ class RoiAlign {
  public:
   explicit RoiAlign(const RoiAlignArgs& args)
       : args_(args), bins_(args.out_height * args.out_width),
-        axis_bins_(args.out_height + args.out_width), rois_by_map_(args.level_count * args.images) {}
+        axis_bins_(args.out_height + args.out_width),
+        rois_by_map_(args.level_count * args.images) {}
 
   void run() {
     const int64_t pixel_bytes = args_.channels * sizeof(T);
