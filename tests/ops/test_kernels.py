@@ -41,8 +41,8 @@ def oracle(case, geometry=torch.float64, values=torch.float32):
 
 
 @functools.cache
-def exact(name):
-    return oracle(cases.POOLING[name])
+def exact(name, values=torch.float32):
+    return oracle(cases.POOLING[name], values=values)
 
 
 def assert_near(found, wanted, tolerance=1e-5):
@@ -70,10 +70,9 @@ def test_roi_align_in_float64(device, either_backward, name):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["300-rois", "264-channels", "3-channels"])
 def test_roi_align_rounds_half_features_once(device, either_backward, name, dtype):
-    case = cases.POOLING[name]
     assert_close(
-        pool(case, device, dtype),
-        oracle(case, values=dtype),
+        pool(cases.POOLING[name], device, dtype),
+        exact(name, dtype),
         rtol=torch.finfo(dtype).eps / 2,
         atol=1e-5,
         check_dtype=False,

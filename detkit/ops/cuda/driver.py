@@ -14,6 +14,8 @@ from detkit.errors import first_line
 WARP = 32
 THREADS = 256  # kThreads in common.cuh
 MAX_GRID = (2**31 - 1, 65535, 65535)
+# PyTorch's default stream. Its usual name, 0, means another stream under a setting of the bindings.
+_LEGACY_STREAM = 1
 
 Argument = Tensor | int | float | ctypes.Structure
 
@@ -94,7 +96,7 @@ class Module:
         values = [to_c(argument) for argument in arguments]
         # The driver copies the values before it returns.
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = api.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
+        stream = api.CUstream(torch.cuda.current_stream(self._index).cuda_stream or _LEGACY_STREAM)
         with self._current():
             _call(
                 "cuLaunchKernel",

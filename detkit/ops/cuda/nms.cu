@@ -118,9 +118,11 @@ KERNEL nms_scan(const Chunk chunk) {
     if (alive) {
       unsigned hits = 0;
 #pragma unroll 8
-      for (int word = 0; word < first_word; ++word) hits |= chunk.rivals(word, box) & survivors[word];
+      for (int word = 0; word < first_word; ++word) {
+        hits |= chunk.rivals(word, box) & survivors[word];
+      }
 #pragma unroll
-      for (int turn = 0; turn < kWarps; ++turn) in_slab[turn] = chunk.rivals(first_word + turn, box);
+      for (int at = 0; at < kWarps; ++at) in_slab[at] = chunk.rivals(first_word + at, box);
       alive = hits == 0;
     }
 #pragma unroll
@@ -140,12 +142,12 @@ KERNEL nms_scan(const Chunk chunk) {
   if (threadIdx.x == 0) chunk.kept_counts[blockIdx.z] = smaller(total, chunk.limit);
 }
 
-#define NMS_KERNELS(dtype, T)                                                                   \
-  KERNEL nms_mask_##dtype(const Chunk chunk, const Box<T>* __restrict__ boxes, double threshold) { \
-    fill_mask(chunk, boxes, T(threshold));                                                      \
-  }                                                                                             \
-  KERNEL nms_sift_##dtype(const Chunk chunk, const Box<T>* __restrict__ boxes, double threshold) { \
-    sift(chunk, boxes, T(threshold));                                                           \
+#define NMS_KERNELS(dtype, T)                                                         \
+  KERNEL nms_mask_##dtype(const Chunk chunk, const Box<T>* boxes, double threshold) { \
+    fill_mask(chunk, boxes, T(threshold));                                            \
+  }                                                                                   \
+  KERNEL nms_sift_##dtype(const Chunk chunk, const Box<T>* boxes, double threshold) { \
+    sift(chunk, boxes, T(threshold));                                                 \
   }
 
 NMS_KERNELS(float32, float)

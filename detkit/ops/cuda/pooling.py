@@ -68,11 +68,11 @@ def roi_align_backward(
     channels_last: bool,
 ) -> list[Tensor]:
     if len(shapes) > MAX_LEVELS:
-        return [
-            level
-            for part, *rest in _split(shapes, levels, pooling)
-            for level in roi_align_backward(module, grad, part, rois, *rest, channels_last)
-        ]
+        first, rest = (
+            roi_align_backward(module, grad, part, rois, part_levels, part_pooling, channels_last)
+            for part, part_levels, part_pooling in _split(shapes, levels, pooling)
+        )
+        return first + rest
     pooled = _vectors(grad, rois.dtype)
     padded = [(images, pooled.shape[1], height, width) for images, _, height, width in shapes]
     if torch.are_deterministic_algorithms_enabled():
@@ -102,8 +102,8 @@ def _vectors(tensor: Tensor, geometry: torch.dtype) -> Tensor:
     if not missing and is_channels_last(tensor) and tensor.data_ptr() % VECTOR_BYTES == 0:
         return tensor
     padded = empty_map(tensor, (images, channels + missing, height, width), True)
-    padded[:, :channels] = tensor
-    padded[:, channels:] = 0
+    padded[:, :channels].copy_(tensor)
+    padded[:, channels:].zero_()
     return padded
 
 

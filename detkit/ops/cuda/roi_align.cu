@@ -96,7 +96,8 @@ struct Strip {
 
 template <class V>
 DEVICE bool may_touch(const Job<V>& job, i64 roi, const Strip& strip) {
-  if (job.levels[roi] != strip.level || job.rois[roi].image(job.pyramid) != strip.image) return false;
+  if (job.levels[roi] != strip.level) return false;
+  if (job.rois[roi].image(job.pyramid) != strip.image) return false;
   const Level& level = job.pyramid.levels[strip.level];
   const Range rows = job.rois[roi].down(level, job.bins).reach({0, job.bins.height});
   const Range columns = job.rois[roi].across(level, job.bins).reach({0, job.bins.width});
@@ -114,7 +115,8 @@ DEVICE void gather_strip(const Job<V>& job, const Strip& strip) {
 #pragma unroll 1
   for (i64 first = 0; first < job.roi_count; first += kThreads) {
     const i64 own = first + threadIdx.y * kWarp + threadIdx.x;
-    const unsigned votes = __ballot_sync(kAllLanes, own < job.roi_count && may_touch(job, own, strip));
+    const bool is_near = own < job.roi_count && may_touch(job, own, strip);
+    const unsigned votes = __ballot_sync(kAllLanes, is_near);
     if (threadIdx.x == 0) nearby[threadIdx.y] = votes;
     __syncthreads();  // `nearby` is written
 #pragma unroll 1

@@ -26,7 +26,9 @@ struct Bins {
 struct Range {
   i64 first, end;
 
-  DEVICE bool meets(Range other) const { return larger(first, other.first) < smaller(end, other.end); }
+  DEVICE bool meets(Range other) const {
+    return larger(first, other.first) < smaller(end, other.end);
+  }
 };
 
 // One RoI along one axis of `size` pixels.

@@ -1,6 +1,7 @@
 // The CUDA built-ins that the kernels use, for a C++ compiler. driver.cpp runs the threads.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -85,7 +86,7 @@ template <class T>
 T atomicAdd(T* target, T value) { return std::exchange(*target, *target + value); }
 
 template <class T>
-T atomicMax(T* target, T value) { return std::exchange(*target, *target > value ? *target : value); }
+T atomicMax(T* target, T value) { return std::exchange(*target, std::max(*target, value)); }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(line); }
 

@@ -108,7 +108,8 @@ std::vector<unsigned> shuffled(unsigned count) {
 
 void run_grid(unsigned threads) {
   for (unsigned at = 0; at < threads; ++at) {
-    fibers[at].index = {at % blockDim.x, at / blockDim.x % blockDim.y, at / blockDim.x / blockDim.y};
+    const unsigned row = at / blockDim.x;
+    fibers[at].index = {at % blockDim.x, row % blockDim.y, row / blockDim.y};
   }
   for (const unsigned block : shuffled(gridDim.x * gridDim.y * gridDim.z)) {
     blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};

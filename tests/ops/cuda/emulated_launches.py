@@ -2,9 +2,11 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+from cuda.bindings import driver as api
 
 from detkit.ops import backends, primitives, reference, selftest
 from detkit.ops.cuda import driver, kernels, suppression
@@ -29,6 +31,12 @@ def test_a_launch_takes_its_cards_context_and_stream_from_any_thread():
 
     with ThreadPoolExecutor(1) as thread:
         assert list(thread.map(launch, [1, 0])) == [(1, 101, 0), (0, 100, 0)]
+
+
+def test_pytorchs_default_stream_is_the_legacy_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
+    primitives.nms(*cases.crowd(9))
+    assert ctypes.c_void_p.in_dll(LIBRARY, "emulator_last_stream").value == api.CU_STREAM_LEGACY
 
 
 def test_the_drivers_errors_are_raised_and_the_context_is_restored():
