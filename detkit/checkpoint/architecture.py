@@ -87,4 +87,4 @@ def _resnet(layers: _Layers) -> str:
     kind = (*blocks, *layers.shape(f"{first}.conv2"), layers.has(f"{first}.conv3"))
     if kind not in _RESNETS:
         raise Misfit(f"{BODY} is none of {', '.join(_RESNETS.values())}")
-    return _RESNETS[kind]  # type: ignore[index]
+    return _RESNETS[kind]

@@ -45,7 +45,7 @@ def build_rcnn(
     for module in model.modules():
         if isinstance(module, Sealed):
             module.seal()
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def pyramid_strides(settings: ModelSettings) -> list[int]:

@@ -56,7 +56,10 @@ def seed_weights(make):
 
 def torchvision_model(kind, num_classes=91, **options):
     options |= {"weights": None, "weights_backbone": None, "num_classes": num_classes}
-    return seed_weights(lambda: MODELS[kind](**options))
+    model = seed_weights(lambda: MODELS[kind](**options))
+    if kind.endswith("v1"):  # without norms in its heads, its scores would saturate on a photo
+        model.roi_heads.box_predictor.cls_score.weight.data *= 0.35
+    return model
 
 
 def small_torchvision_model(num_classes=4, **options):
