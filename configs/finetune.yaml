@@ -3,7 +3,7 @@ defaults:
   - model: standard
   - backbone: resnet50
   - data: custom
-  - augment: multiscale
+  - augment: jitter
   - optim: adamw
   - _self_
 

@@ -3,7 +3,7 @@ defaults:
   - model: slim
   - backbone: resnet18
   - data: custom
-  - augment: flip
+  - augment: jitter
   - optim: adamw
   - _self_
 

@@ -2,6 +2,7 @@
 defaults:
   - finetune_lite
   - _self_
+  - override augment: flip
 
 data:
   generate_shapes: true

@@ -12,8 +12,9 @@ from detkit.engine.run_folder import Run
 from detkit.jobs import evaluate as evaluation
 from detkit.jobs import train as training
 from detkit.jobs.sections import SECTIONS
-from detkit.models.builder import build_rcnn
+from detkit.jobs.starting_weights import build_start, find_starting_weights
 from detkit.models.rcnn import RCNN
+from detkit.structures import Category
 
 PathLike = str | os.PathLike[str]
 
@@ -47,8 +48,13 @@ def build_model(
 ) -> RCNN:
     """A new model for your own loop, with `losses(images, targets)` and `predict(images)`.
 
-    `num_classes` does not count the background.
+    `num_classes` does not count the background. If `weights` has as many, its classes are kept.
     """
     start_logging()
-    settings, _ = resolve(Config(config, overrides), train=None)
-    return build_rcnn(settings.model, settings.preprocess, num_classes)
+    composed = Config(config, overrides)
+    start = find_starting_weights(composed)
+    settings, _ = resolve(composed, None, start.settings if start else None)
+    classes = [Category(id, f"new class {id}") for id in range(1, num_classes + 1)]
+    if start and len(start.checkpoint.classes) == num_classes:
+        classes = start.checkpoint.classes
+    return build_start(settings, classes, start)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import pydantic
 
 from detkit.errors import InputError
-from detkit.settings import Derived, Settings
+from detkit.settings import Settings
+from detkit.settings.fields import Derived
 
 AUTO = "auto"
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.tiny import TINY
 
-# No test in the quick suite may depend on a download.
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+# No test may depend on a download.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)

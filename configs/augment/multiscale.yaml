@@ -4,3 +4,4 @@ augment:
   scales: [0.8, 0.84, 0.88, 0.92, 0.96, 1.0]
   zoom: [1.0, 1.0]
   horizontal_flip: 0.5
+  color: 0

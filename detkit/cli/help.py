@@ -1,5 +1,6 @@
 """`--help`, written from the schema so that it cannot fall behind."""
 
+import collections
 import textwrap
 
 from detkit import schema
@@ -35,3 +36,21 @@ def command_help(name: str) -> str:
             known.description, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
         )
     return "\n".join(lines)
+
+
+def key_reference() -> str:
+    """The page `docs/keys.md`."""
+    lines = [
+        "# Config keys",
+        "",
+        "`make docs` writes this page from `detkit/settings/`. A default holds where no preset or",
+        "checkpoint sets the key; [configuration.md](configuration.md) explains the layers and `auto`.",
+    ]
+    by_section = collections.defaultdict(list)
+    for key, known in schema.keys().items():
+        meaning = " ".join(known.description.split()).replace("|", "\\|")
+        row = f"| `{key}` | `{schema.show(known.default)}` | {meaning} |"
+        by_section[key.partition(".")[0] if "." in key else "General"].append(row)
+    for section, rows in by_section.items():
+        lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows]
+    return "\n".join(lines) + "\n"

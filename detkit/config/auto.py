@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 ANCHOR_KEYS = ("model.anchors.sizes", "model.anchors.aspect_ratios")
 
 _MOST_ENLARGEMENT = 2
+_LEAST_OBJECT_SIDE = 8  # a smaller object can fall between the anchors of the finest level
 _LONG_OVER_SHORT = 1333 / 800
 
 
@@ -75,12 +76,16 @@ class _Resolver:
             self.offer("preprocess.short_side", least)
         else:
             unit = PreprocessSettings(short_side=1, max_long_side=None)
-            share = np.percentile(sides_of(resized_boxes(train, unit)), 25)
+            tiny, small = np.percentile(sides_of(resized_boxes(train, unit)), [5, 25])
             own = np.median(train.sizes.min(1))
-            wanted = min(self.settings.auto.object_side / share, _MOST_ENLARGEMENT * own)
-            side = min(max(32 * math.ceil(wanted / 32), least), most)
-            reason = f"three objects in four are then at least {share * side:.0f} px across"
-            if share * side < 12 and side < own / 2:
+            wanted = max(self.settings.auto.object_side / small, _LEAST_OBJECT_SIDE / tiny)
+            side = 32 * math.ceil(min(wanted, _MOST_ENLARGEMENT * own) / 32)
+            side = min(max(side, least), most)
+            reason = (
+                f"then 75% of the objects are over {small * side:.0f} px across, "
+                f"and 95% over {tiny * side:.0f} px"
+            )
+            if small * side < _LEAST_OBJECT_SIDE and side < own / 2:
                 reason += ", which is small; data.crop_size keeps the full resolution"
             self.offer("preprocess.short_side", side, reason)
         side = self.settings.preprocess.short_side
@@ -98,7 +103,7 @@ class _Resolver:
                 boxes, self.settings.model.anchors, strides, *free
             )
             self.offer("model.anchors.sizes", sizes, reason)
-            self.offer("model.anchors.aspect_ratios", ratios, "see above" if free[0] else reason)
+            self.offer("model.anchors.aspect_ratios", ratios, "likewise" if free[0] else reason)
 
     def caps(self, train: Split | None) -> None:
         busiest = 0 if train is None else int(train.objects_per_image().max())

@@ -13,8 +13,8 @@ COVERED_IOU = 0.5
 
 _KEEP_FROM = 0.9
 _GOAL = 0.97
-_MOST_BOXES = 2000
-_SMALLEST = (32, 24, 16, 12, 8, 6, 4, 48, 64)
+_MOST_BOXES = 4000
+_SMALLEST = (64, 48, 32, 24, 16, 12, 10, 8, 6)
 _RATIOS = (
     [0.5, 1, 2],
     [0.33, 1, 3],
@@ -71,7 +71,7 @@ def choose_anchors(
     sample = boxes[:: max(1, len(boxes) // _MOST_BOXES)]
     covered = np.array([coverage(sample, *option, strides) for option in options])
     # Of those that reach the goal, or come close to the best: the fewest anchors, then the best fit.
-    good = [options[at] for at in np.flatnonzero(covered >= min(_GOAL, covered.max() - 0.01))]
+    good = [options[at] for at in np.flatnonzero(covered >= min(_GOAL, covered.max() - 0.003))]
     sizes, ratios = min(
         good,
         key=lambda option: (

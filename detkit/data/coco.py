@@ -60,11 +60,19 @@ def read_annotations(file: Path, problems: Problems) -> Draft:
     return draft
 
 
+def _by_id(numbered: tuple[int, Any]) -> tuple[int, Any]:
+    """pycocotools breaks ties of score by image id, so the same AP needs the same order."""
+    written = numbered[1].get("id") if isinstance(numbered[1], dict) else None
+    if isinstance(written, int | str):
+        return isinstance(written, str), written
+    return 2, numbered[0]
+
+
 def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
     if not entries:
         raise InputError(f"{file} lists no images.")
     images = _Images({}, [], [], [], [])
-    for position, entry in enumerate(entries):
+    for position, entry in sorted(enumerate(entries), key=_by_id):
         if not isinstance(entry, dict):
             raise InputError(
                 f"{file}: image {position} must be an object with 'id' and 'file_name'."

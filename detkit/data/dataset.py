@@ -1,6 +1,5 @@
 """Turns an image of a split into an augmented training example."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detkit.data import transforms
+from detkit.data.copy_paste import copy_paste
 from detkit.data.split import Split
 from detkit.data.transforms import Example, Transform
 from detkit.preprocess import Size, read_image, resize_factor, resized_size, scaled_size
@@ -74,6 +74,17 @@ class TrainingSet:
         return example
 
     def example(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
+        example = self._augmented(index, style, rng)
+        if self._augment.copy_paste and rng.random() < self._augment.copy_paste:
+            source = self._augmented(int(rng.integers(len(self.split))), style, rng)
+            example = copy_paste(example, source, rng)
+        for transform in self._extra:
+            example = transform(example, rng)
+        if self._data.crowds == "drop":
+            example = example._replace(crowds=example.crowds[:0])
+        return example
+
+    def _augmented(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
         augment = self._augment
         example = self._frame(self._load(index), self.split.size_of(index), style.scale, rng)
         if rng.random() < augment.horizontal_flip:
@@ -82,25 +93,19 @@ class TrainingSet:
             example = transforms.flip(example, vertically=True)
         if style.turned:
             example = transforms.quarter_turn(example, clockwise=rng.random() < 0.5)
-        example = transforms.change_colors(example, augment.color, augment.hue, rng)
-        for transform in self._extra:
-            example = transform(example, rng)
-        if self._data.crowds == "drop":
-            example = example._replace(crowds=example.crowds[:0])
-        return example
+        return transforms.change_colors(example, augment.color, augment.hue, rng)
 
     def _frame(
         self, example: Example, frame: Size, scale: float, rng: np.random.Generator
     ) -> Example:
         """Resizes, zooms and crops."""
         plain = resized_size(frame, self._preprocess, scale)
-        low, high = self._augment.zoom
-        size = scaled_size(plain, math.exp(rng.uniform(math.log(low), math.log(high))))
+        size = scaled_size(plain, rng.uniform(*sorted(self._augment.zoom)))
         window = np.minimum(size, self._data.crop_size or plain)
         room = size - window
         corner = rng.integers(room + 1)
         # Most windows on a large, sparse image would be empty, so every other one seeks an object.
-        if self._data.crop_size and len(example.boxes) and rng.random() < 0.5:
+        if self._preprocess.short_side is None and len(example.boxes) and rng.random() < 0.5:
             box = example.boxes[rng.integers(len(example.boxes))]
             centre = ((box[:2] + box[2:]) / 2 / example.image.size)[::-1] * size
             corner = (centre - rng.uniform(0.1, 0.9, 2) * window).clip(0, room).astype(int)

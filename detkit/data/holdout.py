@@ -12,10 +12,8 @@ def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
     wanted = min(max(round(fraction * len(split)), 1), _MOST_IMAGES, len(split) - 1)
     # By name, so that the order of the file does not matter.
     rank = np.random.default_rng(seed).permutation(len(split))[split.names.argsort().argsort()]
-    objects = split.ordinary
-    pairs = np.unique(objects["label"].astype(np.int64) * len(split) + objects["image"])
-    labels, images = np.divmod(pairs, len(split))
-    by_class = np.split(images, np.flatnonzero(np.diff(labels)) + 1) if len(pairs) else []
+    labels, images = split.classes_in_images()
+    by_class = np.split(images, np.flatnonzero(np.diff(labels)) + 1) if len(labels) else []
 
     side = np.zeros(len(split), np.int8)  # 1 for training, -1 for validation, 0 if still free
     # The rarest class chooses first, and training comes before validation.

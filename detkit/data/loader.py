@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from detkit.data.collate import collate
 from detkit.data.dataset import BatchStyle, TrainingSet
 from detkit.data.images import skip_budget
-from detkit.data.sampler import BatchSampler
+from detkit.data.sampler import BatchSampler, repeat_factors
 from detkit.data.split import Split
 from detkit.data.transforms import Transform
 from detkit.preprocess import DamagedImage
@@ -45,7 +45,10 @@ class _Batches(Dataset[Batch]):
         self, dataset: TrainingSet, settings: Settings, rank: int, world: int, is_gpu: bool
     ) -> None:
         self._dataset, self._seed, self._augment = dataset, settings.seed, settings.augment
-        self._sampler = BatchSampler(dataset.split.sizes, settings.train.batch_size, self._seed)
+        weights = repeat_factors(dataset.split, settings.data.repeat_threshold)
+        self._sampler = BatchSampler(
+            dataset.split.sizes, settings.train.batch_size, self._seed, weights
+        )
         parts = np.arange(settings.train.batch_size).reshape(world, settings.train.accumulate, -1)
         self._slots = parts[rank].tolist()
         self._padding = (_GPU_CANVAS_STEP, _GPU_ROW_STEP) if is_gpu else (1, 1)

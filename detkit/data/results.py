@@ -88,8 +88,10 @@ def _read(
         return None
 
     result = {"image_id": image + 1, "category_id": label + 1, "score": score}
-    if entry.get("segmentation") and split.sizes[image, 0]:
-        if rle := _as_rle(entry["segmentation"], *split.size_of(image)):
+    if mask := entry.get("segmentation"):
+        if isinstance(mask, dict) and not split.sizes[image, 0]:
+            split.sizes[image] = check_rle(mask)[:2]
+        if rle := _as_rle(mask, *split.frame_of(image)):
             result["segmentation"] = rle
     if isinstance(box := entry.get("bbox"), list) and len(box) == 4:
         result["bbox"] = [as_number(value) for value in box]

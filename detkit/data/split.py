@@ -56,6 +56,14 @@ class Split:
     def size_of(self, image: int) -> tuple[int, int]:
         return int(self.sizes[image, 0]), int(self.sizes[image, 1])
 
+    def frame_of(self, image: int) -> tuple[int, int]:
+        """The size, or if that is unknown, one that holds the image's labels."""
+        if all(size := self.size_of(image)):
+            return size
+        corners = self.corners(self.objects_of(image))
+        height, width = (corners[:, axis].max(initial=100) for axis in (3, 2))
+        return int(min(1.1 * height, 1 << 15)), int(min(1.1 * width, 1 << 15))
+
     def id_of(self, image: int) -> int | str:
         return json.loads(self.ids[image])
 
@@ -74,6 +82,13 @@ class Split:
     def objects_per_class(self) -> np.ndarray:
         return np.bincount(self.ordinary["label"], minlength=len(self.classes))
 
+    def classes_in_images(self) -> tuple[np.ndarray, np.ndarray]:
+        """Labels in rising order, and images: one pair for each class that an image holds."""
+        objects = self.ordinary
+        return np.divmod(
+            np.unique(objects["label"] * np.int64(len(self)) + objects["image"]), len(self)
+        )
+
     def corners(self, objects: np.ndarray) -> np.ndarray:
         """[M, 4]: x1, y1, x2, y2, clipped to the image if its size is known."""
         start, sizes = objects["bbox"][:, :2], self.sizes[objects["image"]]
@@ -91,12 +106,12 @@ class Split:
     def to_coco(self) -> dict[str, Any]:
         """The repaired truth, for scoring. Images, classes and objects count from 1."""
         annotations = []
-        sizes = self.sizes.tolist()
+        sizes = [self.frame_of(image) for image in range(len(self))]
         columns = zip(*(self.objects[name].tolist() for name in OBJECT.names or ()), strict=True)
         for number, (image, label, bbox, area, crowd, has_mask, row) in enumerate(columns, 1):
             entry = {"id": number, "image_id": image + 1, "category_id": label + 1}
             entry |= {"bbox": bbox, "area": area, "iscrowd": int(crowd)}
-            if has_mask and sizes[image][0]:
+            if has_mask:
                 entry["segmentation"] = self.shapes.segmentation(row, *sizes[image])
             if np.isnan(area):
                 entry["area"] = bbox[2] * bbox[3]

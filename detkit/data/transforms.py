@@ -12,7 +12,9 @@ from detkit.ops.masks import reframe_masks
 from detkit.preprocess import Size
 from detkit.structures import MASK_SIDE
 
-_LEAST_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
+LEAST_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
+
+BY_OBJECT = ("boxes", "labels", "masks", "has_mask")  # the fields with a row for each object
 
 
 class Example(NamedTuple):
@@ -27,14 +29,13 @@ class Example(NamedTuple):
 
     def select(self, keep: np.ndarray) -> "Example":
         """With only the objects that the mask `keep` [G] picks."""
-        by_object = ("boxes", "labels", "masks", "has_mask")
-        return self._replace(**{name: getattr(self, name)[keep] for name in by_object})
+        return self._replace(**{name: getattr(self, name)[keep] for name in BY_OBJECT})
 
 
 Transform = Callable[[Example, np.random.Generator], Example]
 
 
-def _move(example: Example, image: Image.Image, scale: object, shift: object) -> Example:
+def move(example: Example, image: Image.Image, scale: object, shift: object) -> Example:
     """Puts in a new image, on which each point lies at (x, y) * scale + shift."""
 
     def moved(boxes: np.ndarray) -> np.ndarray:
@@ -48,9 +49,9 @@ def flip(example: Example, vertically: bool) -> Example:
     width, height = example.image.size
     if vertically:
         image = example.image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-        return _move(example, image, (1, -1), (0, height))._replace(masks=example.masks[:, ::-1])
+        return move(example, image, (1, -1), (0, height))._replace(masks=example.masks[:, ::-1])
     image = example.image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return _move(example, image, (-1, 1), (width, 0))._replace(masks=example.masks[:, :, ::-1])
+    return move(example, image, (-1, 1), (width, 0))._replace(masks=example.masks[:, :, ::-1])
 
 
 def quarter_turn(example: Example, clockwise: bool) -> Example:
@@ -70,7 +71,7 @@ def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) ->
     end = np.minimum((start + extent) / scale, example.image.size)
     region = (*(start / scale).tolist(), *end.tolist())
     image = example.image.resize(window[::-1], Image.Resampling.BILINEAR, region)
-    return _clip(_move(example, image, scale, -start))
+    return _clip(move(example, image, scale, -start))
 
 
 def _clip(example: Example) -> Example:
@@ -83,16 +84,22 @@ def _clip(example: Example) -> Example:
     cut = np.flatnonzero((visible > 0) & (visible < 0.999) & example.has_mask)
     if len(cut) and masks.shape[-1]:
         masks = masks.copy()
-        # What is left of the object may not fill what is left of its box.
-        boxes[cut] = _tighten(_reframe(masks[cut], whole[cut], boxes[cut]), boxes[cut])
-        masks[cut] = _reframe(masks[cut], whole[cut], boxes[cut])
+        boxes[cut], masks[cut] = shrink_to_fit(masks[cut], whole[cut], boxes[cut])
     has_area = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
     # An object that is larger than the window is never seen whole, and must still be learnt.
-    fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > _LEAST_VISIBLE * limits[:2].prod()
-    keep = has_area & ((visible >= _LEAST_VISIBLE) | fills)
+    fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > LEAST_VISIBLE * limits[:2].prod()
+    keep = has_area & ((visible >= LEAST_VISIBLE) | fills)
     crowds = np.concatenate([example.crowds.clip(0, limits), boxes[has_area & ~keep]])
     crowds = crowds[(crowds[:, 2:] > crowds[:, :2]).all(1)]
     return example._replace(boxes=boxes, masks=masks, crowds=crowds).select(keep)
+
+
+def shrink_to_fit(
+    masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes around what `masks`, which span `frames`, cover of `boxes`; and the masks in them."""
+    tight = _tighten(_reframe(masks, frames, boxes), boxes).astype(np.float32)
+    return tight, _reframe(masks, frames, tight)
 
 
 def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.ndarray:

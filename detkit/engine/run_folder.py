@@ -38,7 +38,7 @@ class RunFolder:
         self.config, self.metrics = path / "config.yaml", path / "metrics.json"
         self.last, self.best = path / "last.pt", path / "best.pt"
         self.log, self.validations = path / "log.jsonl", path / "validation.jsonl"
-        self.held_out = path / "held_out.json"
+        self.held_out, self.trace = path / "held_out.json", path / "trace.json"
 
     @classmethod
     def choose(cls, output_dir: str | None) -> "RunFolder":
@@ -51,7 +51,7 @@ class RunFolder:
     def files(self) -> list[Path]:
         """Those of a run's own files that exist."""
         fixed = [self.config, self.metrics, self.last, self.best, self.log]
-        fixed += [self.validations, self.held_out]
+        fixed += [self.validations, self.held_out, self.trace]
         fixed += [Path(f"{path}{PARTIAL_SUFFIX}") for path in fixed]
         return [path for path in fixed if path.is_file()] + sorted(self.path.glob(EVENTS))
 

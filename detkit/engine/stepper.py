@@ -65,11 +65,11 @@ class Stepper:
         for number, part in enumerate(parts, 1):
             is_last = self._shared is None or number == len(parts)
             with contextlib.nullcontext() if is_last else self._shared.no_sync():  # type: ignore[union-attr]
-                for name, value in self._backward(part, 1 / len(parts)).items():
+                for name, value in self._accumulate(part, 1 / len(parts)).items():
                     report[name] = report.get(name, 0) + value
-        return report | {"grad_norm": self._update(rate)}
+        return report | {"grad_norm": self.update(rate)}
 
-    def _backward(self, part: Part, weight: float) -> dict[str, Tensor]:
+    def _accumulate(self, part: Part, weight: float) -> dict[str, Tensor]:
         # Seeded by its place in the run, so that neither resuming nor more processes change it.
         seed_device(part.seed, self._device)
         images, targets = (
@@ -83,11 +83,15 @@ class Stepper:
         ):
             terms = self._losses(images, targets)
         loss = torch.stack(list(terms.values())).sum()
-        # Through the gradient, a bad loss reaches the other processes too.
-        (loss * torch.where(loss.isfinite(), self._scale * weight, math.nan)).backward()
+        self.backward(loss * weight)
         return {name: value.detach() * weight for name, value in {"loss": loss, **terms}.items()}
 
-    def _update(self, rate: float) -> Tensor:
+    def backward(self, loss: Tensor) -> None:
+        # Through the gradient, a bad loss reaches the other processes too.
+        (loss * torch.where(loss.isfinite(), self._scale, math.nan)).backward()
+
+    def update(self, rate: float) -> Tensor:
+        """Returns the gradient's norm."""
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True).float() / self._scale
         is_good = norm.isfinite()

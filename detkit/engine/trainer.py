@@ -21,6 +21,7 @@ from detkit.engine.ema import MovingAverage
 from detkit.engine.hooks import Hook
 from detkit.engine.logs import JsonLog, ProgressLog, TensorBoardLog
 from detkit.engine.optim import learning_rate
+from detkit.engine.profiling import Profiler
 from detkit.engine.run_folder import RunFolder, stored_settings
 from detkit.engine.signals import Interrupted, StopRequest, catch_stop_signals
 from detkit.engine.stepper import Stepper
@@ -213,6 +214,8 @@ class Trainer:
     def _logging(self) -> Iterator[None]:
         self._board = TensorBoardLog(self.folder, self.state.validated_step)
         own = [JsonLog(self.folder, self.state.validated_step), self._board, ProgressLog()]
+        if self.settings.train.profile:
+            own.append(Profiler(self.model, self.stepper, self.device, self.folder.trace))
         self._hooks = [*own, *self.hooks] if self.team.is_first else []
         with contextlib.ExitStack() as stack:
             for hook in self._hooks:

@@ -178,6 +178,10 @@ def _check_training(settings: Settings, team: Team) -> None:
     train = settings.train
     if not (train.epochs or train.max_steps or train.max_minutes):
         raise InputError(f"The run has no end. Set one of {', '.join(LENGTH_KEYS)}.")
+    if settings.augment.copy_paste and not settings.model.mask_head.enabled:
+        raise InputError("augment.copy_paste needs masks and a mask head. Set it to 0.")
+    if train.profile and train.compile:
+        raise InputError("A compiled step has no parts to profile. Set train.compile=false.")
     if train.batch_size % (parts := team.size * train.accumulate):
         raise InputError(
             f"train.batch_size={train.batch_size} counts the images of all processes, so it must be "

@@ -21,10 +21,7 @@ class Canvas:
 
     def __init__(self, split: Split, index: int, white_level: float | None) -> None:
         self._split, self._index = split, index
-        frame = split.size_of(index)
-        if not all(frame):
-            corners = split.corners(split.objects_of(index))
-            frame = tuple(int(1.1 * corners[:, axis].max(initial=100)) for axis in (3, 2))  # type: ignore[assignment]
+        frame = split.frame_of(index)
         self._scale = PICTURE_SIDE / max(frame)
         self._size = scaled_size(frame, self._scale)
         try:

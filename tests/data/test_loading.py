@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw
 from detkit import schema
 from detkit.data.dataset import BatchStyle, TrainingSet
 from detkit.data.loader import training_batches
-from detkit.data.sampler import BatchSampler
+from detkit.data.sampler import BatchSampler, repeat_factors
 from detkit.data.sets import load_training_data
 from detkit.ops.masks import paste_mask
-from tests.coco_files import annotation, content, orientation, write
+from tests.coco_files import annotation, content, orientation, read, write
 
 CPU = torch.device("cpu")
 
@@ -79,6 +79,42 @@ def test_each_epoch_shows_every_image_in_batches_of_one_orientation():
         assert sorted(itertools.chain(*batches)) == list(range(12))
         assert all(len({index < 8 for index in batch}) == 1 for batch in batches)
     assert epochs[0] != epochs[1]
+
+
+def test_pasted_objects_hide_what_lies_under_them(tmp_path):
+    """Each class is a square of its own colour, so the pixels say where each mask must be."""
+    entries = [annotation(n, n, n, (30, 20, 70, 70)) for n in (1, 2)]
+    write(tmp_path / "train.json", content(entries, size=(120, 160)))
+    write(tmp_path / "val.json", content(entries, size=(120, 160)))
+    for number, color in ((1, "red"), (2, "lime")):
+        image = Image.new("RGB", (160, 120))
+        image.paste(color, (30, 20, 100, 90))
+        image.save(tmp_path / f"{number}.png")
+    changes = {"augment.copy_paste": 1, "augment.zoom": [0.6, 1.5], "preprocess.short_side": 120}
+    dataset, hidden = TrainingSet(*prepare(tmp_path, **changes)), 0
+    for seed in range(40):
+        example = dataset.example(0, BatchStyle(), np.random.default_rng(seed))
+        pixels = np.asarray(example.image) > 127
+        painted = np.zeros_like(pixels)
+        for box, grid, label in zip(example.boxes, example.masks, example.labels, strict=True):
+            patch = paste_mask(
+                torch.tensor(grid.copy()) / 255, torch.tensor(box), *pixels.shape[:2]
+            )
+            painted[..., label] |= patch.to_full(*pixels.shape[:2])
+            assert patch.pixels[:3].any() and patch.pixels[:, -3:].any()  # the box is tight
+        assert (painted ^ pixels).sum() < 0.15 * pixels.sum() or len(example.crowds)
+        hidden += example.labels.tolist() == [0, 1] and example.masks[0].mean() < 230
+    assert hidden >= 3
+
+
+def test_images_of_rare_classes_are_repeated(tmp_path):
+    entries = [annotation(n, n, 2 if n == 1 else 1) for n in range(1, 101)]
+    split, _ = read(tmp_path, content(entries, images=100))
+    weights = repeat_factors(split, threshold=0.16)
+    assert weights.tolist() == [4] + [1] * 99
+    sampler = BatchSampler(split.sizes, 10, 0, weights)
+    drawn = np.bincount(np.concatenate([sampler[step] for step in range(500)]))
+    assert drawn[0] / drawn[1:].mean() == pytest.approx(4, rel=0.05) and drawn.min() > 40
 
 
 def test_a_set_smaller_than_a_batch_fills_it():

@@ -54,9 +54,10 @@ def test_ctrl_c_saves_the_step_it_came_in(shapes, tmp_path):
             if record["step"] == 2:
                 signal.raise_signal(signal.SIGINT)
 
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt, match="Saved at step 2"):
         train(shapes, tmp_path / "stopped", [Impatient()], optim__name="sgd")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     train(shapes, tmp_path / "stopped", resume=True, optim__name="sgd")
     train(shapes, tmp_path / "alone", optim__name="sgd")
     assert losses(tmp_path / "stopped") == losses(tmp_path / "alone")

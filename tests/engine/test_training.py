@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import shutil
 import time
 
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import detkit
 from detkit.checkpoint.reading import read_checkpoint
 from detkit.engine import clock
+from detkit.engine.logs import ProgressLog
 from detkit.engine.run_folder import RunFolder
 from detkit.engine.validator import Validation, Validator
 from detkit.models.rcnn import RCNN
@@ -131,6 +133,27 @@ def test_the_schedule_fits_itself_to_the_time_budget(shapes, tmp_path, monkeypat
 def test_a_budget_that_is_already_spent_still_gives_a_model(shapes, tmp_path):
     run = train(shapes, tmp_path, train__max_steps=None, train__max_minutes=0.0001)
     assert len(losses(tmp_path)) == 1 and run.best_checkpoint.exists()
+
+
+def test_profiling_names_each_part_and_changes_nothing(shapes, tmp_path, messages):
+    train(shapes, tmp_path / "plain", train__max_steps=13)
+    train(shapes, tmp_path / "profiled", train__max_steps=13, train__profile=True)
+    assert losses(tmp_path / "profiled") == losses(tmp_path / "plain")
+    events = json.loads((tmp_path / "profiled/trace.json").read_text())["traceEvents"]
+    for part in ("backbone", "RoI heads", "backward", "optimiser"):
+        assert sum(event["name"] == part for event in events) == 10
+        assert re.search(rf"{part} +[\d.]+ +\d+%", messages())
+
+
+@pytest.mark.parametrize(("waited", "warns"), [(0.5, True), (0.1, False)])
+def test_a_starved_run_says_so(monkeypatch, messages, waited, warns):
+    progress = ProgressLog()
+    for step in range(1, 300):
+        monkeypatch.setattr(time, "monotonic", lambda step=step: step)
+        progress.on_step(
+            {"step": step, "loss": 1, "epoch": 0, "progress": 0, "data_seconds": waited}
+        )
+    assert messages().count("waits for data 50%") == warns
 
 
 def test_early_stopping_keeps_the_best(shapes, tmp_path, monkeypatch):

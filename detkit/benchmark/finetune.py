@@ -1,0 +1,188 @@
+"""Accuracy for equal time: `finetune_lite` with no setting, against a narrowed torchvision model."""
+
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from torchvision.models import detection, resnet18
+from torchvision.models.detection import faster_rcnn, mask_rcnn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.ops import FrozenBatchNorm2d
+
+from detkit import schema
+from detkit.benchmark.timing import Case
+from detkit.config.compose import Config
+from detkit.data.dataset import load_example
+from detkit.data.sets import TrainingData, load_training_data
+from detkit.data.split import Split
+from detkit.data.statistics import resized_boxes, sides_of
+from detkit.data.transforms import resize_and_crop
+from detkit.engine.evaluator import read_labelled_image
+from detkit.evaluation.metrics import find_tasks, score
+from detkit.jobs.train import train
+from detkit.ops.masks import MaskPatch, paste_mask
+from detkit.preprocess import resized_size, to_tensor
+from detkit.settings import PreprocessSettings, Settings
+
+_RATE, _WARMUP_STEPS = 1e-3, 50
+
+
+def _sizes_for_peer(split: Split) -> tuple[PreprocessSettings, int]:
+    """What an expert would choose: no enlargement, and an anchor for the smallest objects."""
+    side = int(min(320, np.median(split.sizes.min(1))))
+    preprocess = PreprocessSettings(short_side=side, max_long_side=2 * side)
+    small = np.percentile(sides_of(resized_boxes(split, preprocess)), 5)
+    return preprocess, int(np.clip(2 ** math.floor(math.log2(small)), 8, 32))
+
+
+def _slim_model(split: Split, preprocess: PreprocessSettings, anchor: int) -> Any:
+    body = resnet18(norm_layer=FrozenBatchNorm2d)
+    body.load_state_dict(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict())
+    for part in (body.conv1, body.layer1):
+        part.requires_grad_(False)
+    layers = {f"layer{n + 1}": str(n) for n in range(4)}
+    classes = len(split.classes) + 1
+    options = {
+        "backbone": BackboneWithFPN(body, layers, [64, 128, 256, 512], 64),
+        "min_size": preprocess.short_side,
+        "max_size": preprocess.max_long_side,
+        "rpn_anchor_generator": AnchorGenerator(
+            [[anchor << n] for n in range(5)], [[0.5, 1, 2]] * 5
+        ),
+        **{
+            f"rpn_{when}_nms_top_n_{mode}": 500
+            for when in ("pre", "post")
+            for mode in ("train", "test")
+        },
+        "box_head": faster_rcnn.TwoMLPHead(64 * 49, 256),
+        "box_predictor": faster_rcnn.FastRCNNPredictor(256, classes),
+        "box_batch_size_per_image": 128,
+    }
+    if not split.has_masks:
+        return detection.FasterRCNN(**options)
+    return detection.MaskRCNN(
+        **options,
+        mask_head=mask_rcnn.MaskRCNNHeads(64, (64, 64, 64), 1),
+        mask_predictor=mask_rcnn.MaskRCNNPredictor(64, 64, classes),
+    )
+
+
+def _resized_example(split: Split, index: int, preprocess: PreprocessSettings) -> dict[str, Any]:
+    size = resized_size(split.size_of(index), preprocess)
+    example = resize_and_crop(load_example(split, index, None, split.has_masks), size, (0, 0), size)
+    boxes = torch.from_numpy(example.boxes)
+    item = {"image": to_tensor(example.image).contiguous(), "boxes": boxes}
+    item["labels"] = torch.from_numpy(example.labels) + 1
+    if split.has_masks:
+        item["masks"] = torch.zeros(len(boxes), *size, dtype=torch.uint8)
+        for mask, grid, box in zip(item["masks"], example.masks, boxes, strict=True):
+            mask[:] = torch.from_numpy(
+                paste_mask(torch.tensor(grid) / 255, box, *size).to_full(*size)
+            )
+    return item
+
+
+def _flipped(item: dict[str, Any]) -> dict[str, Any]:
+    boxes = item["boxes"].clone()
+    boxes[:, [0, 2]] = item["image"].shape[2] - boxes[:, [2, 0]]
+    return (
+        item
+        | {"boxes": boxes}
+        | {key: item[key].flip(2) for key in ("image", "masks") if key in item}
+    )
+
+
+def _train_peer(
+    data: TrainingData, seconds: float, device: torch.device
+) -> tuple[Any, dict[str, Any]]:
+    """Its clock runs for its steps alone: loading and validation are free."""
+    preprocess, anchor = _sizes_for_peer(data.train)
+    model = _slim_model(data.train, preprocess, anchor).to(device).train()
+    items = [_resized_example(data.train, index, preprocess) for index in range(len(data.train))]
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(learning, _RATE, weight_decay=0.05)
+    order: list[int] = []
+    start, steps = time.monotonic(), 0
+    while (progress := (time.monotonic() - start) / seconds) < 1:
+        steps += 1
+        rate = _RATE * min(1, steps / _WARMUP_STEPS) * (1 + math.cos(math.pi * progress)) / 2
+        optimizer.param_groups[0]["lr"] = rate
+        while len(order) < 2:
+            order += torch.randperm(len(items)).tolist()
+        batch = [items[order.pop(0)] for _ in range(2)]
+        batch = [_flipped(item) if torch.rand(()) < 0.5 else item for item in batch]
+        targets = [{key: value.to(device) for key, value in item.items()} for item in batch]
+        losses = model([target.pop("image") / 255 for target in targets], targets)
+        optimizer.zero_grad()
+        sum(losses.values()).backward()
+        optimizer.step()
+    facts = {
+        "peer_steps": steps,
+        "peer_short_side": preprocess.short_side,
+        "peer_smallest_anchor": anchor,
+    }
+    return model.eval(), facts
+
+
+@torch.no_grad()
+def _score_peer(model: Any, split: Split, has_masks: bool, device: torch.device) -> dict[str, Any]:
+    results = []
+    for index in range(len(split)):
+        image = read_labelled_image(split, index, None)
+        # Resized as in training; the model's own resizing would not antialias.
+        preprocess = PreprocessSettings(
+            short_side=model.transform.min_size[0], max_long_side=model.transform.max_size
+        )
+        size = resized_size(split.size_of(index), preprocess)
+        pixels = to_tensor(image.resize(size[::-1], Image.Resampling.BILINEAR)).to(device) / 255
+        batch, _ = model.transform([pixels])
+        features = model.backbone(batch.tensors)
+        found, _ = model.roi_heads(features, model.rpn(batch, features)[0], batch.image_sizes)
+        (found,) = model.transform.postprocess(found, batch.image_sizes, [split.size_of(index)])
+        for row, (x1, y1, x2, y2) in enumerate(found["boxes"].tolist()):
+            entry = {"image_id": index + 1, "category_id": int(found["labels"][row])}
+            entry |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": float(found["scores"][row])}
+            if has_masks:
+                mask = MaskPatch((found["masks"][row, 0] >= 0.5).cpu().numpy(), 0, 0)
+                entry["segmentation"] = mask.to_rle(*split.size_of(index))
+            results.append(entry)
+    truth = split.to_coco()
+    return {
+        task: score(truth, results, task).metrics for task in find_tasks(truth, results, has_masks)
+    }
+
+
+def run_finetune(settings: Settings, device: torch.device, folder: Path) -> Iterator[Case]:
+    minutes = settings.train.max_minutes or 5
+    given = schema.select(
+        schema.flatten(settings), ("data.root", "data.train", "data.val", "seed", "device")
+    )
+    own = {"train.max_minutes": minutes, "output_dir": str(folder / "finetune"), "overwrite": True}
+    start = time.monotonic()
+    run = train(Config("finetune_lite", given | own))
+    seconds = time.monotonic() - start
+
+    data = load_training_data(settings.data, settings.seed)
+    torch.manual_seed(settings.seed)
+    model, facts = _train_peer(data, 60 * minutes, device)
+    theirs = _score_peer(model, data.val, data.train.has_masks, device)
+    task = list(theirs)[-1]
+    yield {
+        "name": "finetune",
+        "seconds": seconds,
+        "peer": "slim torchvision",
+        "peer_seconds": 60 * minutes,
+        "speedup": 60 * minutes / seconds,
+        "AP": {task: figures["AP"] for task, figures in run.metrics.items()},
+        "peer_AP": {task: figures["AP"] for task, figures in theirs.items()},
+        "margin": (run.metrics[task]["AP"] or 0) - (theirs[task]["AP"] or 0),
+        "steps": len((run.output_dir / "log.jsonl").read_text().splitlines()),
+        **facts,
+    }

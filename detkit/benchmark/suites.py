@@ -1,0 +1,91 @@
+"""Runs one suite, prints its cases and writes `benchmark.json`."""
+
+import logging
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+
+import detkit
+from detkit.benchmark import data, finetune, models, ops
+from detkit.benchmark.timing import Case
+from detkit.config.compose import Config
+from detkit.devices import choose_device, describe_device
+from detkit.files import make_folder, write_json
+from detkit.jobs.output import choose_output
+from detkit.ops import backends
+
+log = logging.getLogger(__name__)
+
+_HEADLINE = (
+    "name",
+    "seconds",
+    "spread",
+    "peer",
+    "peer_seconds",
+    "peer_spread",
+    "speedup",
+    "other_peers",
+)
+
+
+def run(config: Config) -> None:
+    settings = config.settings()
+    device, folder = choose_device(settings.device), choose_output(settings, "benchmark")
+    suites = {
+        "ops": lambda: ops.run_ops(device),
+        "train": lambda: models.run_train(settings, device),
+        "infer": lambda: models.run_infer(settings, device),
+        "data": lambda: data.run_data(settings),
+        "annotations": data.run_annotations,
+        "eval": data.run_eval,
+        "finetune": lambda: finetune.run_finetune(settings, device, folder),
+    }
+    machine = _describe_machine(device)
+    log.info(", ".join(f"{name} {value}" for name, value in machine.items()))
+    torch.manual_seed(settings.seed)
+    cases = []
+    for case in suites[settings.suite]():
+        cases.append(case)
+        log.info("%s", _show(case))
+    write_json(
+        make_folder(folder) / "benchmark.json", {"cases": cases, "machine": machine}, indent=2
+    )
+    log.info("Wrote %s.", folder / "benchmark.json")
+
+
+def _describe_machine(device: torch.device) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return {
+        "processor": name[1] if name else platform.processor(),
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "device": describe_device(device),
+        "kernels": backends.choose(device).name,
+        "detkit": detkit.__version__,
+        "torch": torch.__version__,
+        "torchvision": torchvision.__version__,
+    }
+
+
+def _show(case: Case) -> str:
+    def timed(entry: dict[str, Any], prefix: str) -> str:
+        spread = entry.get(f"{prefix}spread")
+        return f"{entry[f'{prefix}seconds']:.4g} s" + (f" (spread {spread:.0%})" if spread else "")
+
+    lines = [f"{case['name']}: {timed(case, '')}"]
+    for peer in [case, *case.get("other_peers", [])]:
+        lines.append(f"{peer['speedup']:.2f}x against {peer['peer']}: {timed(peer, 'peer_')}")
+    facts = [
+        f"{key.removesuffix('_bytes')} {value >> 20:,} MB"
+        if key.endswith("_bytes")
+        else f"{key} {value:.4g}"
+        if isinstance(value, float)
+        else f"{key} {value}"
+        for key, value in case.items()
+        if key not in _HEADLINE and value is not None
+    ]
+    return "\n    ".join(lines + ([", ".join(facts)] if facts else []))

@@ -1,0 +1,177 @@
+"""The keys that a checkpoint stores: the model and its preprocessing."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from detkit.settings.fields import Auto, Filled, Fraction, Share, Triple, listed, section
+
+HeadNorm = Literal["none", "frozen", "batch"]
+
+
+@section
+class BackboneSettings:
+    name: str = "resnet50.a1_in1k"
+    """A timm model; what follows the dot chooses its weights."""
+    pretrained: bool | str = True
+    """`true` downloads the ImageNet weights, `false` starts at random, a path reads that file."""
+    norm: Auto[Literal["frozen", "batch"]] = "frozen"
+    """Whether BatchNorm keeps its statistics or learns. `auto`: frozen if it has been trained."""
+    frozen_stages: Auto[Annotated[int, Field(ge=0, le=5)]] = 2
+    """1 freezes the stem, 2 the first stage too, and so on. `auto`: 2 if trained, else 0."""
+    norm_eps: NonNegativeFloat | None = None
+    """What BatchNorm adds to the variance; `null` keeps the backbone's own."""
+    stride_in_1x1: bool = False
+    """A ResNet's bottlenecks stride in their first 1x1 convolution, and not in the 3x3."""
+
+
+@section
+class FpnSettings:
+    channels: PositiveInt = 256
+    """The width of every pyramid level, and so of the RPN."""
+    norm: HeadNorm = "none"
+    """BatchNorm after each convolution: none, with fixed statistics, or learning."""
+
+
+@section
+class AnchorSettings:
+    sizes: Auto[Filled[Filled[PositiveFloat]]] = listed([32], [64], [128], [256], [512])
+    """Square roots of the anchors' areas in resized pixels: one list for each pyramid level."""
+    aspect_ratios: Auto[Filled[PositiveFloat] | Filled[Filled[PositiveFloat]]] = listed(0.5, 1, 2)
+    """Height over width: one list for all levels, or one for each."""
+    rounded: bool = False
+    """Half of each side is rounded to whole pixels."""
+    spacing: Literal["stride", "fitted"] = "stride"
+    """Cells lie a level's stride apart, or the padded image's side over their number, floored."""
+    order: Literal["by_size", "by_ratio"] = "by_size"
+    """How a cell's anchors are grouped, where a level has several sizes."""
+
+    @pydantic.field_validator("sizes", mode="before")
+    @classmethod
+    def _refuse_flat_sizes(cls, sizes: Any) -> Any:
+        if isinstance(sizes, list | tuple) and any(isinstance(s, int | float) for s in sizes):
+            raise ValueError("give one list for each level, such as [[32],[64],[128],[256],[512]]")
+        return sizes
+
+
+@section
+class RpnSettings:
+    convs: Annotated[int, Field(ge=1, le=4)] = 1
+    """The 3x3 convolutions that all levels share."""
+    positive_iou: Share = 0.7
+    """An anchor is an object from this IoU up."""
+    negative_iou: Share = 0.3
+    """An anchor is background below this IoU."""
+    samples: PositiveInt = 256
+    """Anchors per image in the loss."""
+    positive_fraction: Share = 0.5
+    """At most this share of them are objects."""
+    box_loss_beta: NonNegativeFloat = 0.0
+    """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+    min_size: NonNegativeFloat = 0.0
+    """Both sides of a proposal must be longer than this, in resized pixels."""
+    nms_iou: Fraction = 0.7
+    """Proposals of one level that overlap more than this suppress each other."""
+    train_candidates: PositiveInt = 2000
+    """Anchors per level that reach NMS in training; never fewer than `train_proposals`."""
+    train_proposals: Auto[PositiveInt] = 1000
+    """Proposals per image in training. `auto`: as `test_proposals`."""
+    test_candidates: PositiveInt = 1000
+    """Anchors per level that reach NMS in prediction; never fewer than `test_proposals`."""
+    test_proposals: Auto[PositiveInt] = 1000
+    """Proposals per image in prediction. `auto`: `auto.proposals`, or more for busy images."""
+
+    def __post_init__(self) -> None:
+        if self.negative_iou > self.positive_iou:
+            raise ValueError("negative_iou cannot be above positive_iou")
+
+
+@section
+class RoiAlignSettings:
+    aligned: bool = True
+    """Whether pixel centres lie at half-integer coordinates."""
+    sampling_ratio: Annotated[int, Field(ge=0, le=16)] = 0
+    """Samples per bin side; 0 takes one for each feature pixel."""
+
+
+@section
+class BoxHeadSettings:
+    pool_size: PositiveInt = 7
+    """The side of the pooled features."""
+    convs: NonNegativeInt = 0
+    """3x3 convolutions before the fully connected layers."""
+    channels: PositiveInt = 256
+    """Their width."""
+    norm: HeadNorm = "none"
+    """BatchNorm after each of them: none, with fixed statistics, or learning."""
+    fc_layers: PositiveInt = 2
+    """Fully connected layers."""
+    fc_width: PositiveInt = 1024
+    """Their width."""
+    foreground_iou: Share = 0.5
+    """A proposal is an object from this IoU up, and background below it."""
+    samples: PositiveInt = 512
+    """RoIs per image in the loss."""
+    positive_fraction: Share = 0.25
+    """At most this share of them are objects; these also train the mask head."""
+    box_loss_beta: NonNegativeFloat = 0.0
+    """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+
+
+@section
+class MaskHeadSettings:
+    enabled: Auto[bool] = True
+    """Mask R-CNN or Faster R-CNN. `auto`: Mask R-CNN if the training data has masks."""
+    pool_size: PositiveInt = 14
+    """The side of the pooled features; masks have twice this side."""
+    convs: NonNegativeInt = 4
+    """3x3 convolutions."""
+    channels: PositiveInt = 256
+    """Their width."""
+    norm: HeadNorm = "none"
+    """BatchNorm after each of them: none, with fixed statistics, or learning."""
+    paste: Literal["exact", "whole_pixels"] = "exact"
+    """A mask spans its box exactly, or the box cut to whole pixels and grown by one."""
+
+
+@section
+class DetectionSettings:
+    score_threshold: Fraction = 0.05
+    """Detections must score above this. Raising it lowers AP; see `predict.score_threshold`."""
+    nms_iou: Fraction = 0.5
+    """Detections of one class that overlap more than this suppress each other."""
+    min_size: NonNegativeFloat = 0.0
+    """Both sides of a detection must be longer than this, in resized pixels."""
+    limit: Auto[PositiveInt] = 100
+    """Detections per image. `auto`: 1.5 times the busiest image's objects, and at least 100."""
+
+
+@section
+class ModelSettings:
+    backbone: BackboneSettings = BackboneSettings()
+    fpn: FpnSettings = FpnSettings()
+    anchors: AnchorSettings = AnchorSettings()
+    rpn: RpnSettings = RpnSettings()
+    roi_align: RoiAlignSettings = RoiAlignSettings()
+    box_head: BoxHeadSettings = BoxHeadSettings()
+    mask_head: MaskHeadSettings = MaskHeadSettings()
+    detections: DetectionSettings = DetectionSettings()
+
+
+@section
+class PreprocessSettings:
+    short_side: Auto[PositiveInt | None] = 800
+    """Images are resized to this shorter side; `null` keeps their size."""
+    max_long_side: Auto[PositiveInt | None] = 1333
+    """Resizing stops where the longer side reaches this. Unused if `short_side` is `null`."""
+    resize: Literal["antialiased", "plain"] = "antialiased"
+    """Pillow's bilinear filter; or, in prediction only, bilinear sampling with sides floored."""
+    white_level: PositiveFloat | None = None
+    """The value that is white in 16-bit and float images; `null` takes each image's bit depth."""
+    pixel_mean: Auto[Triple[float]] = listed(0.485, 0.456, 0.406)
+    """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
+    pixel_std: Auto[Triple[PositiveFloat]] = listed(0.229, 0.224, 0.225)
+    """The divisors that follow. `auto`: the backbone's own."""
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    """The order in which the backbone gets the colours. Your images are RGB either way."""
