@@ -1,0 +1,68 @@
+"""Runs an exported model.onnx with ONNX Runtime, NumPy and Pillow alone.
+
+    python detect.py model.onnx photo.jpg [THRESHOLD] [MASK_FOLDER]
+
+Prints `label score x1 y1 x2 y2 name` for each detection, and saves its mask as MASK_FOLDER/N.png.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+
+def mask_frame(box: np.ndarray, side: int, rule: str) -> np.ndarray:
+    """The part of the image that a mask of `side` cells spans."""
+    if rule == "exact":
+        return box
+    # `whole_pixels`: the box grows by one cell, is cut to whole pixels, and loses that cell again.
+    centre, half = (box[2:] + box[:2]) / 2, (box[2:] - box[:2]) / 2 * ((side + 2) / side)
+    low, high = np.trunc(centre - half), np.trunc(centre + half) + 1
+    border = (high - low) / (side + 2)
+    return np.concatenate([low + border, high - border])
+
+
+def paste(mask: np.ndarray, frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    """bool [height, width]: `mask` [M, M], sampled bilinearly at the pixels' centres."""
+    side = len(mask)
+
+    def weights(low: float, high: float, size: int) -> np.ndarray:
+        position = (np.arange(size) + 0.5 - low) / (high - low) * side - 0.5
+        return (1 - np.abs(position[:, None] - np.arange(side))).clip(min=0)
+
+    x1, y1, x2, y2 = frame
+    return weights(y1, y2, height) @ mask @ weights(x1, x2, width).T >= 0.5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("image")
+    parser.add_argument("threshold", type=float, nargs="?", default=0.5)
+    parser.add_argument("mask_folder", type=Path, nargs="?")
+    arguments = parser.parse_args()
+
+    session = onnxruntime.InferenceSession(arguments.model, providers=["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    classes = json.loads(metadata["classes"])
+    image = np.asarray(ImageOps.exif_transpose(Image.open(arguments.image)).convert("RGB"))
+    names = [output.name for output in session.get_outputs()]
+    found = dict(zip(names, session.run(names, {"image": image}), strict=True))
+
+    for row in range(found["count"]):
+        box, score, label = found["boxes"][row], found["scores"][row], found["labels"][row]
+        if score <= arguments.threshold:
+            break
+        print(label, f"{score:.5f}", *(f"{value:.3f}" for value in box), classes[label]["name"])
+        if arguments.mask_folder and "masks" in found:
+            mask = found["masks"][row]
+            pasted = paste(mask, mask_frame(box, len(mask), metadata["paste"]), *image.shape[:2])
+            arguments.mask_folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pasted).save(arguments.mask_folder / f"{row}.png")
+
+
+if __name__ == "__main__":
+    main()

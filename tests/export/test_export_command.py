@@ -1,0 +1,124 @@
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+
+from detkit.cli import main
+from detkit.export.formats import FORMATS
+from tests.runs import snapshot
+
+
+@pytest.fixture
+def export(trained, tmp_path):
+    """Runs the command into `tmp_path/out`, and gives its exit status."""
+
+    def run(*words, checkpoint=trained.best_checkpoint):
+        return main(["export", f"checkpoint={checkpoint}", f"output_dir={tmp_path}/out", *words])
+
+    return run
+
+
+def write_with(monkeypatch, write):
+    monkeypatch.setitem(FORMATS, "onnx", FORMATS["onnx"]._replace(write=write))
+
+
+@pytest.fixture
+def copying_exporter(onnx_file, monkeypatch):
+    """Whatever the checkpoint, the exporter writes the file of `trained`."""
+    write_with(monkeypatch, lambda graph, description, path: shutil.copy(onnx_file, path))
+
+
+def changed(checkpoint, key, folder):
+    content = torch.load(checkpoint)
+    content["weights"][key] += 0.05
+    torch.save(content, folder / "changed.pt")
+    return folder / "changed.pt"
+
+
+@pytest.mark.parametrize(
+    "key", ["roi_heads.box.deltas.bias", "roi_heads.branches.mask.classes.weight"]
+)
+def test_a_file_that_fails_its_check_is_not_kept(
+    key, export, copying_exporter, trained, tmp_path, messages
+):
+    other = changed(trained.best_checkpoint, key, tmp_path)
+    assert export(checkpoint=other) == 2
+    assert "does not give the detections of" in messages()
+    assert list((tmp_path / "out").iterdir()) == []
+
+    assert export() == 0
+    assert "Largest differences: boxes" in messages()
+    before = snapshot(tmp_path / "out")
+    assert export(checkpoint=other) == 2
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_a_full_disk_is_explained_and_leaves_nothing(export, monkeypatch, tmp_path, messages):
+    def write(graph, description, path):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    write_with(monkeypatch, write)
+    assert export() == 2
+    assert "model.onnx could not be written: No space left" in messages()
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_a_check_without_detections_says_so(export, monkeypatch, messages):
+    def open_blind(path):
+        nothing = {"boxes": torch.zeros(1, 4), "scores": torch.zeros(1), "labels": torch.zeros(1)}
+        return lambda image: {**nothing, "count": 0}
+
+    blind = FORMATS["onnx"]._replace(write=lambda *given: given[-1].touch(), open=open_blind)
+    monkeypatch.setitem(FORMATS, "onnx", blind)
+    assert export() == 2
+    assert export("model.detections.score_threshold=1") == 0
+    assert "the check proves little" in messages()
+
+
+def test_the_licence_and_the_tiles_are_passed_on(
+    export, copying_exporter, trained, tmp_path, messages
+):
+    torch.save(torch.load(trained.best_checkpoint) | {"licence": "CC BY-SA 3.0"}, tmp_path / "a.pt")
+    assert export("predict.tile_size=48", checkpoint=tmp_path / "a.pt") == 0
+    description = json.loads((tmp_path / "out/model.json").read_text())
+    assert description["licence"] == "CC BY-SA 3.0"
+    assert description["settings"]["predict.tile_size"] == 48
+    assert "tiles of 48 pixels" in messages()
+
+
+@pytest.mark.parametrize("package", ["onnx", "onnxscript", "onnxruntime"])
+def test_a_missing_package_is_named(package, export, monkeypatch, tmp_path, messages):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert export() == 2
+    assert f"needs the package {package} " in messages()
+    assert "pip install onnx onnxscript onnxruntime" in messages()
+    assert not (tmp_path / "out").exists()
+
+
+def test_aoti_without_a_compiler(export, messages):
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        assert export("format=aoti") == 2
+    assert "needs a C++ compiler" in messages()
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("checkpoint=null", "Give the model"),
+        ("checkpoint=model.onnx", "is an exported model"),
+        ("format=tflite", "'onnx', 'pt2' or 'aoti'"),
+        ("device=cuda", "exported on the CPU"),
+        ("export.input_size=[0,5]", "export.input_size=[0,5]"),
+        ("export.input_size=640", "export.input_size=640"),
+        ("input=nowhere", "names no image"),
+        (f"input={__file__}", "cannot be read as an image"),
+        ("model.fpn.channels=8", "cannot be set"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(word, message, export, tmp_path, messages):
+    assert export(word) == 2
+    assert message in messages()
+    assert not (tmp_path / "out").exists()

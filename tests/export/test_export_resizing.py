@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from detkit.export.resizing import plan_resizing, resize_to_canvas
+from detkit.preprocess import resize
+from detkit.settings import PreprocessSettings
+
+# Single pixels, slivers, a shrinkage of 40, and a side that scales to exactly half a pixel.
+AWKWARD = [(1, 1), (1, 900), (900, 1), (2, 3), (1200, 1300), (700, 200), (64, 97), (128, 131)]
+
+
+def cases(rule):
+    rng = np.random.default_rng(0)
+    for size in AWKWARD:
+        yield size, PreprocessSettings(short_side=32, max_long_side=200, resize=rule), rng
+    for _ in range(60):
+        short = int(rng.integers(8, 150)) if rng.random() < 0.9 else None
+        long = int(rng.integers(150, 300)) if rng.random() < 0.7 else None
+        settings = PreprocessSettings(short_side=short, max_long_side=long, resize=rule)
+        yield rng.integers(10, 300, 2).tolist(), settings, rng
+
+
+@pytest.mark.parametrize(("rule", "tolerance"), [("antialiased", 0), ("plain", 2e-5)])
+def test_the_graph_sees_the_predictors_pixels(rule, tolerance):
+    for size, settings, rng in cases(rule):
+        pixels = rng.integers(0, 256, (*size, 3), dtype=np.uint8)
+        wanted = resize(Image.fromarray(pixels), settings)
+        plan = plan_resizing(torch.tensor(size), settings, multiple=32)
+        canvas = resize_to_canvas(torch.from_numpy(pixels), plan)
+
+        height, width = wanted.shape[1:]
+        assert plan.size.tolist() == [height, width]
+        assert list(canvas.shape) == [3, height + -height % 32, width + -width % 32]
+        torch.testing.assert_close(canvas[:, :height, :width], wanted, atol=tolerance, rtol=0)
