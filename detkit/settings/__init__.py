@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from detkit.settings.fields import section
+from detkit.settings.fields import Filled, section
 from detkit.settings.model import (
     AnchorSettings,
     BackboneSettings,
