@@ -36,7 +36,7 @@ def train(
 def evaluate(
     checkpoint: PathLike | None, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Scores a checkpoint, or with None the file that `predictions` names. Returns `metrics.json`."""
+    """Scores a checkpoint, or with None the file in `predictions`. Returns `metrics.json`."""
     start_logging()
     composed = Config(None, {**(overrides or {}), "checkpoint": checkpoint})
     composed.restrict("eval", SECTIONS["eval"])

@@ -57,7 +57,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def _header(image: Image.Image) -> Header:
     # Pillow turns a TIFF by itself, and would decode a whole PNG to look for late EXIF data.
     has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-    orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
     orientation = orientation if orientation in range(2, 9) else 1
     return Header(image.size if orientation >= 5 else image.size[::-1], orientation)
 

@@ -1,4 +1,4 @@
-"""Prediction on overlapping tiles, for images too large to shrink, and the merging of the results."""
+"""Prediction on overlapping tiles, for images too large to shrink, and merging across the seams."""
 
 import collections
 import itertools

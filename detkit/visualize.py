@@ -46,7 +46,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 def draw_marks(
     image: Image.Image, marks: Iterable[Mark], long_side: int | None = None
 ) -> Image.Image:
-    """A copy of `image` with `marks`, of which the first have first claim to a place for their text."""
+    """A copy of `image` with `marks`. The earlier ones choose a place for their text first."""
     own = max(image.size)
     scale = (long_side or min(max(own, _LEAST_SIDE), _MOST_SIDE)) / own
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))

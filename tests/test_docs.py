@@ -18,9 +18,9 @@ def test_links_and_keys_exist(page):
     text = page.read_text("utf-8")
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    sections = "|".join({key.partition(".")[0] for key in schema.keys() if "." in key})  # noqa: SIM118
+    sections = "|".join({key.partition(".")[0] for key in schema.keys() if "." in key})
     for key in re.findall(rf"(?<![\w./-])((?:{sections})(?:\.\w+)+)=", text):
-        assert key in schema.keys(), key  # noqa: SIM118
+        assert key in schema.keys(), key
 
 
 def test_the_readme_lists_every_page():

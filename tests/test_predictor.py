@@ -109,7 +109,8 @@ def test_region_features(predictor, photo):
 
 def test_it_needs_no_hydra(trained):
     program = (
-        f"import sys, numpy, detkit; detkit.Predictor({str(trained.best_checkpoint)!r})(numpy.ones((9, 9)));"
+        "import sys, numpy, detkit;"
+        f"detkit.Predictor({str(trained.best_checkpoint)!r})(numpy.ones((9, 9)));"
         "print([name for name in ('hydra', 'omegaconf') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

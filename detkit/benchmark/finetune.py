@@ -1,4 +1,4 @@
-"""Accuracy for equal time: `finetune_lite` with no setting, against a narrowed torchvision model."""
+"""Accuracy for equal time: `finetune_lite` with no setting, against a narrowed torchvision."""
 
 import math
 import time
@@ -121,7 +121,7 @@ def _train_peer(
         targets = [{key: value.to(device) for key, value in item.items()} for item in batch]
         losses = model([target.pop("image") / 255 for target in targets], targets)
         optimizer.zero_grad()
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         optimizer.step()
     facts = {
         "peer_steps": steps,
@@ -147,7 +147,10 @@ def _score_peer(model: Any, split: Split, has_masks: bool, device: torch.device)
         found, _ = model.roi_heads(features, model.rpn(batch, features)[0], batch.image_sizes)
         (found,) = model.transform.postprocess(found, batch.image_sizes, [split.size_of(index)])
         for row, (x1, y1, x2, y2) in enumerate(found["boxes"].tolist()):
-            entry = {"image_id": index + 1, "category_id": int(found["labels"][row])}
+            entry: dict[str, Any] = {
+                "image_id": index + 1,
+                "category_id": int(found["labels"][row]),
+            }
             entry |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": float(found["scores"][row])}
             if has_masks:
                 mask = MaskPatch((found["masks"][row, 0] >= 0.5).cpu().numpy(), 0, 0)

@@ -106,7 +106,7 @@ def _peer_step(
             else torch.autocast(device.type, dtype)
         ):
             losses = model([picture.to(device) for picture in pictures], moved)
-        scaler.scale(sum(losses.values())).backward()
+        scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         scaler.step(optimizer)
         scaler.update()
 
@@ -116,7 +116,7 @@ def _peer_step(
 def _add_costs(
     case: Case, ours: Work, theirs: Work, device: torch.device, dtype: torch.dtype
 ) -> Case:
-    """`matmul_share` counts the peer's arithmetic, so doing less of it can take the share past 1."""
+    """`matmul_share` counts the peer's arithmetic, so doing less of it can take it past 1."""
     with FlopCounterMode(display=False) as counter:
         theirs()
     gflop = counter.get_total_flops() / 1e9
@@ -156,7 +156,7 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
         stepper = Stepper(
             make_twins("resnet18", 384, cap).ours.to(device).train(), twins.settings, device
         )
-        many = Targets(*(None if f is None else f.repeat_interleave(10, 1) for f in targets))
+        many = Targets._make(None if f is None else f.repeat_interleave(10, 1) for f in targets)
         many = many._replace(
             boxes=many.boxes * torch.linspace(1, 0.5, 10).repeat(_OBJECTS)[:, None]
         )

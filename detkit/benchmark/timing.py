@@ -70,7 +70,7 @@ def resident_bytes(field: str = "VmRSS") -> int:
 
 
 def settle_memory() -> int:
-    """Hands free memory back to Linux, starts its count of the peak anew, and returns what is held."""
+    """Hands free memory back to Linux, resets its count of the peak, and returns what is held."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

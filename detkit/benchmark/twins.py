@@ -35,7 +35,7 @@ class Twins(NamedTuple):
 
 
 def seed_weights(make: Callable[[], nn.Module]) -> Any:
-    """Builds a torchvision detector without its own initialisation, and draws each tensor by name."""
+    """Builds a torchvision detector, skipping its initialisation, and draws each tensor by name."""
     with torch.device("meta"):
         model: Any = make()
     model.to_empty(device="cpu")

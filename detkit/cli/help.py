@@ -44,7 +44,7 @@ def key_reference() -> str:
         "# Config keys",
         "",
         "`make docs` writes this page from `detkit/settings/`. A default holds where no preset or",
-        "checkpoint sets the key; [configuration.md](configuration.md) explains the layers and `auto`.",
+        "checkpoint sets the key; [configuration.md](configuration.md) explains `auto`.",
     ]
     by_section = collections.defaultdict(list)
     for key, known in schema.keys().items():

@@ -119,7 +119,8 @@ class _Resolver:
     def length(self, train: Split) -> None:
         settings, batch = self.settings, self.settings.train.batch_size
         per_epoch = steps_per_epoch(len(train), batch)
-        steps = int(np.clip(settings.auto.epochs * per_epoch, *sorted(settings.auto.steps)))
+        least, most = sorted(settings.auto.steps)
+        steps = min(max(round(settings.auto.epochs * per_epoch), least), most)
         reason = f"{steps:,} steps, at {per_epoch:,} an epoch"
         self.offer("train.epochs", math.ceil(steps / per_epoch), reason)
         # A preset that counts steps means them for its own batch.
@@ -139,7 +140,7 @@ class _Resolver:
     def rate(self) -> None:
         optim, batch = self.settings.optim, self.settings.train.batch_size
         if optim.lr_batch_size not in (None, batch):
-            factor = (batch / optim.lr_batch_size) ** (1 if optim.name == "sgd" else 0.5)  # type: ignore[operator]
+            factor = (batch / optim.lr_batch_size) ** (1 if optim.name == "sgd" else 0.5)
             reason = f"{optim.lr:g} at batch {optim.lr_batch_size}, scaled to batch {batch}"
             self.set("optim.lr", float(f"{optim.lr * factor:.4g}"), reason)
         self.set("optim.lr_batch_size", None)

@@ -12,7 +12,7 @@ from detkit.settings import AnchorSettings
 COVERED_IOU = 0.5
 
 _KEEP_FROM = 0.9
-_GOAL = 0.97
+_LEAST_WANTED, _GOAL = 0.955, 0.97
 _MOST_BOXES = 4000
 _SMALLEST = (64, 48, 32, 24, 16, 12, 10, 8, 6)
 _RATIOS = (
@@ -70,14 +70,15 @@ def choose_anchors(
     )
     sample = boxes[:: max(1, len(boxes) // _MOST_BOXES)]
     covered = np.array([coverage(sample, *option, strides) for option in options])
-    # Of those that reach the goal, or come close to the best: the fewest anchors, then the best fit.
-    good = [options[at] for at in np.flatnonzero(covered >= min(_GOAL, covered.max() - 0.003))]
+    # Of those that reach the goal or come close to the best, the fewest anchors, then the best fit
+    enough = min(_GOAL, covered.max(), max(covered.max() - 0.01, _LEAST_WANTED))
+    good = [options[at] for at in np.flatnonzero(covered >= enough)]
     sizes, ratios = min(
         good,
         key=lambda option: (
             len(option[0][0])
             * np.size(option[1][0] if isinstance(option[1][0], list) else option[1]),
-            -best_anchor_ious(sample, *option, strides).mean(),
+            -best_anchor_ious(sample, option[0], option[1], strides).mean(),
         ),
     )
     after = coverage(boxes, sizes, ratios, strides)

@@ -76,7 +76,7 @@ class Config:
 
     def _add(self, values: Mapping[str, Any], source: str) -> None:
         picks = {key: value for key, value in values.items() if key in presets.groups()}
-        chosen = {}
+        chosen: dict[str, Any] = {}
         for group, option in picks.items():
             presets.check_option(group, option, source)
             chosen |= presets.compose(f"{group}/{option}")

@@ -18,7 +18,7 @@ def instantiate_all(entries: Sequence[dict[str, Any]], key: str) -> list[Any]:
             built.append(hydra.utils.instantiate(entry, _convert_="all"))
         except HydraException as error:
             raise InputError(
-                f"{key}: {entry['_target_']} cannot be built: {first_line(error.__cause__ or error)} "
-                "Its module must be installed, or on PYTHONPATH."
+                f"{key}: {entry['_target_']} cannot be built: "
+                f"{first_line(error.__cause__ or error)} Its module must be installed, or on PYTHONPATH."
             ) from error
     return built

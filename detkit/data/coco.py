@@ -20,7 +20,7 @@ from detkit.preprocess import MAX_PIXELS
 
 
 class _Images(NamedTuple):
-    index: dict[Any, int]  # by id
+    rows: dict[Any, int]  # by id
     ids: list[str]
     names: list[str]
     aliases: list[str]
@@ -32,7 +32,7 @@ def read_annotations(file: Path, problems: Problems) -> Draft:
     with collector_paused():
         content = read_coco_file(file)
         images = _read_images(content.images, file, problems)
-        reader = _ObjectReader(images.index, file, problems)
+        reader = _ObjectReader(images.rows, file, problems)
         reader.read(content.annotations)
     classes, labels = make_class_table(content.categories, list(reader.keys), file, problems)
 
@@ -85,8 +85,8 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
         if (key := as_id(written)) is None:
             key = written = position
             problems.add(file, "image_id_missing", [name])
-        if key in images.index:
-            if (first := images.names[images.index[key]]) != name:
+        if key in images.rows:
+            if (first := images.names[images.rows[key]]) != name:
                 raise InputError(
                     f"{file}: image id {key} stands for both {first} and {name}, so their labels "
                     "cannot be told apart. Give each image its own id."
@@ -101,7 +101,7 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
             raise InputError(
                 f"{file}: {name} is listed with over the limit of {MAX_PIXELS:,} pixels."
             )
-        images.index[key] = len(images.ids)
+        images.rows[key] = len(images.ids)
         images.ids.append(json.dumps(written) if isinstance(written, str) else str(key))
         images.names.append(name)
         images.aliases.append(alias.rpartition("/")[2])

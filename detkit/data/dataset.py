@@ -100,10 +100,11 @@ class TrainingSet:
     ) -> Example:
         """Resizes, zooms and crops."""
         plain = resized_size(frame, self._preprocess, scale)
-        size = scaled_size(plain, rng.uniform(*sorted(self._augment.zoom)))
+        low, high = sorted(self._augment.zoom)
+        size = scaled_size(plain, rng.uniform(low, high))
         window = np.minimum(size, self._data.crop_size or plain)
         room = size - window
-        corner = rng.integers(room + 1)
+        corner = (rng.random(2) * (room + 1)).astype(int)
         # Most windows on a large, sparse image would be empty, so every other one seeks an object.
         if self._preprocess.short_side is None and len(example.boxes) and rng.random() < 0.5:
             box = example.boxes[rng.integers(len(example.boxes))]

@@ -40,7 +40,7 @@ class Draft:
         names, images = self.split.names, self.split.objects["image"]
         examples = (
             self.name_annotation(self._ids, row) + (f" in {names[image]}" if image >= 0 else "")
-            for row, image in zip(rows, images[rows], strict=True)
+            for row, image in zip(rows.tolist(), images[rows], strict=True)
         )
         self._problems.add(self.split.file, kind, examples, len(rows))
 
@@ -111,7 +111,7 @@ class Draft:
         objects = self.split.objects
         boxes, masked, extents = objects["bbox"], objects["has_mask"], self._extents
         start, size = boxes[:, :2], boxes[:, 2:]
-        self.report("box_inverted", (size < 0).any(1))
+        self.report("box_inverted", np.minimum(size[:, 0], size[:, 1]) < 0)
         start += np.minimum(size, 0)
         size[:] = np.abs(size)
 
@@ -129,7 +129,7 @@ class Draft:
         self.report("box_mask_mismatch", masked & (gap > np.tile(size, 2) / 2 + 2).any(1))
 
     def _check_crowds(self) -> None:
-        """Some tools flag every run-length mask as a crowd, since that is how COCO stores crowds."""
+        """Some tools flag every run-length mask as a crowd, as that is how COCO stores crowds."""
         objects = self.split.objects
         crowd, is_rle = objects["crowd"], self.split.shapes.rle_sizes[:, 0] > 0
         count = (crowd & self._alive).sum()

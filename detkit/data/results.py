@@ -87,7 +87,7 @@ def _read(
     if image < 0 or label < 0:
         return None
 
-    result = {"image_id": image + 1, "category_id": label + 1, "score": score}
+    result: dict[str, Any] = {"image_id": image + 1, "category_id": label + 1, "score": score}
     if mask := entry.get("segmentation"):
         if isinstance(mask, dict) and not split.sizes[image, 0]:
             split.sizes[image] = check_rle(mask)[:2]

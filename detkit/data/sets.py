@@ -50,7 +50,8 @@ def read_split(source: Source, depth: Depth, problems: Problems, may_skip: bool 
         else:
             raise InputError(
                 f"None of the images of {source.annotations}, such as {draft.split.names[0]}, is "
-                f"in {source.images or source.root}. Name their folder: data.{source.role}.images=DIR."
+                f"in {source.images or source.root}. "
+                f"Name their folder with data.{source.role}.images=FOLDER."
             )
     split = draft.finish()
     is_few = may_skip and len(unusable) <= skip_budget(len(split))

@@ -132,7 +132,7 @@ class Shapes:
             found = np.stack(corners, axis=1)
             sane = (np.abs(found) <= MAX_COORDINATE).all(1, keepdims=True)
             extents[drawn] = np.where(sane, found, np.inf)
-        for row in np.flatnonzero(self.rle_sizes[:, 0]):
+        for row in np.flatnonzero(self.rle_sizes[:, 0]).tolist():
             left, top, width, height = coco_mask.toBbox(self._rle(row))
             extents[row] = left, top, left + width, top + height
         return extents

@@ -75,7 +75,7 @@ def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) ->
 
 
 def _clip(example: Example) -> Example:
-    limits = np.float32(example.image.size * 2)
+    limits = np.array(example.image.size * 2, np.float32)
     whole, boxes = example.boxes, example.boxes.clip(0, limits)
     visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (whole[:, 2:] - whole[:, :2]).prod(1).clip(
         1e-9
@@ -97,13 +97,15 @@ def _clip(example: Example) -> Example:
 def shrink_to_fit(
     masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes around what `masks`, which span `frames`, cover of `boxes`; and the masks in them."""
+    """The boxes around what `masks`, which span `frames`, cover of `boxes`, and their masks."""
     tight = _tighten(_reframe(masks, frames, boxes), boxes).astype(np.float32)
     return tight, _reframe(masks, frames, tight)
 
 
 def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    coverage = reframe_masks(*map(torch.from_numpy, (masks, frames, boxes)), size=MASK_SIDE)
+    coverage = reframe_masks(
+        torch.tensor(masks), torch.tensor(frames), torch.tensor(boxes), MASK_SIDE
+    )
     return coverage.round().to(torch.uint8).numpy()
 
 

@@ -23,6 +23,8 @@ def explain_out_of_memory(settings: Settings) -> Iterator[None]:
             f"a preprocess.short_side below {side}" if side else "a smaller data.crop_size",
             "a smaller backbone, or config=finetune_lite",
         ]
+        if train.accumulate >= train.batch_size:
+            del remedies[0]
         raise InputError(
-            f"Out of memory: {first_line(error)}\nThese need less: {'; '.join(remedies[train.accumulate >= train.batch_size :])}."
+            f"Out of memory: {first_line(error)}\nThese need less: {'; '.join(remedies)}."
         ) from error

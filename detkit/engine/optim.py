@@ -13,7 +13,8 @@ _LONGEST_WARMUP = 0.1  # of the run
 
 def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
     """Fused, which is faster and lets a step be skipped on the device."""
-    decayed, exempt = [], []
+    decayed: list[nn.Parameter] = []
+    exempt: list[nn.Parameter] = []
     for module in model.modules():
         is_norm = "Norm" in type(module).__name__
         for parameter in module.parameters(recurse=False):

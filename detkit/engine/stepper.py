@@ -22,7 +22,7 @@ _STEPS_TO_DOUBLE_SCALE = 2000
 
 def to_device(fields: Fields, device: torch.device) -> Fields:
     """Moves a named tuple of tensors; from pinned memory the copy runs in the background."""
-    moved = (None if field is None else field.to(device, non_blocking=True) for field in fields)
+    moved: Any = (None if part is None else part.to(device, non_blocking=True) for part in fields)
     return type(fields)(*moved)
 
 

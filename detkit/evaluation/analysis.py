@@ -1,4 +1,4 @@
-"""What lies behind an AP: its uncertainty, the best threshold, and the images that cost the most."""
+"""What lies behind an AP: its uncertainty, the best threshold, and the images that cost most."""
 
 import collections
 from typing import Any, NamedTuple

@@ -7,7 +7,7 @@ from detkit.settings import Settings
 
 
 def choose_output(settings: Settings, job: str) -> Path:
-    """`output_dir`, or else a folder named after the job: in the checkpoint's run, or in `runs/`."""
+    """`output_dir`, or a folder named after the job: in the checkpoint's run, or in `runs/`."""
     if settings.output_dir:
         folder = Path(settings.output_dir).expanduser()
     else:

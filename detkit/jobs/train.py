@@ -184,8 +184,9 @@ def _check_training(settings: Settings, team: Team) -> None:
         raise InputError("A compiled step has no parts to profile. Set train.compile=false.")
     if train.batch_size % (parts := team.size * train.accumulate):
         raise InputError(
-            f"train.batch_size={train.batch_size} counts the images of all processes, so it must be "
-            f"a multiple of {parts}: {team.size} processes times train.accumulate={train.accumulate}."
+            f"train.batch_size={train.batch_size} counts the images of all processes, so it "
+            f"must be a multiple of {parts}: {team.size} processes times "
+            f"train.accumulate={train.accumulate}."
         )
 
 

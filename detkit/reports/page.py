@@ -1,4 +1,4 @@
-"""Fills a template. Everything is escaped, and the page's policy allows no script and no request."""
+"""Fills a template. Everything is escaped, and the page's policy allows no script or request."""
 
 import base64
 import io

@@ -98,7 +98,8 @@ def test_mistakes_name_the_key_and_the_mend(argument, message):
     ],
 )
 def test_a_file_starts_from_a_preset_and_the_command_line_wins(tmp_path, start):
-    text = f"{start}\nseed: 3\noptim.momentum: 0.8\ntrain:\n  batch_size: 6\ndata:\noutput_dir: 2024_01"
+    text = f"{start}\nseed: 3\noptim.momentum: 0.8\ntrain:\n  batch_size: 6\n"
+    text += "data:\noutput_dir: 2024_01"
     settings = from_file(tmp_path, text, "seed=4")
     assert settings.model.backbone.name == "resnet18.a1_in1k"
     assert (settings.seed, settings.optim.momentum, settings.train.batch_size) == (4, 0.8, 6)
