@@ -23,6 +23,7 @@ _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage().encode(errors="replace").decode()
+        text = text.replace("\x1b", "\\x1b")  # a name must not steer the terminal
         if record.levelno < logging.WARNING:
             _out.print(text, soft_wrap=True)
         else:

@@ -18,7 +18,10 @@ AUTO = "auto"
 
 # What trained weights do not depend on, so that it may change for prediction.
 ADJUSTABLE = (
+    "model.backbone.gradient_checkpointing",
     "model.detections",
+    "model.keypoint_head.edges",
+    "model.keypoint_head.sigmas",
     "model.mask_head.paste",
     "model.rpn.min_size",
     "model.rpn.nms_iou",
@@ -79,7 +82,7 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key not in keys():
             flat.update(flatten(value, f"{key}."))
         elif value is not None or not _children(key):  # YAML reads an emptied section as null
             flat[key] = value
@@ -102,6 +105,8 @@ def show(value: Any) -> str:
         return f"{value:g}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{show(item)}" for name, item in value.items()) + "}"
     return json.dumps(value, default=str)
 
 

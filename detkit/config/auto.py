@@ -9,12 +9,13 @@ import numpy as np
 
 from detkit import schema
 from detkit.config.auto_anchors import choose_anchors
+from detkit.config.auto_levels import shared_ratios, spread_sizes
 from detkit.config.compose import Config
 from detkit.data.sampler import steps_per_epoch
 from detkit.data.split import Split
 from detkit.data.statistics import resized_boxes, sides_of
 from detkit.errors import InputError
-from detkit.models.backbones import pixel_statistics
+from detkit.models.backbones import outline, pixel_statistics
 from detkit.models.builder import pyramid_strides
 from detkit.settings import PreprocessSettings, Settings
 
@@ -25,6 +26,8 @@ ANCHOR_KEYS = ("model.anchors.sizes", "model.anchors.aspect_ratios")
 _MOST_ENLARGEMENT = 2
 _LEAST_OBJECT_SIDE = 8  # a smaller object can fall between the anchors of the finest level
 _LONG_OVER_SHORT = 1333 / 800
+_MOST_VIT_RATE = 1e-4  # ViTDet's, under AdamW
+_EMBEDDING_SHARE = 0.01  # of that rate, which 12 blocks reach with ViTDet's decay of 0.7
 
 
 class _Resolver:
@@ -38,6 +41,7 @@ class _Resolver:
         # Anchors that come with weights are a start, which the data may overrule.
         self.open |= {key for key in ANCHOR_KEYS if key in inherited and key not in config.user}
         self.reasons: list[str] = []
+        self.strides = pyramid_strides(self.settings.model)
 
     def offer(self, key: str, value: Any, reason: str = "") -> None:
         if key in self.open:
@@ -48,12 +52,10 @@ class _Resolver:
         if reason:
             self.reasons.append(f"{key}={schema.show(value)}: {reason}")
 
-    def backbone(self, has_weights: bool) -> None:
-        backbone = self.settings.model.backbone
-        is_trained = has_weights or backbone.pretrained is not False
+    def backbone(self, is_trained: bool) -> None:
         self.offer("model.backbone.norm", "frozen" if is_trained else "batch")
         self.offer("model.backbone.frozen_stages", 2 if is_trained else 0)
-        mean, std = pixel_statistics(backbone.name)
+        mean, std = pixel_statistics(self.settings.model.backbone)
         self.offer("preprocess.pixel_mean", mean)
         self.offer("preprocess.pixel_std", std)
 
@@ -94,13 +96,23 @@ class _Resolver:
             longest = np.clip(np.median(train.sizes.max(1) / train.sizes.min(1)), longest, 4)
         self.offer("preprocess.max_long_side", side and round(side * longest))
 
+    def levels(self) -> None:
+        """Anchors that the user did not type follow the backbone, even where a preset pins them."""
+        anchors, count = self.settings.model.anchors, len(self.strides)
+        sizes, ratios = (key in self.open or key not in self.config.user for key in ANCHOR_KEYS)
+        reason = f"for the levels of strides {schema.show(self.strides)}"
+        if sizes and len(anchors.sizes) != count:
+            self.set("model.anchors.sizes", spread_sizes(anchors.sizes, count), reason)
+        is_by_level = isinstance(anchors.aspect_ratios[0], list)
+        if ratios and is_by_level and len(anchors.aspect_ratios) != count:
+            self.set("model.anchors.aspect_ratios", shared_ratios(anchors.aspect_ratios), reason)
+
     def anchors(self, train: Split) -> None:
         free = [key in self.open for key in ANCHOR_KEYS]
         if any(free) and len(train.ordinary):
             boxes = resized_boxes(train, self.settings.preprocess)
-            strides = pyramid_strides(self.settings.model)
             sizes, ratios, reason = choose_anchors(
-                boxes, self.settings.model.anchors, strides, *free
+                boxes, self.settings.model.anchors, self.strides, *free
             )
             self.offer("model.anchors.sizes", sizes, reason)
             self.offer("model.anchors.aspect_ratios", ratios, "likewise" if free[0] else reason)
@@ -145,13 +157,28 @@ class _Resolver:
             self.set("optim.lr", float(f"{optim.lr * factor:.4g}"), reason)
         self.set("optim.lr_batch_size", None)
 
+    def trained_backbone_rate(self) -> None:
+        """At the rate of new layers, a ViT would forget what it has learnt."""
+        optim, blocks = self.settings.optim, outline(self.settings.model.backbone).blocks
+        if blocks:
+            decay = round(_EMBEDDING_SHARE ** (1 / (blocks + 1)), 2)
+            self.offer("optim.layer_decay", decay, f"for a trained transformer of {blocks} blocks")
+        if blocks and optim.name == "adamw" and optim.lr > _MOST_VIT_RATE:
+            scale = float(f"{_MOST_VIT_RATE / optim.lr:.2g}")
+            self.offer("optim.backbone_lr_scale", scale, f"its rate is then {_MOST_VIT_RATE:g}")
+
 
 def resolve(
     config: Config, train: Split | None, inherited: Mapping[str, Any] | None = None
 ) -> tuple[Settings, list[str]]:
     """Settings with no `auto` left, and the reasons. `inherited` are those of starting weights."""
     resolver = _Resolver(config, inherited or {})
-    resolver.backbone(has_weights=bool(inherited))
+    backbone = resolver.settings.model.backbone
+    # Only the user can say whether a network of their own has been trained.
+    is_known = not backbone.custom or "model.backbone.pretrained" in config.user
+    is_trained = bool(inherited) or (is_known and backbone.pretrained is not False)
+    resolver.backbone(is_trained)
+    resolver.levels()
     resolver.image_size(train)
     resolver.caps(train)
     if train is not None:
@@ -159,6 +186,8 @@ def resolve(
         resolver.anchors(train)
         resolver.length(train)
     resolver.rate()
+    if is_trained:
+        resolver.trained_backbone_rate()
     if (
         resolver.settings.predict.tile_size is None
         and resolver.settings.preprocess.short_side is None

@@ -19,6 +19,7 @@ def instantiate_all(entries: Sequence[dict[str, Any]], key: str) -> list[Any]:
         except HydraException as error:
             raise InputError(
                 f"{key}: {entry['_target_']} cannot be built: "
-                f"{first_line(error.__cause__ or error)} Its module must be installed, or on PYTHONPATH."
+                f"{first_line(error.__cause__ or error)}\n"
+                "Its module must be installed, or on PYTHONPATH."
             ) from error
     return built

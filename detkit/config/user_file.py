@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from detkit import schema
@@ -19,11 +19,11 @@ def read_user_file(path: Path) -> tuple[list[Any], dict[str, Any]]:
     """The entries of its `defaults` list, and its values by dotted key."""
     text = decode_text(read_bytes(path, _MAX_BYTES), path)
     try:
-        verbatim = yaml.load(text, yaml.BaseLoader) or {}  # every scalar as text
+        verbatim = yaml.load(text, yaml.BaseLoader)  # every scalar as text
         if not isinstance(verbatim, dict):
             raise InputError(f"{path} must hold keys with values, such as 'seed: 1'.")
         _check_size(verbatim, path)
-        config = OmegaConf.create(text) if verbatim else DictConfig({})
+        config = OmegaConf.create(text)
         values = schema.flatten(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

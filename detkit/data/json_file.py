@@ -43,7 +43,8 @@ def _parse(data: bytes, path: Path) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        is_cut = not text.rstrip().endswith(("}", "]")) or error.pos >= len(text.rstrip())
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        is_cut |= error.pos > 0 and not text.rstrip().endswith(("}", "]"))
         mend = "It seems to be cut off; export or copy it again." if is_cut else "Mend it there."
         place = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{path} is not valid JSON: {error.msg} ({place}). {mend}") from None

@@ -44,7 +44,7 @@ def _best_folder(split: Split, source: Source) -> Path:
 
 
 def _parts(name: str) -> list[str]:
-    name = unicodedata.normalize("NFC", urllib.parse.unquote(name)).casefold()
+    name = unicodedata.normalize("NFKC", urllib.parse.unquote(name)).casefold().strip("\0")
     return name.replace("\\", "/").replace("?d=", "/").strip().split("/")
 
 

@@ -12,7 +12,16 @@ from detkit.settings import Settings
 log = logging.getLogger(__name__)
 
 # The weights and the optimiser's state depend on these, or the place in the order of the data.
-_FIXED = ("model", "preprocess", "seed", "train.batch_size", "optim.name", "optim.momentum")
+_FIXED = (
+    "model",
+    "preprocess",
+    "seed",
+    "train.batch_size",
+    "optim.name",
+    "optim.momentum",
+    "optim.layer_decay",
+    "optim.backbone_lr_scale",
+)
 
 
 def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> None:

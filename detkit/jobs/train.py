@@ -39,7 +39,7 @@ _PATH_KEYS = [
     "data.root",
     *(f"data.{s}.{k}" for s in ("train", "val") for k in ("annotations", "images")),
 ]
-_CODE_KEYS = ("augment.extra", "train.hooks")
+_CODE_KEYS = ("augment.extra", "train.hooks", "model.backbone.custom")
 
 
 def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = None) -> Run:
@@ -205,7 +205,7 @@ def _announce(
     log.info(
         "Training a %s R-CNN with %s on %s%s with the %s kernels, into %s.",
         "Mask" if settings.model.mask_head.enabled else "Faster",
-        settings.model.backbone.name,
+        settings.model.backbone.label,
         describe_device(device),
         f" and {team.size - 1} more processes" if team.size > 1 else "",
         backends.choose(device).name,

@@ -27,7 +27,7 @@ def write_evaluation_report(
     matches = {task: analysis.collect_matches(scored[task], task) for task in scored}
     curve = analysis.f1_curve(matches["bbox"])
     best = analysis.best_threshold(curve)
-    colors = {"f1": "#1c1c1e", "precision": "#2563c9", "recall": "#d9730d"}
+    colors = {"F1": "#1c1c1e", "precision": "#2563c9", "recall": "#d9730d"}
     write_page(
         path,
         "evaluation.html",
@@ -36,11 +36,12 @@ def write_evaluation_report(
         tasks=[_task(task, scored[task], matches[task], split) for task in scored],
         classes=class_table({task: result.metrics for task, result in scored.items()}),
         best=best,
+        error_kinds=analysis.ERROR_KINDS.values(),
         threshold_lines=[
             Line(
                 name,
                 color,
-                [(point.score, getattr(point, name)) for point in curve if point.precision],
+                [(point.score, getattr(point, name.lower())) for point in curve if point.precision],
             )
             for name, color in colors.items()
         ],
@@ -73,8 +74,8 @@ def _task(
         "lines": lines,
         "is_abridged": len(known) > len(weakest),
         "lost": [
-            Bar(name, lost[kind][0], f"{lost[kind][0]:.3f}", f"{lost[kind][1]:,}: {meaning}")
-            for kind, (name, meaning) in analysis.ERROR_KINDS.items()
+            Bar(name, lost[kind][0], f"{lost[kind][0]:.3f}", f"{lost[kind][1]:,} times")
+            for kind, (name, _) in analysis.ERROR_KINDS.items()
             if kind in lost
         ],
     }

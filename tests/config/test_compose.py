@@ -128,6 +128,7 @@ def test_a_file_starts_from_another_and_picks_a_group(tmp_path):
         ("a: [1\nb: 2", "line 2"),
         ('data:\n  root: "C:\\Users\\x"', "single quotes"),
         ("- 1", "must hold keys"),
+        ("", "must hold keys"),
         ("seed: ${nothing}", "nothing"),
         ("defaults: [my]", "circle"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),

@@ -67,6 +67,7 @@ def test_layouts_are_found_from_the_root(tmp_path, layout):
         ("images\\a.png", "images/a.png"),
         ("C:\\Users\\someone\\Desktop\\a.png", "images/a.png"),
         ("/home/someone/upload/1/a.png", "images/a.png"),
+        ("my\xa0a.png\0", "images/my a.png"),
         ("A.PNG", "images/a.png"),
         ("a.jpeg", "a.jpg"),
         (unicodedata.normalize("NFD", "café.png"), "images/café.png"),
