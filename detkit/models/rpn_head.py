@@ -38,7 +38,8 @@ class RPNHead(Sealed):
                 x = conv(x).relu_()
             logits = self.objectness(x).permute(0, 2, 3, 1)[..., start:end]
             deltas = self.deltas(x).permute(0, 2, 3, 1)[..., 4 * start : 4 * end]
-            outputs.append((logits.flatten(1), deltas.reshape(x.shape[0], -1, 4)))
+            # In two steps: AOTInductor compiles a single reshape wrongly for free image sizes.
+            outputs.append((logits.flatten(1), deltas.unflatten(3, (-1, 4)).flatten(1, 3)))
         return outputs
 
     def at(self, features: Sequence[Tensor], places: Places) -> tuple[Tensor, Tensor]:

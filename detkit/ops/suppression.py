@@ -129,14 +129,15 @@ def _suppress_in_a_loop(boxes: Tensor, groups: Tensor, threshold: float, limit: 
     slots = torch.arange(limit, device=boxes.device)
 
     def goes_on(slot: Tensor, waiting: Tensor, kept: Tensor) -> Tensor:
-        return waiting.any() & (slot < kept.shape[0])
+        # Always one turn: after none, AOTInductor reuses the memory that holds the result.
+        return (slot == 0) | (waiting.any() & (slot < kept.shape[0]))
 
     def keep_best(slot: Tensor, waiting: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         best = waiting.int().argmax(0, keepdim=True)
         overlaps = box_iou(boxes.index_select(0, best), boxes)[0] > threshold
         beaten = overlaps & (groups == groups.index_select(0, best))
-        waiting = (waiting & ~beaten).index_fill(0, best, False)
-        return slot + 1, waiting, torch.where(slots == slot, best, kept)
+        kept = torch.where((slots == slot) & waiting.index_select(0, best), best, kept)
+        return slot + 1, (waiting & ~beaten).index_fill(0, best, False), kept
 
     start = (groups.new_zeros(()), groups >= 0, torch.full_like(slots, -1))
     return torch.while_loop(goes_on, keep_best, start)[2]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import onnx
@@ -66,9 +67,8 @@ def test_the_description_is_in_the_file_and_beside_it(onnx_file, pt2_file):
     plain = ("format", "paste")
     assert {k: v if k in plain else json.loads(v) for k, v in inside.items()} == beside
 
-    extra = {"model.json": ""}
-    torch.export.load(pt2_file, extra_files=extra)
-    assert json.loads(extra["model.json"])["classes"] == beside["classes"]
+    with zipfile.ZipFile(pt2_file) as archive:
+        assert json.loads(archive.read("model/extra/model.json"))["classes"] == beside["classes"]
 
 
 def test_files_do_not_tell_where_they_were_made(onnx_file, pt2_file, trained):
