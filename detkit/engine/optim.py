@@ -19,14 +19,7 @@ _NOT_DECAYED = re.compile(
 
 def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
     """Fused, which is faster and lets a step be skipped on the device."""
-    decayed: list[nn.Parameter] = []
-    exempt: list[nn.Parameter] = []
-    for module in model.modules():
-        is_norm = "Norm" in type(module).__name__
-        for parameter in module.parameters(recurse=False):
-            if parameter.requires_grad:
-                (exempt if is_norm else decayed).append(parameter)
-    groups = [{"params": decayed}, {"params": exempt, "weight_decay": 0.0}]
+    groups = _groups(model, settings)
     common = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), **common)  # type: ignore[arg-type]

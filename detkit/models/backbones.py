@@ -1,52 +1,145 @@
-"""A timm network as a backbone that describes its own features."""
+"""Any network as a backbone that describes its own features."""
 
-import itertools
+import logging
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import timm
 import torch
+from timm.models import FeatureListNet
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
-from detkit.errors import InputError, abridge, first_line, suggest
+from detkit.errors import InputError, first_line
+from detkit.models.backbone_files import load_file
+from detkit.models.custom_network import create_custom_network
+from detkit.models.feature_maps import as_list, find_reader, own_strides, used_strides
 from detkit.models.frozen_norm import freeze_norm
+from detkit.models.recompute import recompute_blocks
+from detkit.models.timm_networks import create_timm_network, describe
 from detkit.models.wiring import Wiring, parameters_behind
-from detkit.settings import BackboneSettings
+from detkit.settings import BackboneSettings, PreprocessSettings
 from detkit.structures import FeatureSpec
 
-_FINEST_STRIDE = 4
+log = logging.getLogger(__name__)
+
+_BLOCK = re.compile(r"(?:^|\.)blocks[._](\d+)\.")
 
 
 class Backbone(nn.Module):
-    """Gives one feature map for each of `specs`, from stride 4 up."""
+    """Gives one feature map for each of `specs`, for images whose sides are a `multiple`."""
 
     def __init__(self, settings: BackboneSettings, load_pretrained: bool) -> None:
         super().__init__()
-        self.body = _create(settings.name, load_pretrained and settings.pretrained)
+        self.where = _where(settings)
+        self.body = _create(settings, load_pretrained and settings.pretrained)
         if settings.stride_in_1x1:
-            _move_strides(self.body, settings.name)
-        stages = _stages(self.body)
-        self.specs = [stage for stage in stages if stage.stride >= _FINEST_STRIDE]
+            _move_strides(self.body, settings.label)
+        self.body.eval()
+        native_side = None if settings.custom else describe(settings.name).input_size[1]
+        self.reader = find_reader(self.body, native_side, self.where)
+        if self.reader.in_tiles:
+            log.info(
+                "%s takes one image size only, so it sees each image in tiles of %d pixels.",
+                *(settings.label, self.reader.unit),
+            )
 
-        wiring = _probe(self.body, stages, self.specs, settings.name)
-        frozen = sum(stage.stride <= 2**settings.frozen_stages for stage in stages)
-        for parameter in parameters_behind(wiring.outputs[:frozen]):
-            parameter.requires_grad_(False)
-        feeders = wiring.sole_feeders()
-        for name, norm in list(self.body.named_modules()):
-            is_batch_norm = isinstance(norm, nn.BatchNorm2d) and norm.affine
-            if is_batch_norm and settings.norm_eps is not None:
-                norm.eps = settings.norm_eps
-            if is_batch_norm and (settings.norm == "frozen" or not norm.weight.requires_grad):
-                freeze_norm(self.body, name, feeders.get(name))
-            elif is_batch_norm and norm.eps == 0:
-                raise InputError(
-                    "model.backbone.norm=batch needs a model.backbone.norm_eps above 0."
-                )
+        wiring = Wiring(self.body, self.reader.sample())
+        layers = _layers(self.body, wiring.outputs, is_plain=len(self.specs) == 1)
+        for name, parameter in self.body.named_parameters():
+            # One that no map depends on would leave DistributedDataParallel waiting.
+            if name not in layers or layers[name].stage <= settings.frozen_stages:
+                parameter.requires_grad_(False)
+        self._below_top = {name: layer.below_top for name, layer in layers.items()}
+        _settle_norms(self.body, wiring, settings)
+        if settings.gradient_checkpointing:
+            self._recompute()
+        self.body.train()
+
+    @property
+    def specs(self) -> list[FeatureSpec]:
+        return self.reader.specs
+
+    @property
+    def multiple(self) -> int:
+        return self.reader.multiple
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self.body(images)[-len(self.specs) :]
+        return self.reader(self.body, images)
+
+    def layers_below_top(self) -> dict[nn.Parameter, int]:
+        """For layer-wise rate decay: 1 for the last block or stage, 2 for the one before."""
+        return {
+            p: self._below_top[name] for name, p in self.body.named_parameters() if p.requires_grad
+        }
+
+    def split_off_last_stage(self) -> tuple[nn.Sequential, int]:
+        """Takes the layers after the last map but one out, and gives them with their width."""
+        *kept, last = self.reader.levels
+        is_simple = not (self.reader.in_tiles or last.channels_last or last.missing)
+        if not (kept and is_simple and isinstance(self.body, FeatureListNet)):
+            raise InputError(
+                f"model.fpn.enabled=false makes the last stage the box head, and {self.where} has "
+                "none that can run alone. ResNet, ResNeXt, RegNet and ConvNeXt do."
+            )
+        names, ends = list(self.body), list(self.body.return_layers)
+        stage = nn.Sequential()
+        for name in names[names.index(ends[kept[-1].output]) + 1 :]:
+            stage.add_module(name, self.body.pop(name))
+            self.body.return_layers.pop(name, None)
+        multiple = self.multiple if self.multiple > last.stride else kept[-1].stride
+        self.reader = self.reader._replace(levels=kept[-1:], unit=multiple, multiple=multiple)
+        return stage, last.channels
+
+    def _recompute(self) -> None:
+        learning = [parameter for parameter in self.body.parameters() if parameter.requires_grad]
+        refusal = f"model.backbone.gradient_checkpointing=true does not work with {self.where}"
+        if not learning:
+            return
+        if not recompute_blocks(self.body):
+            raise InputError(f"{refusal}: it has no blocks in a Sequential or a ModuleList.")
+        try:
+            with torch.enable_grad():
+                maps = as_list(self.body(self.reader.sample()))
+                torch.autograd.grad([x.sum() for x in maps if x.requires_grad], learning)
+        except RuntimeError as error:
+            raise InputError(f"{refusal}: {first_line(error)}") from error
+
+
+class Outline(NamedTuple):
+    strides: list[int]  # of `Backbone.specs`
+    blocks: int  # of a plain transformer, and 0 for any other network
+
+
+def outline(settings: BackboneSettings) -> Outline:
+    """What can be told without weights."""
+    with torch.device("cpu" if settings.custom else "meta"):
+        body = _create(settings, pretrained=False)
+    strides = used_strides(body, _where(settings))
+    return Outline(strides, max(_block_numbers(body).values(), default=0) * (len(strides) == 1))
+
+
+def pixel_statistics(settings: BackboneSettings) -> tuple[list[float], list[float]]:
+    """The mean and the deviation that the backbone's weights were trained with."""
+    if settings.custom:
+        return PreprocessSettings().pixel_mean, PreprocessSettings().pixel_std
+    described = describe(settings.name)
+    return list(described.mean), list(described.std)
+
+
+def _where(settings: BackboneSettings) -> str:
+    return f"model.backbone.{'custom: ' if settings.custom else 'name='}{settings.label}"
+
+
+def _create(settings: BackboneSettings, pretrained: bool | str) -> nn.Module:
+    if settings.custom:
+        body = create_custom_network(settings.custom)
+    else:
+        body = create_timm_network(settings, download=pretrained is True)
+    if isinstance(pretrained, str):
+        load_file(body, settings.label, Path(pretrained).expanduser())
+    return body
 
 
 def _move_strides(body: nn.Module, name: str) -> None:
@@ -59,90 +152,43 @@ def _move_strides(body: nn.Module, name: str) -> None:
         block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
 
 
-def _stages(body: Any) -> list[FeatureSpec]:
-    info = body.feature_info
-    return [FeatureSpec(*pair) for pair in zip(info.channels(), info.reduction(), strict=True)]
+class _Layer(NamedTuple):
+    stage: float  # frozen if `frozen_stages` reaches this
+    below_top: int
 
 
-def backbone_specs(settings: BackboneSettings) -> list[FeatureSpec]:
-    stages = _stages(_create(settings.name, pretrained=False))
-    return [stage for stage in stages if stage.stride >= _FINEST_STRIDE]
+def _layers(body: nn.Module, outputs: Sequence[Tensor], is_plain: bool) -> dict[str, _Layer]:
+    """By name, the place of each parameter that `outputs` depend on."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in body.named_parameters()}
+    strides, layers = own_strides(body), {}
+    for at in reversed(range(len(outputs))):
+        layer = _Layer(max(1, (strides[at] - 1).bit_length()), len(outputs) - at)
+        layers |= {names[p]: layer for p in parameters_behind([outputs[at]]) if p in names}
+    numbers = _block_numbers(body)
+    if is_plain and (depth := max(numbers.values(), default=0)):
+        # Its embedding stands for the stem, and each quarter of its blocks for a stage.
+        return {n: _Layer(1 + 4 * numbers[n] / depth, depth + 1 - numbers[n]) for n in layers}
+    return layers
 
 
-def pixel_statistics(name: str) -> tuple[list[float], list[float]]:
-    """The mean and the deviation that the backbone's weights were trained with."""
-    described = _describe(name)
-    return list(described.mean), list(described.std)
+def _block_numbers(body: nn.Module) -> dict[str, int]:
+    """From 1, by parameter. What comes before the blocks has 0, and what follows joins the last."""
+    numbers, number = {}, 0
+    for name, _ in body.named_parameters():
+        if found := _BLOCK.search(name):
+            number = int(found[1]) + 1
+        numbers[name] = number
+    return numbers
 
 
-def _describe(name: str) -> Any:
-    architecture = name.partition(".")[0]
-    if not timm.is_model(architecture):
-        hint = suggest(architecture, timm.list_models())
-        raise InputError(f"model.backbone.name={name} is not a timm model. {hint}")
-    try:
-        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except RuntimeError:
-        hint = suggest(name, timm.list_pretrained(f"{architecture}.*"))
-        raise InputError(f"model.backbone.name={name} names no weights of timm. {hint}") from None
-
-
-def _create(name: str, pretrained: bool | str) -> Any:
-    _describe(name)
-    try:
-        body = timm.create_model(name, features_only=True, pretrained=pretrained is True)
-    except Exception as error:  # a failed download raises errors of several libraries
-        if pretrained is not True:
-            raise InputError(f"model.backbone.name={name}: {first_line(error)}") from error
-        raise InputError(
-            f"The ImageNet weights of {name} could not be had: {first_line(error)}\n"
-            f"Fetch model.safetensors from huggingface.co/timm/{name} and pass "
-            "model.backbone.pretrained=FILE, or start at random with "
-            "model.backbone.pretrained=false."
-        ) from error
-    if isinstance(pretrained, str):
-        _load_file(body, name, Path(pretrained))
-    return body
-
-
-def _load_file(body: nn.Module, name: str, path: Path) -> None:
-    where = f"model.backbone.pretrained={path}"
-    if not path.is_file():
-        raise InputError(f"{where}: there is no such file.")
-    try:
-        given = timm.models.load_state_dict(str(path), weights_only=True)
-    except Exception as error:
-        raise InputError(f"{where} is damaged, or holds more than weights.") from error
-    # timm's feature extractors flatten `stages.0` to `stages_0`.
-    given = {key.replace(".", "_"): value for key, value in given.items()}
-    wanted, misfits = body.state_dict(), []
-    for key, own in wanted.items():
-        value = given.pop(key.replace(".", "_"), None)
-        if isinstance(value, Tensor) and value.shape == own.shape:
-            wanted[key] = value
-        elif not key.endswith("num_batches_tracked"):
-            misfits.append(key)
-    # Further blocks of a stage mean a deeper network; the classifier is expected to be left over.
-    stages = tuple(f"{stage}_" for stage, _ in body.named_children())
-    misfits += [key for key in given if key.startswith(stages)]
-    if misfits:
-        raise InputError(f"{where} does not hold a {name}. These do not fit: {abridge(misfits)}.")
-    body.load_state_dict(wanted)
-
-
-def _probe(
-    body: nn.Module, stages: list[FeatureSpec], used: list[FeatureSpec], name: str
-) -> Wiring:
-    refusal = f"model.backbone.name={name} cannot feed a feature pyramid"
-    if not used or any(b.stride != 2 * a.stride for a, b in itertools.pairwise(used)):
-        strides = [stage.stride for stage in stages]
-        raise InputError(f"{refusal}: its strides must double, and they are {strides}.")
-    side = 2 * used[-1].stride
-    try:
-        wiring = Wiring(body, side)
-    except (AssertionError, RuntimeError) as error:
-        raise InputError(f"{refusal}: it takes one image size only. {first_line(error)}") from error
-    expected = [torch.Size([1, channels, *[side // stride] * 2]) for channels, stride in stages]
-    if [output.shape for output in wiring.outputs] != expected:
-        raise InputError(f"{refusal}: its feature maps are not [N, C, H / stride, W / stride].")
-    return wiring
+def _settle_norms(body: nn.Module, wiring: Wiring, settings: BackboneSettings) -> None:
+    feeders = wiring.sole_feeders()
+    for name, norm in list(body.named_modules()):
+        if not (isinstance(norm, nn.BatchNorm2d) and norm.affine):
+            continue
+        if settings.norm_eps is not None:
+            norm.eps = settings.norm_eps
+        if settings.norm == "frozen" or not norm.weight.requires_grad:
+            freeze_norm(body, name, feeders.get(name))
+        elif norm.eps == 0:
+            raise InputError("model.backbone.norm=batch needs a model.backbone.norm_eps above 0.")

@@ -22,8 +22,8 @@ class FPN(nn.Module):
 
         self.laterals = nn.ModuleList(conv(spec.channels, 1) for spec in inputs)
         self.outputs = nn.ModuleList(conv(channels, 3) for _ in inputs)
-        strides = [*(spec.stride for spec in inputs), 2 * inputs[-1].stride]
-        self.specs = [FeatureSpec(channels, stride) for stride in strides]
+        self.pooled = [FeatureSpec(channels, spec.stride) for spec in inputs]
+        self.specs = [*self.pooled, FeatureSpec(channels, 2 * inputs[-1].stride)]
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         levels: list[Tensor] = []
@@ -31,7 +31,8 @@ class FPN(nn.Module):
         for index in reversed(range(len(features))):
             merged = self.laterals[index](features[index])
             if above is not None:
-                merged = merged + nn.functional.interpolate(above, scale_factor=2.0, mode="nearest")
+                factor = self.specs[index + 1].stride / self.specs[index].stride
+                merged = merged + nn.functional.interpolate(above, scale_factor=factor)
             levels.insert(0, self.outputs[index](merged))
             above = merged
         return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from detkit.models.feature_maps import as_list
+
 
 class Wiring:
-    def __init__(self, network: nn.Module, side: int) -> None:
+    def __init__(self, network: nn.Module, image: Tensor) -> None:
         self._convs: dict[Any, str] = {}  # by the node that made their output
         self._norm_inputs: dict[str, Any] = {}
         self._calls: Counter[str] = Counter()
@@ -25,7 +27,7 @@ class Wiring:
         was_training = network.training
         try:
             with torch.enable_grad():
-                self.outputs: list[Tensor] = list(network.eval()(torch.zeros(1, 3, side, side)))
+                self.outputs = as_list(network.eval()(image))
         finally:
             network.train(was_training)
             for hook in hooks:

@@ -1,0 +1,45 @@
+"""The box head of a C4 model (He et al., 2016): the backbone's last stage, run on each region."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from detkit.models.roi_heads.box_head import BoxHead
+from detkit.models.roi_heads.pooler import Pooler
+from detkit.settings import BoxHeadSettings, RoiAlignSettings
+from detkit.structures import FeatureSpec
+
+
+class StageHead(BoxHead):
+    """A region's features are the mean of the stage's output, which has `width` channels."""
+
+    def __init__(
+        self,
+        stage: nn.Module,
+        width: int,
+        specs: Sequence[FeatureSpec],
+        settings: BoxHeadSettings,
+        roi_align: RoiAlignSettings,
+        num_classes: int,
+    ) -> None:
+        outputs_alone = dataclasses.replace(settings, convs=0, pool_size=1, fc_width=width)
+        super().__init__(specs, outputs_alone, roi_align, num_classes)
+        del self.convs, self.fcs
+        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
+        self.stage = copy.deepcopy(stage)  # each head of a cascade needs its own
+
+    def embed(
+        self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
+    ) -> Tensor:
+        rows = None if valid is None else _without_padding(valid.flatten())
+        return self.stage(self.pooler(features, boxes, rows)).mean((2, 3))
+
+
+def _without_padding(valid: Tensor) -> Tensor:
+    """[R]: a valid row stands in for each padded one, so that BatchNorm sees real regions only."""
+    rows = torch.arange(len(valid), device=valid.device)
+    valid_first = valid.int().argsort(descending=True, stable=True)
+    return torch.where(valid, rows, valid_first[rows % valid.sum().clamp(min=1)])

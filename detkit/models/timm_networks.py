@@ -1,0 +1,57 @@
+"""timm's networks by name, set up to give feature maps for images of any size."""
+
+from typing import Any
+
+import timm
+from torch import nn
+
+from detkit.errors import InputError, first_line, suggest
+from detkit.models.vit import PlainViT, WindowedViT
+from detkit.settings import BackboneSettings
+
+# By timm's modules: the families that take one image size unless they are told otherwise.
+_VITS = ["vision_transformer", "vision_transformer_hybrid", "deit", "eva"]
+_SWINS = ["swin_transformer", "swin_transformer_v2", "swin_transformer_v2_cr"]
+
+
+def describe(name: str) -> Any:
+    """What timm knows of the weights: their pixel statistics and their image size."""
+    architecture = name.partition(".")[0]
+    if not timm.is_model(architecture):
+        hint = suggest(architecture, timm.list_models())
+        raise InputError(f"model.backbone.name={name} is not a timm model. {hint}")
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        hint = suggest(name, timm.list_pretrained(f"{architecture}.*"))
+        raise InputError(f"model.backbone.name={name} names no weights of timm. {hint}") from None
+
+
+def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module:
+    name = settings.name
+    describe(name)
+    is_vit = timm.models.is_model_in_modules(name, _VITS)
+    options: dict[str, Any] = {"features_only": True}
+    if is_vit:
+        options = {"dynamic_img_size": True, "num_classes": 0}
+    elif timm.models.is_model_in_modules(name, _SWINS):
+        options["strict_img_size"] = False
+    if settings.drop_path:
+        options["drop_path_rate"] = settings.drop_path
+    try:
+        network = timm.create_model(name, pretrained=download, **options)
+    except Exception as error:  # a failed download raises errors of several libraries
+        if not download:
+            raise InputError(
+                f"model.backbone.name={name} cannot be a backbone, as timm does not build it "
+                f"with {', '.join(options)}: {first_line(error)}"
+            ) from error
+        raise InputError(
+            f"The ImageNet weights of {name} could not be had: {first_line(error)}\n"
+            f"Fetch model.safetensors from huggingface.co/timm/{name} and pass "
+            "model.backbone.pretrained=FILE, or start at random with "
+            "model.backbone.pretrained=false."
+        ) from error
+    if settings.attention_window:
+        return WindowedViT(network, settings.attention_window, name)
+    return PlainViT(network) if is_vit else network

@@ -1,0 +1,65 @@
+"""A plain vision transformer as a backbone (Li et al., 2022): its last map is all that is read."""
+
+from typing import Any
+
+import torch
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.errors import InputError
+
+_GLOBAL_BLOCKS = 4
+
+
+class PlainViT(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        # What follows the last norm serves classification alone.
+        model.prune_intermediate_layers(1, prune_norm=False, prune_head=True)
+        self.model = model
+        self.strides = [model.feature_info[-1]["reduction"]]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.model.forward_intermediates(images, 1, norm=True, intermediates_only=True)
+
+
+class WindowedViT(PlainViT):
+    """Attends inside windows, except in four evenly spaced blocks. The weights are the same."""
+
+    def __init__(self, model: Any, window: int, name: str) -> None:
+        if not isinstance(model, VisionTransformer):
+            raise InputError(
+                f"model.backbone.attention_window needs one of timm's `vit_` or `deit` models "
+                f"with learnt positions, and {name} is not one."
+            )
+        super().__init__(model)
+        self.window = window
+        depth = len(model.blocks)
+        self.global_blocks = {depth * (n + 1) // _GLOBAL_BLOCKS - 1 for n in range(_GLOBAL_BLOCKS)}
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        patches = self.model.patch_embed(images)  # [B, H, W, C]
+        grid, count = patches.shape[1:3], self.model.num_prefix_tokens
+        x = self.model.norm_pre(self.model._pos_embed(patches))
+        for number, block in enumerate(self.model.blocks):
+            if number in self.global_blocks:
+                x = block(x)
+            else:
+                x = self._in_windows(block, x[:, :count], x[:, count:].unflatten(1, grid))
+        return [self.model.norm(x[:, count:]).unflatten(1, grid).permute(0, 3, 1, 2)]
+
+    def _in_windows(self, block: nn.Module, prefix: Tensor, patches: Tensor) -> Tensor:
+        """Each window gets a copy of the class and register tokens, and these are then averaged."""
+        (batch, height, width, channels), side = patches.shape, self.window
+        rows, columns = (height + side - 1) // side, (width + side - 1) // side
+        x = F.pad(patches, (0, 0, 0, columns * side - width, 0, rows * side - height))
+        x = x.reshape(batch, rows, side, columns, side, channels).transpose(2, 3)
+        x = x.reshape(batch, rows * columns, side * side, channels)
+        x = torch.cat([prefix[:, None].expand(-1, rows * columns, -1, -1), x], dim=2)
+        x = block(x.flatten(0, 1)).reshape(x.shape)
+        prefix, x = x.split([prefix.shape[1], side * side], dim=2)
+        x = x.reshape(batch, rows, columns, side, side, channels).transpose(2, 3)
+        x = x.reshape(batch, rows * side, columns * side, channels)
+        x = F.pad(x, (0, 0, 0, width - columns * side, 0, height - rows * side))
+        return torch.cat([prefix.mean(1), x.flatten(1, 2)], dim=1)
