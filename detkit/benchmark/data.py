@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 
 from detkit import schema
 from detkit.benchmark.timing import Case, compare, settle_memory
+from detkit.config import presets
 from detkit.data.coco import read_annotations
 from detkit.data.loader import training_batches
 from detkit.data.problems import Problems
@@ -41,9 +42,14 @@ def _quietly(work: Callable[[], Any]) -> Any:
 def run_data(settings: Settings) -> Iterator[Case]:
     """Decoding, masks, resizing to 800 and flipping, in one process and with no cache."""
     with tempfile.TemporaryDirectory() as folder:
-        own = {"data.workers": 0, "data.cache_megabytes": 0, "data.keep_empty": False}
+        own: dict[str, Any] = {
+            "data.workers": 0,
+            "data.cache_megabytes": 0,
+            "data.keep_empty": False,
+        }
+        own |= presets.compose("augment/flip") | {"preprocess.short_side": 800}
         if not (settings.data.root or settings.data.train.annotations):
-            own["data.root"] = str(generate_shapes(Path(folder), 48, 1, (480, 640)))  # type: ignore[assignment]
+            own["data.root"] = str(generate_shapes(Path(folder), 48, 1, (480, 640)))
         settings = schema.update(settings, {**own, "train.batch_size": 2})
         split = load_training_data(settings.data, 0).train
         split = split.subset(np.arange(len(split)) < min(len(split) // 2 * 2, 200))

@@ -1,6 +1,7 @@
 """One Mask R-CNN twice: torchvision's, and detkit's with the same weights."""
 
 import logging
+import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from detkit import schema
-from detkit.checkpoint.foreign import import_content
+from detkit.checkpoint.reading import read_checkpoint
 from detkit.models.rcnn import RCNN
 from detkit.restore import restore_model
 from detkit.settings import Settings
@@ -70,8 +71,9 @@ def make_twins(backbone: str, short_side: int, changes: dict[str, Any]) -> Twins
     theirs.roi_heads.box_predictor.cls_score.weight.data *= 0.35
     logging.disable(logging.INFO)  # the importer's notes are about users' files
     try:
-        names = [f"class {id}" for id in range(1, 91)]
-        checkpoint = import_content(theirs.state_dict(), Path(backbone), names)
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save(theirs.state_dict(), file := Path(folder, "peer.pt"))
+            checkpoint = read_checkpoint(file)
     finally:
         logging.disable(logging.NOTSET)
     same = {"preprocess.short_side": short_side, "model.rpn.train_proposals": 2000}

@@ -1,6 +1,6 @@
 """Augmentation. Masks live inside their boxes, so only the image is ever resampled at full size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from detkit.structures import MASK_SIDE
 
 LEAST_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
 
-BY_OBJECT = ("boxes", "labels", "masks", "has_mask")  # the fields with a row for each object
+BY_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints")  # a row for each object
 
 
 class Example(NamedTuple):
@@ -26,10 +26,15 @@ class Example(NamedTuple):
     masks: np.ndarray  # uint8 [G, M, M]: coverage inside each box; M is 0 for a model without masks
     has_mask: np.ndarray  # bool [G]
     crowds: np.ndarray  # float32 [R, 4]: regions that are neither object nor background
+    keypoints: np.ndarray | None = None  # float32 [G, K, 3]: x, y, and above 0 if labelled
+    mirror: Sequence[int] | None = None  # [K]: the point whose place each takes in a mirror
+
+    def by_object(self) -> dict[str, np.ndarray]:
+        return {name: rows for name in BY_OBJECT if (rows := getattr(self, name)) is not None}
 
     def select(self, keep: np.ndarray) -> "Example":
         """With only the objects that the mask `keep` [G] picks."""
-        return self._replace(**{name: getattr(self, name)[keep] for name in BY_OBJECT})
+        return self._replace(**{name: rows[keep] for name, rows in self.by_object().items()})
 
 
 Transform = Callable[[Example, np.random.Generator], Example]
@@ -42,11 +47,29 @@ def move(example: Example, image: Image.Image, scale: object, shift: object) -> 
         corners = boxes.reshape(-1, 2, 2) * np.asarray(scale) + np.asarray(shift)
         return np.sort(corners, axis=1).reshape(-1, 4).astype(np.float32)
 
+    if example.keypoints is not None:
+        points = example.keypoints.copy()
+        points[..., :2] = points[..., :2] * np.asarray(scale) + np.asarray(shift)
+        example = example._replace(keypoints=points)
     return example._replace(image=image, boxes=moved(example.boxes), crowds=moved(example.crowds))
 
 
+def _swap_sides(example: Example) -> Example:
+    """In any mirror a left hand looks like a right one."""
+    if example.keypoints is None or example.mirror is None:
+        return example
+    return example._replace(keypoints=example.keypoints[:, example.mirror])
+
+
+def hide_points(example: Example, is_hidden: Callable[[np.ndarray], np.ndarray]) -> Example:
+    """Takes the label off each point whose x and y [G, K, 2] `is_hidden` picks."""
+    if (points := example.keypoints) is None:
+        return example
+    return example._replace(keypoints=points * ~is_hidden(points[..., :2])[..., None])
+
+
 def flip(example: Example, vertically: bool) -> Example:
-    width, height = example.image.size
+    example, (width, height) = _swap_sides(example), example.image.size
     if vertically:
         image = example.image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return move(example, image, (1, -1), (0, height))._replace(masks=example.masks[:, ::-1])
@@ -60,8 +83,9 @@ def quarter_turn(example: Example, clockwise: bool) -> Example:
         boxes=example.boxes[:, [1, 0, 3, 2]],
         crowds=example.crowds[:, [1, 0, 3, 2]],
         masks=example.masks.transpose(0, 2, 1),
+        keypoints=None if example.keypoints is None else example.keypoints[..., [1, 0, 2]],
     )
-    return flip(transposed, vertically=not clockwise)
+    return flip(_swap_sides(transposed), vertically=not clockwise)  # two mirrors make a turn
 
 
 def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) -> Example:
@@ -70,12 +94,26 @@ def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) ->
     start, extent = np.array(corner[::-1]), np.array(window[::-1])
     end = np.minimum((start + extent) / scale, example.image.size)
     region = (*(start / scale).tolist(), *end.tolist())
-    image = example.image.resize(window[::-1], Image.Resampling.BILINEAR, region)
+    if window == size:
+        image = _resize(example.image, size)
+    else:
+        image = example.image.resize(window[::-1], Image.Resampling.BILINEAR, region)
     return _clip(move(example, image, scale, -start))
+
+
+def _resize(image: Image.Image, size: Size) -> Image.Image:
+    """Pillow's bilinear filter to within a grey level, from PyTorch's vectorised copy of it."""
+    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = pixels.reshape(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
+    return Image.frombytes(
+        "RGB", size[::-1], pixels.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX"
+    )
 
 
 def _clip(example: Example) -> Example:
     limits = np.array(example.image.size * 2, np.float32)
+    example = hide_points(example, lambda places: ((places < 0) | (places > limits[:2])).any(2))
     whole, boxes = example.boxes, example.boxes.clip(0, limits)
     visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (whole[:, 2:] - whole[:, :2]).prod(1).clip(
         1e-9
