@@ -9,7 +9,7 @@ from torch import Tensor
 
 from detkit.ops.masks import MaskPatch, paste_mask
 from detkit.preprocess import Size
-from detkit.structures import Category, Objects
+from detkit.structures import PIXEL_CENTRE, Category, Objects
 
 
 class Masks(Sequence[Tensor]):
@@ -48,6 +48,7 @@ class Prediction:
     names: list[str]
     masks: Masks | None  # None for a model without a mask head
     size: Size  # the image's height and width
+    keypoints: Tensor | None = None  # [N, K, 3]: x, y and score; None without a keypoint head
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -64,7 +65,9 @@ def make_prediction(objects: Objects, classes: Sequence[Category], size: Size) -
     frames = objects.boxes if objects.mask_frames is None else objects.mask_frames
     masks = None if objects.masks is None else Masks(objects.masks, frames, size)
     names = [classes[label].name for label in objects.labels.tolist()]
-    return Prediction(objects.boxes, objects.scores, objects.labels, names, masks, size)
+    return Prediction(
+        objects.boxes, objects.scores, objects.labels, names, masks, size, objects.keypoints
+    )
 
 
 def to_results(
@@ -83,5 +86,18 @@ def to_results(
         }
         if found.masks is not None:
             entry["segmentation"] = found.masks.patch(index).to_rle(*found.size)
+        if found.keypoints is not None:
+            entry["keypoints"] = _as_written(found.keypoints[index].tolist())
         results.append(entry)
     return results
+
+
+def _as_written(points: list[list[float]]) -> list[float]:
+    """A score stands where labels have the visibility, so zeros mean "no such point" in both."""
+    rows = (
+        (round(x - PIXEL_CENTRE, 3), round(y - PIXEL_CENTRE, 3), float(f"{score:.4g}"))
+        if score
+        else (0, 0, 0)
+        for x, y, score in points
+    )
+    return [value for row in rows for value in row]

@@ -52,6 +52,9 @@ class Predictor:
         self._detector, self._settings = loaded.detector, loaded.settings
         self.classes = loaded.classes
         """The class table: `labels` index it, and each row has an `id` and a `name`."""
+        head = loaded.settings.model.keypoint_head
+        self.keypoint_names = head.points if head.enabled else []
+        """The names of the points in a prediction's `keypoints`."""
 
     @overload
     def __call__(self, images: ImageLike) -> Prediction: ...  # type: ignore[overload-overlap]

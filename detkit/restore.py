@@ -12,6 +12,7 @@ from detkit.data.classes import match_classes
 from detkit.errors import InputError, abridge
 from detkit.models.builder import build_rcnn
 from detkit.models.rcnn import RCNN
+from detkit.refit import refit_heads
 from detkit.settings import Settings
 from detkit.structures import Category
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # The keys that decide which layers there are after the backbone, and their shapes.
 LAYOUT = (
+    "model.fpn.enabled",
     "model.fpn.channels",
     "model.rpn.convs",
     "model.box_head.pool_size",
@@ -37,6 +39,8 @@ ARCHITECTURE = (
     *LAYOUT,
     *HEAD_NORMS,
     "model.backbone.name",
+    "model.backbone.custom",
+    "model.backbone.attention_window",
     "model.backbone.norm_eps",
     "model.backbone.stride_in_1x1",
     "model.anchors",
@@ -46,8 +50,35 @@ ARCHITECTURE = (
     "preprocess.pixel_std",
     "preprocess.channel_order",
 )
+# These it takes over only where the key on the left is on, so that a preset can add such a part to
+# weights that lack it.
+_OPTIONAL_PARTS = {
+    "model.cascade.enabled": ["model.cascade"],
+    "model.box_head.class_agnostic": ["model.box_head.class_agnostic"],
+    "model.mask_head.class_agnostic": ["model.mask_head.class_agnostic"],
+    "model.keypoint_head.enabled": [
+        f"model.keypoint_head.{key}" for key in ("pool_size", "convs", "channels", "norm")
+    ],
+}
 
 _OBJECTNESS = "rpn.head.objectness.bias"  # one value for each anchor of a cell
+
+
+def refuse_outside_code(checkpoint: Checkpoint, name: str, wanted: Mapping[str, Any]) -> None:
+    """A user's own backbone is imported only where the user's config names it."""
+    key = "model.backbone.custom"
+    if (stored := checkpoint.settings.get(key)) and key not in wanted:
+        raise InputError(
+            f"{name} has a backbone from outside detkit, which a checkpoint alone may not import. "
+            f"If you trust that code, add '{key}={schema.show(stored)}', or a config= file that "
+            "holds it."
+        )
+
+
+def inherited_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    stored = checkpoint.settings
+    parts = [key for switch, keys in _OPTIONAL_PARTS.items() if stored.get(switch) for key in keys]
+    return schema.select(stored, [*ARCHITECTURE, *parts])
 
 
 def prediction_settings(
@@ -58,6 +89,7 @@ def prediction_settings(
 ) -> Settings:
     """The checkpoint's settings under the user's, who cannot change what the weights depend on."""
     wanted = {key: value for key, value in wanted.items() if not schema.is_auto(key, value)}
+    refuse_outside_code(checkpoint, name, wanted)
     settings = schema.to_settings({**checkpoint.settings, **wanted}, sources)
     for key, value in schema.select(schema.flatten(settings), MODEL_SECTIONS).items():
         stored = checkpoint.settings.get(key, value)
@@ -106,7 +138,7 @@ def transfer_weights(
     model: RCNN, classes: Sequence[Category], checkpoint: Checkpoint, name: str
 ) -> None:
     """Starts `model`, whose table is `classes`, from a model that was trained on other classes."""
-    own, weights = model.state_dict(), dict(checkpoint.weights)
+    own, weights = model.state_dict(), refit_heads(model, checkpoint)
     carried = match_classes(classes, checkpoint.classes, by_id=False)
     for prefix, module in model.named_modules():
         for layer, rows in getattr(module, "rows_per_class", {}).items():

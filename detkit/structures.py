@@ -12,6 +12,9 @@ from torch import Tensor
 # half of the object still finds a value for each of its pixels.
 MASK_SIDE = 56
 
+# COCO's files give a keypoint as a pixel's index. That pixel's centre lies this much further on.
+PIXEL_CENTRE = 0.5
+
 
 class Category(NamedTuple):
     """A row of the class table."""
@@ -39,6 +42,7 @@ class Targets(NamedTuple):
     masks: Tensor | None = None  # uint8 [B, G, M, M]: how much of each cell of the box is covered
     has_mask: Tensor | None = None  # bool [B, G]; None means that every object has one
     crowds: Tensor | None = None  # [B, R, 4], padded with zeros: regions that are not background
+    keypoints: Tensor | None = None  # [B, G, K, 3]: x, y, and above 0 if the point is labelled
 
 
 class Proposals(NamedTuple):
@@ -62,6 +66,7 @@ class Detections(NamedTuple):
     labels: Tensor  # int64 [B, D]
     valid: Tensor  # bool [B, D]
     masks: Tensor | None = None  # [B, D, 28, 28]: probabilities inside each box
+    keypoints: Tensor | None = None  # [B, D, K, 3]: x, y and score; zeros if the class lacks it
 
 
 class Objects(NamedTuple):
@@ -72,6 +77,7 @@ class Objects(NamedTuple):
     labels: Tensor  # int64 [N]
     masks: Tensor | None = None  # [N, M, M]: probabilities inside each box
     mask_frames: Tensor | None = None  # [N, 4]: what the masks span, if that is not their boxes
+    keypoints: Tensor | None = None  # [N, K, 3]: x, y and score
 
     def select(self, rows: Tensor) -> "Objects":
         return Objects(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]

@@ -43,6 +43,9 @@ def detect_in_tiles(
     parts = []
     for tile in tiles:
         found = detect(image.crop(tuple(tile.tolist())))
+        if (points := found.keypoints) is not None:
+            shift = torch.nn.functional.pad(tile[:2], (0, 1)) * (points[..., 2:] > 0)
+            found = found._replace(keypoints=points + shift)
         parts.append(found._replace(boxes=found.boxes + tile[:2].repeat(2)))
     return merge_tiles(parts, tiles.float(), nms_iou)
 
@@ -118,6 +121,9 @@ def _group(objects: Objects, owners: Tensor, tiles: Tensor) -> list[list[int]]:
 def _join(pieces: Objects) -> Objects:
     box = torch.cat([pieces.boxes[:, :2].amin(0), pieces.boxes[:, 2:].amax(0)])[None]
     joined = pieces.select(pieces.scores.argmax(keepdim=True))._replace(boxes=box)
+    if pieces.keypoints is not None:  # each from the piece that is surest of it
+        surest = pieces.keypoints[..., 2:].argmax(0, keepdim=True).expand(-1, -1, 3)
+        joined = joined._replace(keypoints=pieces.keypoints.gather(0, surest))
     if pieces.masks is None:
         return joined
     masks = reframe_masks(

@@ -1,4 +1,4 @@
-"""Draws boxes, masks and names on images."""
+"""Draws boxes, masks, keypoints and names on images."""
 
 import colorsys
 import functools
@@ -12,8 +12,10 @@ from detkit.ops.masks import MaskPatch
 from detkit.prediction import Prediction
 
 Color = tuple[int, int, int]
+Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
 _LEAST_SIDE, _MOST_SIDE = 640, 2560  # a smaller picture has no room for names
+_LEAST_POINT_SCORE = 0.003  # ten times what a flat heat map of 56 x 56 gives
 # Pillow's own font has few letters beyond Latin.
 _FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "NotoSans-Regular.ttf")
 
@@ -25,6 +27,7 @@ class Mark(NamedTuple):
     label: int
     text: str
     mask: MaskPatch | None = None
+    points: Sequence[Sequence[float]] = ()  # x, y and score
 
 
 def class_color(label: int) -> Color:
@@ -44,7 +47,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def draw_marks(
-    image: Image.Image, marks: Iterable[Mark], long_side: int | None = None
+    image: Image.Image, marks: Iterable[Mark], long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
     """A copy of `image` with `marks`. The earlier ones choose a place for their text first."""
     own = max(image.size)
@@ -55,7 +58,7 @@ def draw_marks(
     for mark in marks:  # one at a time: the masks of a large image would not fit in memory together
         if mark.mask is not None and mark.mask.pixels.size:
             _tint(picture, mark.mask, scale, class_color(mark.label))
-        outlined.append(Mark([value * scale for value in mark.box], mark.label, mark.text))
+        outlined.append(mark._replace(box=[value * scale for value in mark.box], mask=None))
 
     draw = ImageDraw.Draw(picture)
     is_busy = len(outlined) > 30
@@ -63,6 +66,8 @@ def draw_marks(
         draw.rectangle(
             mark.box, outline=class_color(mark.label), width=max(size) // 1000 + 2 - is_busy
         )
+    for mark in outlined:
+        _draw_skeleton(draw, mark, edges, scale, max(size) // 1000 + 2 - is_busy)
     _write_names(draw, outlined, size, max(10, round(max(size) / (75 if is_busy else 55))))
     return picture
 
@@ -76,6 +81,23 @@ def _tint(picture: Image.Image, mask: MaskPatch, scale: float, color: Color) -> 
     )
     opacity = Image.fromarray(mask.pixels * np.uint8(110)).resize(size, Image.Resampling.BILINEAR)
     picture.paste(color, (left, top), opacity)
+
+
+def _draw_skeleton(
+    draw: ImageDraw.ImageDraw, mark: Mark, edges: Edges, scale: float, width: int
+) -> None:
+    """Each kind of point has its own colour, so that a left one on the right side stands out."""
+    shown = {
+        row: (x * scale, y * scale)
+        for row, (x, y, score) in enumerate(mark.points)
+        if score > _LEAST_POINT_SCORE
+    }
+    for first, last in edges:
+        if first in shown and last in shown:
+            draw.line([shown[first], shown[last]], "white", width)
+    for row, (x, y) in shown.items():
+        radius = width + 2
+        draw.ellipse((x - radius, y - radius, x + radius, y + radius), class_color(row), "black")
 
 
 def _write_names(
@@ -101,7 +123,7 @@ def _write_names(
 
 
 def draw_prediction(
-    image: Image.Image, found: Prediction, long_side: int | None = None
+    image: Image.Image, found: Prediction, long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
     marks = (
         Mark(
@@ -109,7 +131,8 @@ def draw_prediction(
             int(found.labels[row]),
             f"{found.names[row]} {found.scores[row]:.2f}",
             found.masks.patch(row) if found.masks else None,
+            () if found.keypoints is None else found.keypoints[row].tolist(),
         )
         for row in range(len(found))
     )
-    return draw_marks(image, marks, long_side)
+    return draw_marks(image, marks, long_side, edges)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from detkit.checkpoint.renaming import BODY, BOX, MASK, Misfit
+from detkit.checkpoint.renaming import BODY, BOX, KEYPOINT, MASK, Misfit
+from detkit.settings.keypoints import COCO_SIGMAS, numbered_points
 
 # By the blocks of each stage and the shape of the first block's second convolution.
 _RESNETS = {
@@ -42,17 +43,23 @@ class _Layers:
         return "frozen" if self.has(f"{conv}.norm") else "none"
 
 
+def _first_box_head(layers: _Layers) -> str:
+    return f"{BOX}.stages.0" if layers.has(f"{BOX}.stages.0.classes") else BOX
+
+
 def count_classes(weights: Mapping[str, Tensor]) -> int:
     layers = _Layers(weights)
-    classes = layers.shape(f"{BOX}.classes")[0] - 1
-    if classes < 1 or layers.shape(f"{BOX}.deltas")[0] != 4 * classes:
-        raise Misfit(f"{BOX}.deltas does not hold one box for each of {classes} classes")
+    box = _first_box_head(layers)
+    classes = layers.shape(f"{box}.classes")[0] - 1
+    if classes < 1 or layers.shape(f"{box}.deltas")[0] not in (4, 4 * classes):
+        raise Misfit(f"{box}.deltas does not hold one box for each of {classes} classes")
     return classes
 
 
 def read_architecture(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     layers = _Layers(weights)
-    channels = layers.shape("neck.outputs.0")[0]
+    box = _first_box_head(layers)
+    channels, classes = layers.shape("neck.outputs.0")[0], count_classes(weights)
     settings = {
         "model.backbone.name": _resnet(layers),
         "model.backbone.pretrained": False,
@@ -61,15 +68,17 @@ def read_architecture(weights: Mapping[str, Tensor]) -> dict[str, Any]:
         "model.rpn.convs": layers.count("rpn.head.convs.{}"),
         "model.mask_head.enabled": any(key.startswith(MASK) for key in weights),
     }
-    if convs := layers.count(BOX + ".convs.{}"):
-        channels = layers.shape(f"{BOX}.convs.0")[0]
+    if convs := layers.count(box + ".convs.{}"):
+        channels = layers.shape(f"{box}.convs.0")[0]
         settings["model.box_head.channels"] = channels
-    width, pooled = layers.shape(f"{BOX}.fcs.0")
+    width, pooled = layers.shape(f"{box}.fcs.0")
     settings |= {
         "model.box_head.convs": convs,
-        "model.box_head.norm": layers.norm(f"{BOX}.convs.0"),
-        "model.box_head.fc_layers": layers.count(BOX + ".fcs.{}"),
+        "model.box_head.norm": layers.norm(f"{box}.convs.0"),
+        "model.box_head.fc_layers": layers.count(box + ".fcs.{}"),
         "model.box_head.fc_width": width,
+        "model.box_head.class_agnostic": box == BOX
+        and layers.shape(f"{BOX}.deltas")[0] < 4 * classes,
         "model.box_head.pool_size": math.isqrt(pooled // max(channels, 1)),
     }
     if settings["model.mask_head.enabled"]:
@@ -77,8 +86,30 @@ def read_architecture(weights: Mapping[str, Tensor]) -> dict[str, Any]:
             "model.mask_head.convs": layers.count(MASK + ".convs.{}"),
             "model.mask_head.norm": layers.norm(f"{MASK}.convs.0"),
             "model.mask_head.channels": layers.shape(f"{MASK}.classes")[1],
+            "model.mask_head.class_agnostic": layers.shape(f"{MASK}.classes")[0] == 1 < classes,
         }
-    return settings
+    return settings | _cascade(layers) | _keypoints(layers)
+
+
+def _cascade(layers: _Layers) -> dict[str, Any]:
+    stages = layers.count(BOX + ".stages.{}.classes")
+    if stages > 5:
+        raise Misfit(f"its cascade has {stages} stages")
+    ious = [(5 + stage) / 10 for stage in range(stages)]  # only training reads their values
+    return {"model.cascade.enabled": True, "model.cascade.ious": ious} if stages else {}
+
+
+def _keypoints(layers: _Layers) -> dict[str, Any]:
+    if not layers.has(f"{KEYPOINT}.points"):
+        return {}
+    channels, points = layers.shape(f"{KEYPOINT}.points")  # a transposed convolution's order
+    names = list(COCO_SIGMAS) if points == len(COCO_SIGMAS) else numbered_points(points)
+    return {
+        "model.keypoint_head.enabled": True,
+        "model.keypoint_head.convs": layers.count(KEYPOINT + ".convs.{}"),
+        "model.keypoint_head.channels": channels,
+        "model.keypoint_head.names": names,
+    }
 
 
 def _resnet(layers: _Layers) -> str:

@@ -16,6 +16,7 @@ from detkit.checkpoint.published import Published, identify
 from detkit.checkpoint.renaming import Misfit
 from detkit.checkpoint.unpickling import as_tensor
 from detkit.errors import InputError, abridge
+from detkit.settings.keypoints import COCO_SIGMAS
 from detkit.structures import Category
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ ASSUMED = (
     "model.backbone.stride_in_1x1",
     "model.roi_align",
     "model.mask_head.pool_size",
+    "model.keypoint_head.pool_size",
+    "model.keypoint_head.names",
     "preprocess",
 )
 _SHOWN = (
@@ -60,15 +63,18 @@ def import_content(content: Any, path: Path, class_names: Sequence[str] | None) 
         count = count_classes(weights)
     except (Misfit, IndexError, RuntimeError) as misfit:  # the last two from absurd shapes
         raise InputError(
-            f"{path} is a model of {converter.NAME}, but not a Faster or Mask R-CNN with a ResNet "
-            f"and a feature pyramid: {abridge(misfit.args)}."
+            f"{path} is a model of {converter.NAME}, but not a Faster, Mask, Cascade or Keypoint "
+            f"R-CNN with a ResNet and a feature pyramid: {abridge(misfit.args)}."
         ) from None
 
-    published = identify(path) if count in (len(COCO_CLASSES), LAST_ID) else None
+    is_person = count == 1 and values.get("model.keypoint_head.names") == list(COCO_SIGMAS)
+    published = identify(path) if is_person or count in (len(COCO_CLASSES), LAST_ID) else None
     values |= {"model.backbone.norm_eps": 1e-5} | dict(published.settings if published else {})
-    settings = describe_model(schema.to_settings(values, dict.fromkeys(values, str(path))))
-    classes = _class_table(count, class_names, path)
-    _announce(path, converter.NAME, settings, published)
+    typed = schema.to_settings(values, dict.fromkeys(values, str(path)))
+    settings, classes = describe_model(typed), _class_table(count, class_names, path)
+    if is_person and class_names is None:
+        classes = [COCO_CLASSES[0]]
+    _announce(path, converter.NAME, typed.model.kind, settings, published)
     if class_names is None and published is None:
         guess = "COCO's classes" if classes[0] == COCO_CLASSES[0] else f"the ids 1 to {count}"
         log.info("Its %d classes are taken to be %s. class_names=[...] names them.", count, guess)
@@ -106,7 +112,7 @@ def _class_table(count: int, names: Sequence[str] | None, path: Path) -> list[Ca
 
 
 def _announce(
-    path: Path, framework: str, settings: Mapping[str, Any], published: Published | None
+    path: Path, framework: str, kind: str, settings: Mapping[str, Any], published: Published | None
 ) -> None:
     if published:
         log.info("%s is %s, trained on COCO. Licence: %s.", path, published.name, published.licence)
@@ -116,7 +122,7 @@ def _announce(
         "%s's defaults are assumed: %s",
         path,
         framework,
-        "Mask" if settings["model.mask_head.enabled"] else "Faster",
+        kind,
         settings["model.backbone.name"],
         framework,
         " ".join(f"{key}={schema.show(settings[key])}" for key in _SHOWN),

@@ -1,4 +1,4 @@
-"""detectron2's Faster R-CNN and Mask R-CNN with a ResNet and a pyramid."""
+"""detectron2's Faster, Mask, Cascade and Keypoint R-CNN with a ResNet and a pyramid."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detkit.checkpoint.renaming import BODY, BOX, MASK, Converted, Rule, rename
+from detkit.checkpoint.renaming import BODY, BOX, KEYPOINT, MASK, Converted, Rule, rename
 
 NAME = "detectron2"
 
@@ -14,6 +14,17 @@ _STEM = r"backbone\.bottom_up\.stem\.conv1"
 _BLOCK = r"backbone\.bottom_up\.res(?P<n>[2-5])\.(?P<block>\d+)\."
 _OUR_BLOCK = BODY + ".layer{n}.{block}."
 _NORM = r"(?P<norm>\.norm)?"
+
+
+def _box_rules(stage: str, ours: str) -> list[Rule]:
+    head, outputs = rf"roi_heads\.box_head\.{stage}", rf"roi_heads\.box_predictor\.{stage}"
+    return [
+        Rule(head + r"conv(?P<n>\d+)" + _NORM, ours + ".convs.{n}{norm}", first=1),
+        Rule(head + r"fc(?P<n>\d+)", ours + ".fcs.{n}", first=1),
+        Rule(outputs + "cls_score", ours + ".classes"),
+        Rule(outputs + "bbox_pred", ours + ".deltas"),
+    ]
+
 
 _RULES = (
     Rule(_STEM, BODY + ".conv1"),
@@ -27,13 +38,13 @@ _RULES = (
     Rule(r"proposal_generator\.rpn_head\.conv(\.conv(?P<n>\d+))?", "rpn.head.convs.{n}"),
     Rule(r"proposal_generator\.rpn_head\.objectness_logits", "rpn.head.objectness"),
     Rule(r"proposal_generator\.rpn_head\.anchor_deltas", "rpn.head.deltas"),
-    Rule(r"roi_heads\.box_head\.conv(?P<n>\d+)" + _NORM, BOX + ".convs.{n}{norm}", first=1),
-    Rule(r"roi_heads\.box_head\.fc(?P<n>\d+)", BOX + ".fcs.{n}", first=1),
-    Rule(r"roi_heads\.box_predictor\.cls_score", BOX + ".classes"),
-    Rule(r"roi_heads\.box_predictor\.bbox_pred", BOX + ".deltas"),
+    *_box_rules("", BOX),
+    *_box_rules(r"(?P<stage>\d+)\.", BOX + ".stages.{stage}"),
     Rule(r"roi_heads\.mask_head\.mask_fcn(?P<n>\d+)" + _NORM, MASK + ".convs.{n}{norm}", first=1),
     Rule(r"roi_heads\.mask_head\.deconv", MASK + ".upsample"),
     Rule(r"roi_heads\.mask_head\.predictor", MASK + ".classes"),
+    Rule(r"roi_heads\.keypoint_head\.conv_fcn(?P<n>\d+)", KEYPOINT + ".convs.{n}", first=1),
+    Rule(r"roi_heads\.keypoint_head\.score_lowres", KEYPOINT + ".points"),
 )
 
 # Blue, green and red, on a scale of 0 to 255. Some releases saved these with the weights.

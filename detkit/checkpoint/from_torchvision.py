@@ -1,10 +1,10 @@
-"""torchvision's Faster R-CNN and Mask R-CNN with a ResNet and a pyramid, v1 and v2."""
+"""torchvision's Faster, Mask and Keypoint R-CNN with a ResNet and a pyramid, v1 and v2."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
-from detkit.checkpoint.renaming import BODY, BOX, MASK, Converted, Rule, rename
+from detkit.checkpoint.renaming import BODY, BOX, KEYPOINT, MASK, Converted, Rule, rename
 
 NAME = "torchvision"
 
@@ -29,6 +29,8 @@ _RULES = (
     Rule(r"roi_heads\.mask_head\.(?P<n>\d+)\.1", MASK + ".convs.{n}.norm"),
     Rule(r"roi_heads\.mask_predictor\.conv5_mask", MASK + ".upsample"),
     Rule(r"roi_heads\.mask_predictor\.mask_fcn_logits", MASK + ".classes"),
+    Rule(r"roi_heads\.keypoint_head\.(?P<n>\d*[02468])", KEYPOINT + ".convs.{n}", step=2),
+    Rule(r"roi_heads\.keypoint_predictor\.kps_score_lowres", KEYPOINT + ".points"),
 )
 
 _SETTINGS = {

@@ -35,11 +35,18 @@ def _torchvision(name: str, model: str, sha256: str) -> Published:
     )
 
 
+_ZOO_FOLDERS = {
+    "faster": "COCO-Detection",
+    "mask": "COCO-InstanceSegmentation",
+    "keypoint": "COCO-Keypoints",
+    "cascade_mask": "Misc",
+}
+
+
 def _detectron2(kind: str, depth: int, schedule: str, number: int, md5: str) -> Published:
-    task = "InstanceSegmentation" if kind == "mask" else "Detection"
     return Published(
         f"detectron2/{kind}_rcnn_r{depth}_fpn_{schedule}",
-        f"https://dl.fbaipublicfiles.com/detectron2/COCO-{task}/"
+        f"https://dl.fbaipublicfiles.com/detectron2/{_ZOO_FOLDERS[kind]}/"
         f"{kind}_rcnn_R_{depth}_FPN_{schedule}/{number}/model_final_{md5}.pkl",
         "md5",
         md5,
@@ -54,12 +61,16 @@ PUBLISHED = {
         _torchvision("mask_rcnn_r50_fpn_v2", "maskrcnn_resnet50_fpn_v2", "73cbd019"),
         _torchvision("faster_rcnn_r50_fpn", "fasterrcnn_resnet50_fpn", "258fb6c6"),
         _torchvision("faster_rcnn_r50_fpn_v2", "fasterrcnn_resnet50_fpn_v2", "dd69338a"),
+        _torchvision("keypoint_rcnn_r50_fpn", "keypointrcnn_resnet50_fpn", "fc266e95"),
         _detectron2("mask", 50, "1x", 137260431, "a54504"),
         _detectron2("mask", 50, "3x", 137849600, "f10217"),
         _detectron2("mask", 101, "3x", 138205316, "a3ec72"),
         _detectron2("faster", 50, "1x", 137257794, "b275ba"),
         _detectron2("faster", 50, "3x", 137849458, "280758"),
         _detectron2("faster", 101, "3x", 137851257, "f6e8b1"),
+        _detectron2("cascade_mask", 50, "1x", 138602847, "e9d89b"),
+        _detectron2("keypoint", 50, "1x", 137261548, "04e291"),
+        _detectron2("keypoint", 50, "3x", 137849621, "a6e10b"),
     )
 }
 

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 BODY, BOX, MASK = "backbone.body", "roi_heads.box", "roi_heads.branches.mask"
+KEYPOINT = "roi_heads.branches.keypoint"
 
 
 class Rule(NamedTuple):
-    """Renames a layer. The group `n` is a layer's number, from which `first` is subtracted."""
+    """Renames a layer. The group `n` is a layer's number, which counts from `first`."""
 
     pattern: str
     template: str
     first: int = 0
+    step: int = 1
 
 
 class Converted(NamedTuple):
@@ -32,10 +34,10 @@ def rename(state: Mapping[str, Tensor], rules: Sequence[Rule]) -> dict[str, Tens
     renamed, unknown = {}, []
     for key, value in state.items():
         layer, _, part = key.rpartition(".")
-        for pattern, template, first in rules:
+        for pattern, template, first, step in rules:
             if match := re.fullmatch(pattern, layer):
                 groups: dict[str, Any] = match.groupdict(default="")
-                groups["n"] = int(groups.get("n") or first) - first
+                groups["n"] = (int(groups.get("n") or first) - first) // step
                 renamed[f"{template.format(**groups)}.{part}"] = value
                 break
         else:

@@ -70,6 +70,23 @@ class _Resolver:
                 "Leave the key out to train a Faster R-CNN."
             )
 
+    def skeleton(self, train: Split) -> None:
+        if (found := train.keypoints) is None:
+            return
+        by_class = [found.by_class[category.name] for category in train.classes]
+        differ = any(len(own) < len(found.names) for own in by_class)
+        self.offer("model.keypoint_head.names", found.names, "the data's keypoints")
+        self.offer("model.keypoint_head.by_class", by_class if differ else None)
+        self.offer("model.keypoint_head.edges", found.edges or None)
+        head, augment = self.settings.model.keypoint_head, self.settings.augment
+        has_no_sides = head.flip_pairs is None and head.mirror_rows == sorted(head.mirror_rows)
+        if has_no_sides and (augment.horizontal_flip or augment.vertical_flip):
+            log.warning(
+                "The keypoints' names show no left and right, so none swap when an image is "
+                "mirrored. Name those that must in model.keypoint_head.flip_pairs ([] if none "
+                "do), or set augment.horizontal_flip=0."
+            )
+
     def image_size(self, train: Split | None) -> None:
         least, most = sorted(self.settings.auto.short_sides)
         if self.settings.data.crop_size:
@@ -183,6 +200,7 @@ def resolve(
     resolver.caps(train)
     if train is not None:
         resolver.masks(train)
+        resolver.skeleton(train)
         resolver.anchors(train)
         resolver.length(train)
     resolver.rate()

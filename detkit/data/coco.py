@@ -1,6 +1,7 @@
 """Reads a COCO annotation file into a `Split`, counting what it repairs on the way."""
 
 import array
+import dataclasses
 import json
 import math
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ import numpy as np
 
 from detkit.data.classes import Key, as_text, make_class_table
 from detkit.data.json_file import as_id, as_number, collector_paused, read_coco_file
+from detkit.data.keypoints import KeypointReader
 from detkit.data.problems import Problems
 from detkit.data.repairs import Draft
 from detkit.data.shapes import ShapesBuilder
@@ -27,13 +29,14 @@ class _Images(NamedTuple):
     sizes: list[tuple[int, int]]
 
 
-def read_annotations(file: Path, problems: Problems) -> Draft:
+def read_annotations(file: Path, problems: Problems, with_keypoints: bool = False) -> Draft:
     """What the file says. `Draft.finish` repairs its geometry once the images' sizes are known."""
     with collector_paused():
         content = read_coco_file(file)
         images = _read_images(content.images, file, problems)
         reader = _ObjectReader(images.rows, file, problems)
-        reader.read(content.annotations)
+        points = KeypointReader() if with_keypoints else None
+        reader.read(points.watch(content.annotations) if points else content.annotations)
     classes, labels = make_class_table(content.categories, list(reader.keys), file, problems)
 
     objects = np.zeros(len(reader.ids), OBJECT)
@@ -57,6 +60,11 @@ def read_annotations(file: Path, problems: Problems) -> Draft:
     )
     draft = Draft(split, reader.ids, problems)
     draft.report("iscrowd_missing", np.isnan(numbers[:, 7]))
+    if points:
+        found = points.finish(
+            content.categories, classes, labels, objects["label"], file, draft.report
+        )
+        draft.split = dataclasses.replace(split, keypoints=found)
     return draft
 
 

@@ -28,6 +28,7 @@ def collate(
         masks=rows("masks") if with_masks else None,
         has_mask=rows("has_mask") if with_masks else None,
         crowds=rows("crowds").float() if any(len(e.crowds) for e in examples) else None,
+        keypoints=None if examples[0].keypoints is None else rows("keypoints").float(),
     )
     return Images(pixels.permute(0, 3, 1, 2), sizes), targets
 

@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 
 from detkit.data.transforms import (
-    BY_OBJECT,
     LEAST_VISIBLE,
     Example,
+    hide_points,
     move,
     resize_and_crop,
     shrink_to_fit,
@@ -24,9 +24,15 @@ def copy_paste(target: Example, source: Example, rng: np.random.Generator) -> Ex
         pixels, top, left = paste_mask(torch.tensor(grid) / 255, torch.tensor(box), *covered.shape)
         covered[top : top + pixels.shape[0], left : left + pixels.shape[1]] |= pixels
     cover = Image.fromarray(covered * np.uint8(255))
-    target = _occlude(target, cover)
+
+    def is_covered(places: np.ndarray) -> np.ndarray:
+        pixels = places.astype(int).clip(0, np.array(cover.size) - 1)
+        return covered[pixels[..., 1], pixels[..., 0]]
+
+    target = hide_points(_occlude(target, cover), is_covered)
     joined = {
-        name: np.concatenate([getattr(target, name), getattr(source, name)]) for name in BY_OBJECT
+        name: np.concatenate([rows, getattr(source, name)])
+        for name, rows in target.by_object().items()
     }
     return target._replace(image=Image.composite(source.image, target.image, cover), **joined)
 

@@ -12,7 +12,7 @@ from detkit.data.split import Split
 from detkit.data.transforms import Example, Transform
 from detkit.preprocess import Size, read_image, resize_factor, resized_size, scaled_size
 from detkit.settings import Settings
-from detkit.structures import MASK_SIDE
+from detkit.structures import MASK_SIDE, PIXEL_CENTRE
 
 
 class BatchStyle(NamedTuple):
@@ -43,7 +43,12 @@ def load_example(
     for at in np.flatnonzero(objects["has_mask"] & with_masks):
         masks[at] = split.shapes.in_box(objects["row"][at], corners[ordinary][at])
     labels = objects["label"].astype(np.int64)
-    return Example(image, boxes[ordinary], labels, masks, objects["has_mask"], boxes[~ordinary])
+    example = Example(image, boxes[ordinary], labels, masks, objects["has_mask"], boxes[~ordinary])
+    if split.keypoints is None:
+        return example
+    points = split.keypoints.points[objects["row"]].astype(np.float32)
+    points[..., :2] = (points[..., :2] + PIXEL_CENTRE) * np.divide(image.size, frame[::-1])
+    return example._replace(keypoints=points)
 
 
 class TrainingSet:
@@ -54,6 +59,7 @@ class TrainingSet:
         self.split, self._extra = split, extra
         self._data, self._augment = settings.data, settings.augment
         self._preprocess, self._with_masks = settings.preprocess, settings.model.mask_head.enabled
+        self._mirror = settings.model.keypoint_head.mirror_rows if split.keypoints else None
         most = resize_factor(split.sizes, self._preprocess, max(self._augment.scales))
         self._largest_factor = most * max(self._augment.zoom)  # [N]
 
@@ -69,6 +75,7 @@ class TrainingSet:
         enough = scaled_size(self.split.size_of(index), self._largest_factor[index])
         white = self._preprocess.white_level
         example = load_example(self.split, index, white, self._with_masks, enough)
+        example = example._replace(mirror=self._mirror)
         if self._cache is not None:
             self._cache[index] = example
         return example

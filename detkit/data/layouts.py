@@ -24,21 +24,22 @@ class Source(NamedTuple):
     annotations: Path
     images: Path | None  # the folder that the user named
     root: Path  # under which images are searched for otherwise
+    with_keypoints: bool = False  # whether they are to be read
 
 
-def find_source(settings: DataSettings, role: str) -> Source | None:
+def find_source(settings: DataSettings, role: str, with_keypoints: bool = False) -> Source | None:
     """The split called `role`. A lone file that has no role in its name is the training split."""
     own = getattr(settings, role)
     images = _existing(own.images, f"data.{role}.images") if own.images else None
     root = _existing(settings.root, "data.root") if settings.root else None
     if own.annotations:
         file = _existing(own.annotations, f"data.{role}.annotations")
-    elif root is None or (file := _find_file(root, role, settings)) is None:  # type: ignore[assignment]
+    elif root is None or (file := _find_file(root, role, settings, with_keypoints)) is None:  # type: ignore[assignment]
         return None
     if root is None or root.is_file():
         in_subfolder = file.resolve().parent.name.lower() in ("annotations", "labels")
         root = file.resolve().parent.parent if in_subfolder else file.parent
-    return Source(role, file, images, root)
+    return Source(role, file, images, root, with_keypoints)
 
 
 def _existing(text: str, key: str) -> Path:
@@ -51,7 +52,7 @@ def _existing(text: str, key: str) -> Path:
     raise InputError(f"{key}={text}: there is no such file or folder. {hint}".strip())
 
 
-def _find_file(root: Path, role: str, settings: DataSettings) -> Path | None:
+def _find_file(root: Path, role: str, settings: DataSettings, with_keypoints: bool) -> Path | None:
     if root.is_file():
         return root if role == "train" else None
     files = list(_coco_files(root))
@@ -68,7 +69,7 @@ def _find_file(root: Path, role: str, settings: DataSettings) -> Path | None:
         rest = [file for file in files if file.resolve() not in taken]
         found = [file for file in rest if roles[file] is None] or (rest if len(files) == 1 else [])
     # COCO keeps the same objects a second time, with keypoints.
-    found = [file for file in found if "keypoints" not in file.name] or found
+    found = [file for file in found if ("keypoints" in file.name) == with_keypoints] or found
     if len(found) > 1:
         raise InputError(
             f"data.root={root} holds several files that could be the {role} split: "

@@ -22,6 +22,8 @@ KINDS = {
     "iscrowd_missing": ("repair", "annotations have no iscrowd; read as ordinary objects"),
     "all_crowds": ("repair", "masks are flagged as crowds, as some tools do; read as objects"),
     "polygon_layout": ("repair", "polygons are not lists of x, y, x, y rings; rearranged"),
+    "keypoints_layout": ("repair", "keypoints are not lists of x, y, v numbers; rearranged"),
+    "box_from_keypoints": ("repair", "objects have no usable box; drawn round the keypoints"),
     "box_from_mask": ("repair", "objects have no usable box; taken from the mask"),
     "box_inverted": ("repair", "boxes have a negative width or height; turned round"),
     "box_past_edge": ("repair", "boxes reach past the image's edge; clipped for training"),
@@ -44,6 +46,9 @@ KINDS = {
     "ring_odd": ("warning", "polygon rings hold an odd count of numbers; the last is left out"),
     "mask_invalid": ("warning", "masks are damaged or of another size; the box alone is used"),
     "mask_missing": ("warning", "objects have no mask while others do; the box alone is used"),
+    "keypoints_invalid": ("warning", "objects have damaged or miscounted keypoints; left out"),
+    "keypoints_outside": ("warning", "objects have keypoints outside their box; not learnt"),
+    "keypoints_as_fractions": ("warning", "objects have keypoints as fractions; scaled to pixels"),
     "size_scaled": ("warning", "images are not of their listed size; the labels are scaled"),
     "size_wrong": ("warning", "images are not of their listed size; the labels fit the image"),
     "exif_unsure": ("warning", "images are turned by EXIF, and size cannot tell if labels are"),
@@ -52,6 +57,8 @@ KINDS = {
     "image_in_both": ("warning", "validation images are training images too, which inflates AP"),
     "image_unusable": ("error", "images are missing or damaged. Restore them, or unlist them"),
     "class_unknown": ("error", "classes are not among the model's. Spell them as in training"),
+    "keypoint_unknown": ("error", "keypoints are not among the model's. Spell them as in training"),
+    "no_keypoints": ("error", "file marks no keypoint. Set model.keypoint_head.enabled=false"),
     "no_objects": ("error", "file holds no usable object to train on"),
 }
 

@@ -67,6 +67,8 @@ class Draft:
         with np.errstate(all="ignore"):
             self._check_masks(sizes)
             self._check_box_format(limits)
+            if self.split.keypoints and self.split.keypoints.names:
+                self._check_keypoints(self.split.keypoints.points, limits)
             self._check_boxes(limits)
         self._check_crowds()
         self._check_ids()
@@ -106,6 +108,23 @@ class Draft:
             if as_corners.sum() > 2 * as_sizes.sum() if len(as_sizes) else overflows:
                 self.report("boxes_as_corners", given)
                 boxes[given, 2:] = rest - start
+
+    def _check_keypoints(self, points: np.ndarray, limits: np.ndarray) -> None:
+        objects, places, labelled = self.split.objects, points[..., :2], points[..., 2:] > 0
+        boxes, marked = objects["bbox"], labelled.any((1, 2)) & self._alive
+        if marked.any() and places[marked].max() <= 1 and limits[marked].min() > 8:
+            is_known = marked & np.isfinite(limits).all(1)
+            self.report("keypoints_as_fractions", is_known)
+            places[is_known] *= limits[is_known, None]
+        low = places.min(1, where=labelled, initial=np.inf)
+        high = places.max(1, where=labelled, initial=-np.inf)
+        has_box = np.isfinite(boxes).all(1) & (np.abs(boxes[:, 2:]) >= _LEAST_SIDE).all(1)
+        drawn = marked & ~has_box & ~objects["has_mask"]
+        self.report("box_from_keypoints", drawn)
+        boxes[drawn] = np.hstack([low, high - low + 1])[drawn]
+        # A wrist just past its box is common in COCO, and not worth a word.
+        centre, reach = boxes[:, :2] + boxes[:, 2:] / 2, 0.6 * np.abs(boxes[:, 2:]) + _SLACK
+        self.report("keypoints_outside", ((low < centre - reach) | (high > centre + reach)).any(1))
 
     def _check_boxes(self, limits: np.ndarray) -> None:
         objects = self.split.objects

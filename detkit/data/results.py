@@ -1,15 +1,25 @@
 """Reads a COCO results file from any framework, and numbers it as `Split.to_coco` does."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pycocotools import mask as coco_mask
 
-from detkit.data.json_file import as_id, as_number, collector_paused, read_json
+from detkit.data.json_file import MAX_FILE_BYTES, as_id, as_number, collector_paused, read_json
 from detkit.data.shapes import MAX_COORDINATE, ShapesBuilder, check_rle, encode
 from detkit.data.split import Split
 from detkit.errors import InputError, abridge
+from detkit.files import read_bytes
+
+
+def mentions_keypoints(path: Path) -> bool:
+    """Decides, before either is parsed, which annotations the results are scored against."""
+    return (
+        re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]"]', read_bytes(path, MAX_FILE_BYTES)) is not None
+    )
 
 
 def read_results(path: Path, split: Split) -> list[dict[str, Any]]:
@@ -93,15 +103,27 @@ def _read(
             split.sizes[image] = check_rle(mask)[:2]
         if rle := _as_rle(mask, *split.frame_of(image)):
             result["segmentation"] = rle
+    if split.keypoints and split.keypoints.names and (points := entry.get("keypoints")):
+        result["keypoints"] = _as_points(points, len(split.keypoints.names))
     if isinstance(box := entry.get("bbox"), list) and len(box) == 4:
         result["bbox"] = [as_number(value) for value in box]
     elif "segmentation" in result:
         result["bbox"] = coco_mask.toBbox(result["segmentation"]).tolist()
+    elif "keypoints" in result:
+        places = np.reshape(result["keypoints"], (-1, 3))[:, :2]
+        result["bbox"] = [*places.min(0).tolist(), *np.ptp(places, axis=0).tolist()]
     else:
         raise ValueError("it has neither a 'bbox' of four numbers nor a 'segmentation'")
     if not all(abs(value) <= MAX_COORDINATE for value in result["bbox"]):
         raise ValueError(f"its bbox is {box}")
     return result
+
+
+def _as_points(given: Any, count: int) -> list[float]:
+    values = [as_number(value) for value in given] if isinstance(given, list) else []
+    if len(values) != 3 * count or not all(abs(value) <= MAX_COORDINATE for value in values):
+        raise ValueError(f"its 'keypoints' are not three numbers for each of {count} points")
+    return values
 
 
 def _as_rle(segmentation: Any, height: int, width: int) -> dict[str, Any] | None:

@@ -14,18 +14,21 @@ from detkit.data.classes import adopt_classes
 from detkit.data.coco import read_annotations
 from detkit.data.holdout import hold_out
 from detkit.data.images import inspect_images, skip_budget
+from detkit.data.keypoints import adopt_keypoints
 from detkit.data.layouts import Source, find_source
 from detkit.data.locate import locate_images
 from detkit.data.problems import Problems
 from detkit.data.split import Split
 from detkit.errors import InputError
-from detkit.settings import DataSettings
+from detkit.settings import DataSettings, KeypointHeadSettings
 
 log = logging.getLogger(__name__)
 
 # What is asked of the images: their paths if they are there, their headers, or a full decode if
 # there are any at all.
 Depth = Literal["optional", "headers", "decode"]
+
+_NO_KEYPOINTS = KeypointHeadSettings()
 
 
 class TrainingData(NamedTuple):
@@ -36,7 +39,7 @@ class TrainingData(NamedTuple):
 
 def read_split(source: Source, depth: Depth, problems: Problems, may_skip: bool = False) -> Split:
     """With `may_skip`, a few missing or damaged images are left out instead of being an error."""
-    draft = read_annotations(source.annotations, problems)
+    draft = read_annotations(source.annotations, problems, source.with_keypoints)
     unusable: dict[int, str] = {}
     if depth == "optional":
         with contextlib.suppress(InputError):
@@ -60,8 +63,8 @@ def read_split(source: Source, depth: Depth, problems: Problems, may_skip: bool 
     return split.subset(~np.isin(np.arange(len(split)), list(unusable))) if unusable else split
 
 
-def find_training_source(settings: DataSettings) -> Source:
-    if source := find_source(settings, "train"):
+def find_training_source(settings: DataSettings, with_keypoints: bool = False) -> Source:
+    if source := find_source(settings, "train", with_keypoints):
         return source
     if settings.root:
         raise InputError(
@@ -71,11 +74,18 @@ def find_training_source(settings: DataSettings) -> Source:
 
 
 def read_splits(
-    settings: DataSettings, depth: Depth, problems: Problems
+    settings: DataSettings,
+    depth: Depth,
+    problems: Problems,
+    head: KeypointHeadSettings = _NO_KEYPOINTS,
 ) -> tuple[Split, Split | None]:
     """The training split, and the validation split if the data has one."""
-    source, val_source = find_training_source(settings), find_source(settings, "val")
+    source = find_training_source(settings, head.enabled)
+    val_source = find_source(settings, "val", head.enabled)
     train = read_split(source, depth, problems, may_skip=True)
+    train = adopt_keypoints(train, head, head.names, problems)
+    if head.enabled and len(train.with_keypoints()) == 0:
+        problems.add(train.file, "no_keypoints", [])
     if len(train.ordinary) == 0:
         problems.add(train.file, "no_objects", [])
     else:
@@ -88,16 +98,20 @@ def read_splits(
     ):
         return train, None
     val = adopt_classes(read_split(val_source, depth, problems), train.classes, problems)
+    val = adopt_keypoints(val, head, train.keypoints and train.keypoints.names, problems)
     _check_overlap(train, val, problems)
     return train, val
 
 
 def load_training_data(
-    settings: DataSettings, seed: int, held_out: Sequence[str] | None = None
+    settings: DataSettings,
+    seed: int,
+    held_out: Sequence[str] | None = None,
+    head: KeypointHeadSettings = _NO_KEYPOINTS,
 ) -> TrainingData:
     """`held_out` are the validation images of a run that is being resumed."""
     problems = Problems()
-    train, val = read_splits(settings, "headers", problems)
+    train, val = read_splits(settings, "headers", problems, head)
     problems.announce()
     names = None
     if val is None and len(train) == 1:
@@ -112,20 +126,27 @@ def load_training_data(
         names = val.names.tolist()
         log.info("There is no validation split, so %d images are held out as one.", len(val))
     if not settings.keep_empty:
-        log.info(
-            "data.keep_empty=false leaves out %d images.", (train.objects_per_image() == 0).sum()
-        )
-        train = train.subset(train.objects_per_image() > 0)
+        lessons = train.with_keypoints() if head.enabled else train.ordinary
+        is_empty = np.bincount(lessons["image"], minlength=len(train)) == 0
+        log.info("data.keep_empty=false leaves out %d images.", is_empty.sum())
+        train = train.subset(~is_empty)
     return TrainingData(train, val, names)
 
 
 def load_evaluation_data(
-    settings: DataSettings, depth: Depth, problems: Problems, held_out: Sequence[str] | None
+    settings: DataSettings,
+    depth: Depth,
+    problems: Problems,
+    held_out: Sequence[str] | None,
+    with_keypoints: bool = False,
 ) -> Split:
     """The split `data.split`. `held_out` are the images that the checkpoint was validated on."""
-    if source := find_source(settings, settings.split):
+    if source := find_source(settings, settings.split, with_keypoints):
         return read_split(source, depth, problems)
-    if settings.split != "val" or (source := find_source(settings, "train")) is None:
+    if (
+        settings.split != "val"
+        or (source := find_source(settings, "train", with_keypoints)) is None
+    ):
         key = f"data.{settings.split}.annotations=FILE"
         where = f"data.root={settings.root} has no" if settings.root else "There is no"
         raise InputError(f"{where} {settings.split} split. Set data.root=FOLDER, or {key}.")

@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
@@ -30,6 +30,19 @@ def texts(values: Sequence[str]) -> np.ndarray:
     return np.array(values, np.dtypes.StringDType())
 
 
+class Keypoints(NamedTuple):
+    names: list[str]  # [K]: those of all classes together
+    points: np.ndarray  # [A, K, 3], by an object's `row`: x, y and v as written, or zeros
+    edges: list[list[str]]
+    by_class: dict[str, list[str]]  # the points that the file lists for each class
+    file_order: list[int]  # the place in `names` of each of the file's own points, or -1
+    sigmas: Sequence[float] = ()  # [K], once a model has adopted the points
+
+    @property
+    def edge_rows(self) -> list[tuple[int, int]]:
+        return [(self.names.index(first), self.names.index(last)) for first, last in self.edges]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
     file: Path
@@ -42,6 +55,7 @@ class Split:
     objects: np.ndarray  # OBJECT [M], in the order of the images
     shapes: Shapes
     image_folder: str  # where `predict` found the images, if it wrote this file
+    keypoints: Keypoints | None = None  # read only where they are wanted
 
     def __len__(self) -> int:
         return len(self.names)
@@ -75,6 +89,13 @@ class Split:
     @property
     def has_masks(self) -> bool:
         return bool((self.objects["has_mask"] & ~self.objects["crowd"]).any())
+
+    def with_keypoints(self) -> np.ndarray:
+        """The objects, crowds aside, that have a labelled point."""
+        objects = self.ordinary
+        if self.keypoints is None:
+            return objects[:0]
+        return objects[self.keypoints.points[..., 2].any(1)[objects["row"]]]
 
     def objects_per_image(self) -> np.ndarray:
         return np.bincount(self.ordinary["image"], minlength=len(self))
@@ -118,9 +139,14 @@ class Split:
                 if "segmentation" in entry:
                     rle = encode(entry["segmentation"], *sizes[image])
                     entry["area"] = float(coco_mask.area(rle))
+            if self.keypoints:
+                points = self.keypoints.points[row]
+                entry["keypoints"] = points.ravel().tolist()
+                entry["num_keypoints"] = int(np.count_nonzero(points[:, 2]))
             annotations.append(entry)
         return {
             "images": [{"id": n, "height": h, "width": w} for n, (h, w) in enumerate(sizes, 1)],
             "categories": [{"id": n, "name": c.name} for n, c in enumerate(self.classes, 1)],
             "annotations": annotations,
+            **({"sigmas": list(self.keypoints.sigmas)} if self.keypoints else {}),
         }

@@ -41,7 +41,8 @@ class Validator:
         def draw(index: int, image: Image.Image, found: Prediction) -> None:
             if self._team.is_first and len(pictures) < _PICTURES:
                 shown = found.above(self._settings.predict.score_threshold)
-                pictures.append(draw_prediction(image, shown, _PICTURE_SIDE))
+                edges = self._settings.model.keypoint_head.edge_rows
+                pictures.append(draw_prediction(image, shown, _PICTURE_SIDE, edges))
 
         results, damaged = self._predict(model, self._split, self._team, draw)
         for message in damaged:

@@ -15,9 +15,19 @@ import numpy as np
 
 Entry = dict[str, Any]
 
-_COCO_CAP = 100
-_SIZES = {"": 0, "s": 1, "m": 2, "l": 3}
-_FIELDS = {"bbox": "bbox", "segm": "segmentation"}
+
+class _Task(NamedTuple):
+    fields: tuple[str, ...]  # that a result needs
+    caps: tuple[int, ...] = (1, 10, 100)  # COCO's, on the detections of an image and class
+    sizes: tuple[str, ...] = ("", "s", "m", "l")
+
+
+# With a box beside it, a mask would be sorted into small, medium and large by the box's area.
+_TASKS = {
+    "bbox": _Task(("bbox",)),
+    "segm": _Task(("segmentation",)),
+    "keypoints": _Task(("keypoints", "bbox"), caps=(20,), sizes=("", "m", "l")),
+}
 
 
 class Scored(NamedTuple):
@@ -26,45 +36,53 @@ class Scored(NamedTuple):
     evaluator: Any  # the library's, for `analysis`
 
 
-def detection_cap(truth: Entry) -> int:
-    """How many detections count per image and class: COCO's 100, unless that is too few."""
+def detection_cap(truth: Entry, usual: int = 100) -> int:
+    """How many detections count per image and class: COCO's `usual`, unless that is too few."""
     counts = collections.Counter(
         (entry["image_id"], entry["category_id"])
         for entry in truth["annotations"]
         if not entry["iscrowd"]
     )
     busiest = max(counts.values(), default=0)
-    return _COCO_CAP if busiest <= _COCO_CAP else 100 * math.ceil(1.5 * busiest / 100)
+    return usual if busiest <= usual else usual * math.ceil(1.5 * busiest / usual)
 
 
 def find_tasks(truth: Entry, results: Sequence[Entry], has_masks: bool) -> list[str]:
     """What can be scored. `has_masks` says that the model gives masks, even if it found nothing."""
     labelled = any("segmentation" in e and not e["iscrowd"] for e in truth["annotations"])
     predicted = has_masks or any("segmentation" in entry for entry in results)
-    return ["bbox", "segm"] if labelled and predicted else ["bbox"]
+    # The truth holds keypoints only for a model, or a results file, that has them too.
+    marked = any(entry.get("num_keypoints") for entry in truth["annotations"])
+    return ["bbox", *["segm"] * (labelled and predicted), *["keypoints"] * marked]
 
 
 def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "auto") -> Scored:
     """`library` is `hotcoco`, `pycocotools`, or `auto` for the first that is installed."""
-    cap = detection_cap(truth)
-    caps = sorted({1, 10, _COCO_CAP, cap})
-    field = _FIELDS[task]
-    # With a box beside it, a mask would be sorted into small, medium and large by the box's area.
-    keys = ("image_id", "category_id", "score", field)
-    results = [{key: entry[key] for key in keys} for entry in results if field in entry]
+    fields, usual, sizes = _TASKS[task]
+    cap = detection_cap(truth, usual[-1])
+    keys = ("image_id", "category_id", "score", *fields)
+    results = [{key: entry[key] for key in keys} for entry in results if fields[0] in entry]
     truth = {**truth, "annotations": [_for_task(entry, task) for entry in truth["annotations"]]}
-    evaluator = _run(truth, results, task, caps, library)
+    options: dict[str, Any] = {"maxDets": sorted({*usual, cap})}
+    sigmas = truth.pop("sigmas", None)
+    if task == "keypoints":
+        options["kpt_oks_sigmas"] = np.array(sigmas)
+    evaluator = _run(truth, results, task, options, library)
 
     precision = np.asarray(evaluator.eval["precision"])[..., -1]  # [T, R, K, A]
     recall = np.asarray(evaluator.eval["recall"])  # [T, K, A, M]
     metrics: dict[str, Any] = _summary(precision)
-    metrics |= {f"AP{size}": _mean(precision[..., area]) for size, area in _SIZES.items() if size}
-    metrics |= {f"AR{most}": _mean(recall[:, :, 0, at]) for at, most in enumerate(caps[:3])}
-    metrics |= {f"AR{size}": _mean(recall[:, :, area, -1]) for size, area in _SIZES.items()}
+    metrics |= {f"AP{size}": _mean(precision[..., area]) for area, size in enumerate(sizes) if size}
+    metrics |= {f"AR{most}": _mean(recall[:, :, 0, at]) for at, most in enumerate(usual)}
+    metrics |= {f"AR{size}": _mean(recall[:, :, area, -1]) for area, size in enumerate(sizes)}
     metrics["max_detections"] = cap
+    if task == "keypoints":
+        metrics["sigmas"] = sigmas
 
     objects = collections.Counter(
-        e["category_id"] for e in truth["annotations"] if not e["iscrowd"]
+        e["category_id"]
+        for e in truth["annotations"]
+        if not e["iscrowd"] and e.get("num_keypoints", 1)
     )
     detections = collections.Counter(entry["category_id"] for entry in results)
     metrics["per_class"] = {
@@ -91,7 +109,10 @@ def _mean(values: np.ndarray) -> float | None:
 
 def _for_task(entry: Entry, task: str) -> Entry:
     entry = dict(entry)  # pycocotools writes into it
-    if task == "bbox":
+    if task != "keypoints":
+        entry.pop("keypoints", None)
+        entry.pop("num_keypoints", None)
+    if task != "segm":
         entry.pop("segmentation", None)
     elif "segmentation" not in entry:
         # No mask can be right or wrong on an object that has none, so its box is ignored.
@@ -101,7 +122,7 @@ def _for_task(entry: Entry, task: str) -> Entry:
     return entry
 
 
-def _run(truth: Entry, results: list[Entry], task: str, caps: list[int], library: str) -> Any:
+def _run(truth: Entry, results: list[Entry], task: str, options: Entry, library: str) -> Any:
     if library != "pycocotools":
         try:
             import hotcoco
@@ -110,7 +131,7 @@ def _run(truth: Entry, results: list[Entry], task: str, caps: list[int], library
                 raise
         else:
             known = hotcoco.COCO(truth)
-            return _accumulate(hotcoco.COCOeval(known, known.load_res(results), task), caps)
+            return _accumulate(hotcoco.COCOeval(known, known.load_res(results), task), options)
 
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
@@ -120,11 +141,12 @@ def _run(truth: Entry, results: list[Entry], task: str, caps: list[int], library
         reference.dataset = {"info": {}, **truth}
         reference.createIndex()
         found = reference.loadRes(results) if results else COCO()
-        return _accumulate(COCOeval(reference, found, task), caps)
+        return _accumulate(COCOeval(reference, found, task), options)
 
 
-def _accumulate(evaluator: Any, caps: list[int]) -> Any:
-    evaluator.params.maxDets = caps
+def _accumulate(evaluator: Any, options: Entry) -> Any:
+    for name, value in options.items():
+        setattr(evaluator.params, name, value)
     evaluator.evaluate()
     evaluator.accumulate()
     return evaluator
@@ -136,6 +158,8 @@ def match_again(evaluator: Any, task: str) -> list[Entry]:
         again = type(evaluator)(evaluator.cocoGt, evaluator.cocoDt, task)
         again.params.maxDets = evaluator.params.maxDets[-1:]
         again.params.areaRng, again.params.areaRngLbl = evaluator.params.areaRng[:1], ["all"]
+        if task == "keypoints":
+            again.params.kpt_oks_sigmas = evaluator.params.kpt_oks_sigmas
         again.evaluate()
     return [entry for entry in again.evalImgs if entry]
 

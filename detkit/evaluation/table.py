@@ -7,7 +7,7 @@ from detkit.console import print_table
 
 log = logging.getLogger(__name__)
 
-TASK_NAMES = {"bbox": "box", "segm": "mask"}
+TASK_NAMES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 
 
 def show_figure(value: float | None) -> str:

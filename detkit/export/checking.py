@@ -9,7 +9,7 @@ import torch
 from detkit.structures import Objects
 
 # Any other output is taken to hold pixels, as boxes do.
-_TOLERANCES = {"scores": 1e-3, "masks": 1e-2}
+_TOLERANCES = {"scores": 1e-3, "masks": 1e-2, "keypoint_scores": 1e-3}
 PIXEL_TOLERANCE = 0.05
 
 _NOT_MEASURED = ("labels", "mask_frames")
@@ -35,11 +35,14 @@ def compare(wanted: Objects, found: Objects, threshold: float, shrinkage: float 
     pixel = PIXEL_TOLERANCE * max(shrinkage, 1)
     ours, theirs = _pair(wanted, found, _PAIRING_REACH * pixel)
     is_twin, differences = torch.ones(len(ours), dtype=torch.bool), {}
-    for name, field in wanted._asdict().items():
-        if field is not None and name not in _NOT_MEASURED and len(ours):
-            gaps = (field[ours] - getattr(found, name)[theirs]).abs().reshape(len(ours), -1)
+    # A keypoint is a peak's pixel, and rounding can tip a tie with the pixel next to it.
+    tolerances = _TOLERANCES | {"keypoints": pixel + max(shrinkage, 1)}
+    others = _measured(found)
+    for name, field in _measured(wanted).items():
+        if len(ours):
+            gaps = (field[ours] - others[name][theirs]).abs().reshape(len(ours), -1)
             gaps = gaps.nan_to_num(math.inf).amax(1)
-            is_twin &= gaps <= _TOLERANCES.get(name, pixel)
+            is_twin &= gaps <= tolerances.get(name, pixel)
             differences[name] = float(gaps.max())
 
     def strays(objects: Objects, paired: torch.Tensor) -> int:
@@ -50,6 +53,15 @@ def compare(wanted: Objects, found: Objects, threshold: float, shrinkage: float 
 
     count = max(len(wanted.scores), len(found.scores))
     return Comparison(count, max(strays(wanted, ours), strays(found, theirs)), differences)
+
+
+def _measured(objects: Objects) -> dict[str, torch.Tensor]:
+    fields = {
+        k: v for k, v in objects._asdict().items() if v is not None and k not in _NOT_MEASURED
+    }
+    if (points := objects.keypoints) is not None:
+        fields |= {"keypoints": points[..., :2], "keypoint_scores": points[..., 2]}
+    return fields
 
 
 def _pair(wanted: Objects, found: Objects, reach: float) -> tuple[torch.Tensor, torch.Tensor]:

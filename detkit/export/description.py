@@ -21,7 +21,13 @@ VERSION = 1
 
 # Written as they are, so that a C++ program needs no JSON parser to read them.
 _PLAIN_KEYS = ("format", "paste")
-_OUTSIDE_THE_GRAPH = ("predict", "preprocess.white_level", "model.mask_head.paste")
+_OUTSIDE_THE_GRAPH = (
+    "predict",
+    "preprocess.white_level",
+    "model.mask_head.paste",
+    "model.keypoint_head.edges",
+    "model.keypoint_head.sigmas",
+)
 
 
 def describe(
@@ -33,7 +39,8 @@ def describe(
     """`outputs` are the graph's for any image, and `packages` are those that write the file."""
     size = settings.export.input_size or ["height", "width"]
     versions = {name: importlib.metadata.version(name) for name in ("torch", *packages)}
-    masks = settings.model.mask_head
+    masks, points = settings.model.mask_head, settings.model.keypoint_head
+    skeleton = {"keypoint_names": points.points, "keypoint_edges": points.edge_rows}
     return {
         "format": settings.format,
         "description_version": VERSION,
@@ -43,6 +50,7 @@ def describe(
             for name, value in outputs.items()
         ],
         "classes": [category._asdict() for category in checkpoint.classes],
+        **(skeleton if points.enabled else {}),
         "score_threshold": settings.model.detections.score_threshold,
         "paste": masks.paste if masks.enabled else "none",
         "licence": checkpoint.licence,

@@ -22,7 +22,7 @@ def check_data(config: Config) -> None:
     """Writes its report first, and then raises whatever would stop training."""
     asked, problems = config.settings(), Problems()
     folder = choose_output(asked, "check_data")
-    train, val = read_splits(asked.data, "decode", problems)
+    train, val = read_splits(asked.data, "decode", problems, asked.model.keypoint_head)
     splits = {"train": train} if val is None else {"train": train, "val": val}
     summaries = {role: _summarise(split) for role, split in splits.items()}
     listed = [dataclasses.asdict(problem) for problem in problems]
@@ -53,4 +53,5 @@ def _summarise(split: Split) -> dict[str, Any]:
         "classes": [category.name for category in split.classes if category.id is not None],
         "masks": int(split.ordinary["has_mask"].sum()),
         "empty_images": int((split.objects_per_image() == 0).sum()),
+        **({"keypoints": split.keypoints.names} if split.keypoints else {}),
     }

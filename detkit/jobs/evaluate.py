@@ -6,8 +6,9 @@ from typing import Any
 
 from detkit.config.compose import Config
 from detkit.data.classes import adopt_classes
+from detkit.data.keypoints import adopt_keypoints
 from detkit.data.problems import Problems
-from detkit.data.results import read_results
+from detkit.data.results import mentions_keypoints, read_results
 from detkit.data.sets import load_evaluation_data
 from detkit.data.split import Split
 from detkit.detector import load_detector, with_tiles
@@ -37,10 +38,13 @@ def evaluate(config: Config) -> dict[str, Any]:
             f"Choose another, such as {folder / 'eval'}."
         )
     if settings.predictions:
-        problems = Problems()
-        split = load_evaluation_data(settings.data, "optional", problems, None)
+        problems, path = Problems(), Path(settings.predictions).expanduser()
+        split = load_evaluation_data(
+            settings.data, "optional", problems, None, mentions_keypoints(path)
+        )
+        split = adopt_keypoints(split, settings.model.keypoint_head, None, problems)
         problems.announce()
-        results = read_results(Path(settings.predictions).expanduser(), split)
+        results = read_results(path, split)
         return _write(split, results, False, settings, folder)
     with join_team(choose_device(settings.device)) as team:
         split, results, settings = _predict(config, team)
@@ -52,9 +56,9 @@ def _predict(config: Config, team: Team) -> tuple[Split, list[dict[str, Any]], S
     detector, settings, classes, held_out = load_detector(
         config.user["checkpoint"], config.user, config.sources
     )
-    problems = Problems()
-    split = load_evaluation_data(settings.data, "headers", problems, held_out)
-    split = adopt_classes(split, classes, problems)
+    problems, head = Problems(), settings.model.keypoint_head
+    split = load_evaluation_data(settings.data, "headers", problems, held_out, head.enabled)
+    split = adopt_keypoints(adopt_classes(split, classes, problems), head, head.points, problems)
     problems.announce()
     device = choose_device(settings.device)
     results, damaged = predict_split(with_tiles(detector, settings), split, settings, device, team)
@@ -93,8 +97,18 @@ def _write(
 def _with_own_ids(results: list[dict[str, Any]], split: Split) -> list[dict[str, Any]]:
     """Results for a class that the file does not list have no id there, and are left out."""
     images = [split.id_of(image) for image in range(len(split))]
+    if split.keypoints:
+        results = [_in_order(entry, split.keypoints.file_order) for entry in results]
     return [
         {**entry, "image_id": images[entry["image_id"] - 1], "category_id": id}
         for entry in results
         if (id := split.classes[entry["category_id"] - 1].id) is not None
     ]
+
+
+def _in_order(entry: dict[str, Any], order: list[int]) -> dict[str, Any]:
+    """With the keypoints as the annotation file lists them, which may not be as the model does."""
+    if not (points := entry.get("keypoints")):
+        return entry
+    triples = (points[3 * at : 3 * at + 3] if at >= 0 else [0, 0, 0] for at in order)
+    return {**entry, "keypoints": [value for triple in triples for value in triple]}

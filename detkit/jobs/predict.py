@@ -38,6 +38,7 @@ def predict(config: Config) -> None:
         asked.checkpoint, config.user, config.sources, follow_display_threshold=True
     )
     detector = with_tiles(detector, settings)
+    head = settings.model.keypoint_head
     make_folder(folder)
 
     images: list[dict[str, Any]] = []
@@ -57,14 +58,18 @@ def predict(config: Config) -> None:
         size = {"height": image.height, "width": image.width}
         images.append({"id": len(images) + 1, "file_name": name.as_posix(), **size})
         for entry in to_results(found, len(images), [category.id for category in classes]):
+            if "keypoints" in entry:
+                entry["num_keypoints"] = sum(score > 0 for score in entry["keypoints"][2::3])
             annotations.append(
                 {"id": len(annotations) + 1, **entry, "area": _area(entry), "iscrowd": 0}
             )
         if settings.predict.pictures:
-            _save_picture(draw_prediction(image, found), pictures / name, taken)
+            picture = draw_prediction(image, found, edges=head.edge_rows)
+            _save_picture(picture, pictures / name, taken)
     if not images:
         raise InputError(f"None of the {len(files)} images of input={asked.input} can be read.")
 
+    skeleton = {"keypoints": head.points, "skeleton": [[a + 1, b + 1] for a, b in head.edge_rows]}
     content = {
         "info": {
             "description": f"Model-labelled by {Path(asked.checkpoint).name}",
@@ -73,7 +78,9 @@ def predict(config: Config) -> None:
         "licenses": [],
         "images": images,
         "annotations": annotations,
-        "categories": [category._asdict() for category in classes],
+        "categories": [
+            category._asdict() | (skeleton if head.enabled else {}) for category in classes
+        ],
     }
     write_json(folder / "predictions.json", content)
     write_text(folder / "predictions.csv", _as_csv(content))

@@ -12,7 +12,13 @@ from detkit.config.compose import Config
 from detkit.engine.distributed import Team
 from detkit.models.builder import build_rcnn
 from detkit.models.rcnn import RCNN
-from detkit.restore import ARCHITECTURE, HEAD_NORMS, LAYOUT, transfer_weights
+from detkit.restore import (
+    HEAD_NORMS,
+    LAYOUT,
+    inherited_settings,
+    refuse_outside_code,
+    transfer_weights,
+)
 from detkit.settings import Settings
 from detkit.structures import Category
 
@@ -20,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # With fewer images in a pass, a batch's statistics are too noisy to learn from.
 _LEAST_FOR_BATCH_NORM = 16
+_BATCH_NORMS = {"frozen", "batch"}
 
 
 class StartingWeights(NamedTuple):
@@ -44,8 +51,10 @@ def find_starting_weights(config: Config, team: Team | None = None) -> StartingW
     if is_default and _has_own_layout(config, checkpoint):
         config.preset["weights"] = None
         return None
-    settings = schema.select(checkpoint.settings, ARCHITECTURE)
-    images = asked.train.batch_size // (team.size * asked.train.accumulate)
+    refuse_outside_code(checkpoint, name, config.user)
+    settings = inherited_settings(checkpoint)
+    processes = 1 if asked.model.sync_batch_norm else team.size
+    images = asked.train.batch_size // (processes * asked.train.accumulate)
     return StartingWeights(name, checkpoint, settings | _head_norms(config, settings, images))
 
 
@@ -60,15 +69,15 @@ def build_start(
 
 
 def _has_own_backbone(config: Config) -> bool:
-    keys = ("model.backbone.name", "model.backbone.pretrained")
+    keys = ("model.backbone.name", "model.backbone.pretrained", "model.backbone.custom")
     preset = {key: config.preset.get(key, schema.keys()[key].default) for key in keys}
     return _departs(config, preset)
 
 
 def _has_own_layout(config: Config, checkpoint: Checkpoint) -> bool:
     layout = schema.select(checkpoint.settings, LAYOUT)
-    for key in HEAD_NORMS:  # a norm's weights fit it whether it is frozen or not
-        if "none" in (checkpoint.settings[key], config.user.get(key)):
+    for key in HEAD_NORMS:  # a BatchNorm's weights fit it whether it is frozen or not
+        if not {checkpoint.settings[key], config.user.get(key)} <= _BATCH_NORMS:
             layout[key] = checkpoint.settings[key]
     return _departs(config, layout)
 
@@ -95,7 +104,7 @@ def _can_be_had(name: str) -> bool:
 
 
 def _head_norms(config: Config, stored: dict[str, Any], images: int) -> dict[str, str]:
-    keys = [key for key in HEAD_NORMS if stored[key] != "none" and key not in config.user]
+    keys = [key for key in HEAD_NORMS if stored[key] in _BATCH_NORMS and key not in config.user]
     learns = images >= _LEAST_FOR_BATCH_NORM
     if keys:
         fate = "learns" if learns else "is frozen"

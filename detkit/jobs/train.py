@@ -138,7 +138,7 @@ def _prepare_new(
             team.on_first(lambda: generate_shapes(folder.path / "shapes"))
         )
         asked = config.settings(inherited)
-    data = load_training_data(asked.data, asked.seed)
+    data = load_training_data(asked.data, asked.seed, head=asked.model.keypoint_head)
     settings, reasons = resolve(config, data.train, inherited)
     for reason in reasons:
         log.info("auto  %s.", reason)
@@ -163,7 +163,9 @@ def _prepare_resumed(
                 f"The run uses your own code in {key}, which a checkpoint alone may not import. "
                 f"If you trust it, add config={folder.config}."
             )
-    data = load_training_data(settings.data, settings.seed, last.held_out)
+    data = load_training_data(
+        settings.data, settings.seed, last.held_out, settings.model.keypoint_head
+    )
     settings = _absolute_paths(settings)
     check_changes(stored, settings, str(folder.last))
     if data.train.classes != last.classes:
@@ -204,7 +206,7 @@ def _announce(
     )
     log.info(
         "Training a %s R-CNN with %s on %s%s with the %s kernels, into %s.",
-        "Mask" if settings.model.mask_head.enabled else "Faster",
+        settings.model.kind,
         settings.model.backbone.label,
         describe_device(device),
         f" and {team.size - 1} more processes" if team.size > 1 else "",

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from detkit.ops.boxes import box_area
+
 # A wild early prediction must not overflow: a 16-pixel box may grow to 1000 pixels at most.
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 
@@ -14,6 +16,14 @@ class BoxCoder(NamedTuple):
     centre_weight: float
     size_weight: float
     loss_beta: float = 0.0  # below this error the loss is quadratic
+    loss_kind: str = "l1"  # or "giou"
+    loss_weight: float = 1.0
+
+    def finer(self, factor: float) -> "BoxCoder":
+        """With which the same deltas move a box `factor` times less."""
+        return self._replace(
+            centre_weight=self.centre_weight * factor, size_weight=self.size_weight * factor
+        )
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
         centre, size = _centre_and_size(boxes)
@@ -30,12 +40,31 @@ class BoxCoder(NamedTuple):
 
     def loss(self, deltas: Tensor, references: Tensor, boxes: Tensor, positive: Tensor) -> Tensor:
         """The distance of `deltas` from those that reach `boxes`, summed over positive rows."""
+        distance = self._giou_distance if self.loss_kind == "giou" else self._l1_distance
+        return (distance(deltas, references, boxes, positive) * positive).sum() * self.loss_weight
+
+    def _l1_distance(
+        self, deltas: Tensor, references: Tensor, boxes: Tensor, positive: Tensor
+    ) -> Tensor:
         # Other rows may hold empty boxes, whose NaN would survive a multiplication by zero.
         wanted = torch.where(positive[..., None], self.encode(boxes, references), 0)
         error = (deltas.to(wanted.dtype) - wanted).abs()
         if beta := self.loss_beta:
             error = torch.where(error < beta, error.square() / (2 * beta), error - beta / 2)
-        return (error.sum(-1) * positive).sum()
+        return error.sum(-1)
+
+    def _giou_distance(
+        self, deltas: Tensor, references: Tensor, boxes: Tensor, positive: Tensor
+    ) -> Tensor:
+        """One minus the generalised IoU (Rezatofighi et al., 2019)."""
+        unit = (torch.arange(4, device=boxes.device) // 2).to(boxes.dtype)  # for the other rows
+        wanted = torch.where(positive[..., None], boxes, unit)
+        found = self.decode(deltas, torch.where(positive[..., None], references, unit))
+        low, high = torch.minimum(found, wanted), torch.maximum(found, wanted)
+        inner, outer = (low[..., 2:] - high[..., :2]).clamp(min=0), high[..., 2:] - low[..., :2]
+        overlap, hull = inner[..., 0] * inner[..., 1], outer[..., 0] * outer[..., 1]
+        union = box_area(found) + box_area(wanted) - overlap
+        return 2 - overlap / union - union / hull
 
 
 def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:

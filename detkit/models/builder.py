@@ -1,20 +1,29 @@
 """The one place where a model is put together. Each part takes its sizes from the part before."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import nn
 
 from detkit.errors import InputError
-from detkit.models.backbones import Backbone, backbone_specs
-from detkit.models.fpn import FPN
+from detkit.models.backbones import Backbone, outline
+from detkit.models.necks import build_neck
 from detkit.models.normalize import Normalize
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.box_head import BoxHead
+from detkit.models.roi_heads.cascade import Cascade
 from detkit.models.roi_heads.heads import RoIHeads
+from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
+from detkit.models.roi_heads.stage_head import StageHead
 from detkit.models.rpn import RPN
 from detkit.models.sealed import Sealed
+from detkit.models.sync_norm import synchronise_norms
 from detkit.ops.convolution import use_fast_convolutions
 from detkit.settings import ModelSettings, PreprocessSettings
+from detkit.structures import FeatureSpec
 
 
 @torch.inference_mode(False)  # the backbone's wiring is read from autograd
@@ -30,18 +39,32 @@ def build_rcnn(
             f"num_classes is {num_classes}; count the classes, without the background."
         )
     backbone = Backbone(settings.backbone, load_pretrained)
-    normalize = Normalize(preprocess, multiple=backbone.specs[-1].stride)
-    neck = FPN(backbone.specs, settings.fpn)
+    head: Callable[..., BoxHead] = BoxHead
+    if not settings.fpn.enabled:
+        head = partial(StageHead, *backbone.split_off_last_stage())
+    neck = build_neck(backbone.specs, settings.fpn)
+    normalize = Normalize(preprocess, math.lcm(backbone.multiple, neck.pooled[-1].stride))
     rpn = RPN(neck.specs, settings.anchors, settings.rpn)
 
-    pooled = neck.specs[: len(backbone.specs)]
-    box = BoxHead(pooled, settings.box_head, settings.roi_align, num_classes)
+    pooled = neck.pooled
+    make_box = partial(head, pooled, roi_align=settings.roi_align, num_classes=num_classes)
+    box = (
+        Cascade(make_box, settings.box_head, settings.cascade)
+        if settings.cascade.enabled
+        else make_box(settings.box_head)
+    )
     branches: dict[str, nn.Module] = {}
     if settings.mask_head.enabled:
         branches["mask"] = MaskHead(pooled, settings.mask_head, settings.roi_align, num_classes)
+    if settings.keypoint_head.enabled:
+        branches["keypoint"] = KeypointHead(
+            pooled, settings.keypoint_head, settings.roi_align, num_classes
+        )
 
     model = RCNN(normalize, backbone, neck, rpn, RoIHeads(box, branches, settings.detections))
     use_fast_convolutions(model)
+    if settings.sync_batch_norm:
+        synchronise_norms(model)
     for module in model.modules():
         if isinstance(module, Sealed):
             module.seal()
@@ -50,5 +73,7 @@ def build_rcnn(
 
 def pyramid_strides(settings: ModelSettings) -> list[int]:
     """The strides of the levels that anchors sit on, without making any weights."""
+    specs = [FeatureSpec(1, stride) for stride in outline(settings.backbone).strides]
+    inputs = specs if settings.fpn.enabled else specs[:-1] or specs  # the last stage is the head
     with torch.device("meta"):
-        return [spec.stride for spec in FPN(backbone_specs(settings.backbone), settings.fpn).specs]
+        return [spec.stride for spec in build_neck(inputs, settings.fpn).specs]

@@ -1,11 +1,16 @@
 """The convolution of the pyramid and the heads, with the normalisation that a config asks for."""
 
+import math
+
 import torch
+from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
 from detkit.models.frozen_norm import FrozenNorm
 from detkit.ops.convolution import Conv2d
 from detkit.settings import HeadNorm
+
+_GROUPS = 32
 
 
 class Conv(Conv2d):
@@ -13,9 +18,13 @@ class Conv(Conv2d):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, norm: HeadNorm) -> None:
         super().__init__(inputs, outputs, kernel, padding=kernel // 2, bias=norm == "none")
-        self.norm: FrozenNorm | PaddedBatchNorm | None = None
+        self.norm: FrozenNorm | PaddedBatchNorm | nn.GroupNorm | LayerNorm2d | None = None
         if norm == "batch":
             self.norm = PaddedBatchNorm(outputs)
+        elif norm == "group":
+            self.norm = nn.GroupNorm(math.gcd(_GROUPS, outputs), outputs)
+        elif norm == "layer":
+            self.norm = LayerNorm2d(outputs)
         elif norm == "frozen":
             self.norm = FrozenNorm(nn.BatchNorm2d(outputs), folded=True)
 
@@ -25,7 +34,9 @@ class Conv(Conv2d):
             scale, shift = self.norm.scale_and_shift()
             return self._conv_forward(input, self.weight * scale[:, None, None, None], shift)
         x = super().forward(input)
-        return x if self.norm is None else self.norm(x, valid)
+        if isinstance(self.norm, PaddedBatchNorm):
+            return self.norm(x, valid)
+        return x if self.norm is None else self.norm(x)
 
 
 class PaddedBatchNorm(nn.BatchNorm2d):
@@ -44,10 +55,13 @@ class PaddedBatchNorm(nn.BatchNorm2d):
         mean = torch.where(kept, x, 0).sum((0, 2, 3)) / count.clamp(min=1)
         centred = torch.where(kept, x - mean[:, None, None], 0)
         variance = centred.square().sum((0, 2, 3)) / count.clamp(min=1)
-        with torch.no_grad():
-            rate = self.momentum * (count > 1).to(x.dtype)  # a batch without rows teaches nothing
-            self.running_mean.lerp_(mean, rate)
-            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
-            self.num_batches_tracked += 1
+        self.track(count, mean, variance)
         scale = self.weight * torch.rsqrt(variance + self.eps)
         return (centred * scale[:, None, None] + self.bias[:, None, None]).to(input.dtype)
+
+    @torch.no_grad()
+    def track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+        rate = self.momentum * (count > 1).to(mean.dtype)  # a batch without rows teaches nothing
+        self.running_mean.lerp_(mean, rate)
+        self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
+        self.num_batches_tracked += 1

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from detkit.models.backbones import Backbone
-from detkit.models.fpn import FPN
+from detkit.models.necks import Neck
 from detkit.models.normalize import Normalize
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn import RPN
@@ -12,13 +12,13 @@ from detkit.structures import Detections, Images, Targets
 
 
 class RCNN(Sealed):
-    """Faster R-CNN, or Mask R-CNN if its RoI heads have a mask branch.
+    """Faster R-CNN, which its RoI heads can make a Mask, Cascade or Keypoint R-CNN.
 
-    Train and eval mode affect live BatchNorm and nothing else.
+    Train and eval mode affect live BatchNorm and the backbone's dropout, and nothing else.
     """
 
     def __init__(
-        self, normalize: Normalize, backbone: Backbone, neck: FPN, rpn: RPN, roi_heads: RoIHeads
+        self, normalize: Normalize, backbone: Backbone, neck: Neck, rpn: RPN, roi_heads: RoIHeads
     ) -> None:
         super().__init__()
         self.normalize = normalize
@@ -36,7 +36,7 @@ class RCNN(Sealed):
         features = self.features(images)
         proposals = self.rpn.train_proposals(features, images.sizes)
         return self.rpn.losses(features, targets) | self.roi_heads.losses(
-            features, proposals, targets
+            features, proposals, targets, images.sizes
         )
 
     def predict(self, images: Images) -> Detections:

@@ -31,7 +31,9 @@ class RPN(Sealed):
         self.head = RPNHead(specs[0].channels, self.anchor_generator.counts, settings.convs)
         self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
         self.sampler = Sampler(settings.samples, settings.positive_fraction)
-        self.coder = BoxCoder(1.0, 1.0, settings.box_loss_beta)
+        self.coder = BoxCoder(
+            1.0, 1.0, settings.box_loss_beta, settings.box_loss, settings.box_loss_weight
+        )
 
     def losses(self, features: Sequence[Tensor], targets: Targets) -> dict[str, Tensor]:
         anchors = torch.cat(self.anchor_generator(features))  # [A, 4]

@@ -66,10 +66,12 @@ def _task(
     lines = [line(split.classes[k].name, css_color(k), at_half[:, k]) for k in sorted(weakest)]
     if len(known) > 1:
         lines.append(line("all classes", "#1c1c1e", at_half[:, known].mean(1)))
-    lost = analysis.ap_lost(scored) or {}
+    by_overlap = task != "keypoints"  # the kinds of error are defined by IoU
+    lost = (by_overlap and analysis.ap_lost(scored)) or {}
     return {
         "name": TASK_NAMES[task],
         "metrics": scored.metrics,
+        "measure": "IoU" if by_overlap else "OKS",
         "interval": analysis.ap_interval(matches, len(split)),
         "lines": lines,
         "is_abridged": len(known) > len(weakest),

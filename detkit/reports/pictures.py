@@ -13,6 +13,7 @@ from detkit.data.split import Split
 from detkit.ops.masks import expand_runs, paste_mask
 from detkit.preprocess import DamagedImage, read_image, scaled_size
 from detkit.reports.page import PICTURE_SIDE, embed
+from detkit.structures import PIXEL_CENTRE
 from detkit.visualize import Mark, draw_marks
 
 
@@ -21,6 +22,7 @@ class Canvas:
 
     def __init__(self, split: Split, index: int, white_level: float | None) -> None:
         self._split, self._index = split, index
+        self._edges = split.keypoints.edge_rows if split.keypoints else []
         frame = split.frame_of(index)
         self._scale = PICTURE_SIDE / max(frame)
         self._size = scaled_size(frame, self._scale)
@@ -30,12 +32,15 @@ class Canvas:
         except DamagedImage:
             self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
 
-    def _mark(self, box: np.ndarray, label: int, text: str, grid: np.ndarray | None) -> Mark:
-        box = box * self._scale
+    def _mark(
+        self, box: np.ndarray, label: int, text: str, grid: np.ndarray | None, keypoints: Any
+    ) -> Mark:
+        box, points = box * self._scale, np.array(keypoints, float).reshape(-1, 3)
+        points[:, :2] = (points[:, :2] + PIXEL_CENTRE) * self._scale
         if grid is None:
-            return Mark(box.tolist(), label, text)
+            return Mark(box.tolist(), label, text, None, points.tolist())
         patch = paste_mask(torch.tensor(grid) / 255, torch.tensor(box), *self._size)
-        return Mark(box.tolist(), label, text, patch)
+        return Mark(box.tolist(), label, text, patch, points.tolist())
 
     def with_truth(self) -> str:
         def marks() -> Iterator[Mark]:
@@ -45,9 +50,10 @@ class Canvas:
                 name = self._split.classes[entry["label"]].name + (
                     " (crowd)" if entry["crowd"] else ""
                 )
-                yield self._mark(box, int(entry["label"]), name, grid)
+                points = self._split.keypoints.points[entry["row"]] if self._split.keypoints else ()
+                yield self._mark(box, int(entry["label"]), name, grid, points)
 
-        return embed(draw_marks(self._image, marks(), PICTURE_SIDE))
+        return embed(draw_marks(self._image, marks(), PICTURE_SIDE, self._edges))
 
     def with_results(self, results: Sequence[dict[str, Any]]) -> str:
         def marks() -> Iterator[Mark]:
@@ -58,6 +64,6 @@ class Canvas:
                     grid = runs_in_box(expand_runs(rle["counts"]), rle["size"][0], box)
                 label = entry["category_id"] - 1
                 text = f"{self._split.classes[label].name} {entry['score']:.2f}"
-                yield self._mark(box, label, text, grid)
+                yield self._mark(box, label, text, grid, entry.get("keypoints", ()))
 
-        return embed(draw_marks(self._image, marks(), PICTURE_SIDE))
+        return embed(draw_marks(self._image, marks(), PICTURE_SIDE, self._edges))

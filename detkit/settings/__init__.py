@@ -8,14 +8,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from detkit.settings.fields import Filled, section
+from detkit.settings.fields import Filled, HeadNorm, section
+from detkit.settings.keypoints import KeypointHeadSettings
 from detkit.settings.model import (
     AnchorSettings,
     BackboneSettings,
     BoxHeadSettings,
+    CascadeSettings,
     DetectionSettings,
     FpnSettings,
-    HeadNorm,
     MaskHeadSettings,
     ModelSettings,
     PreprocessSettings,
@@ -39,11 +40,13 @@ __all__ = [
     "AutoSettings",
     "BackboneSettings",
     "BoxHeadSettings",
+    "CascadeSettings",
     "DataSettings",
     "DetectionSettings",
     "ExportSettings",
     "FpnSettings",
     "HeadNorm",
+    "KeypointHeadSettings",
     "MaskHeadSettings",
     "ModelSettings",
     "OptimSettings",

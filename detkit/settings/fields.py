@@ -1,7 +1,7 @@
 """What the sections are made of: the decorator, and the types that many keys share."""
 
 import dataclasses
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
 import pydantic
 from pydantic import Field
@@ -19,6 +19,7 @@ Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
 Triple = Annotated[list[T], Field(min_length=3, max_length=3)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+HeadNorm = Literal["none", "frozen", "batch", "group", "layer"]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from detkit.settings.fields import Auto, Filled, Fraction, Share, Triple, listed, section
-
-HeadNorm = Literal["none", "frozen", "batch"]
+from detkit.settings.fields import Auto, Filled, Fraction, HeadNorm, Share, Triple, listed, section
+from detkit.settings.keypoints import KeypointHeadSettings
 
 
 @section
@@ -24,14 +23,34 @@ class BackboneSettings:
     """What BatchNorm adds to the variance; `null` keeps the backbone's own."""
     stride_in_1x1: bool = False
     """A ResNet's bottlenecks stride in their first 1x1 convolution, and not in the 3x3."""
+    custom: dict[str, Any] | None = None
+    """Your own network in place of `name`: a `_target_` with its arguments."""
+    attention_window: PositiveInt | None = None
+    """A plain ViT attends inside windows of this many patches a side, except in four blocks."""
+    drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Stochastic depth: the chance that training skips the last block; less for earlier ones."""
+    gradient_checkpointing: bool = False
+    """Training computes each block again in the backward pass, which needs less memory."""
+
+    def __post_init__(self) -> None:
+        if self.custom is not None and "_target_" not in self.custom:
+            raise ValueError("custom needs a _target_, such as my_module.MyNetwork")
+        if self.custom and (self.attention_window or self.drop_path):
+            raise ValueError("attention_window and drop_path are for timm's models, not for custom")
+
+    @property
+    def label(self) -> str:
+        return str(self.custom["_target_"]) if self.custom else self.name
 
 
 @section
 class FpnSettings:
+    enabled: bool = True
+    """`false` gives a C4 model: one level, and the backbone's last stage as the box head."""
     channels: PositiveInt = 256
     """The width of every pyramid level, and so of the RPN."""
     norm: HeadNorm = "none"
-    """BatchNorm after each convolution: none, with fixed statistics, or learning."""
+    """After each convolution: nothing, frozen or learning BatchNorm, GroupNorm or LayerNorm."""
 
 
 @section
@@ -69,6 +88,10 @@ class RpnSettings:
     """At most this share of them are objects."""
     box_loss_beta: NonNegativeFloat = 0.0
     """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+    box_loss: Literal["l1", "giou"] = "l1"
+    """The distance between encoded boxes, or one minus their generalised IoU."""
+    box_loss_weight: PositiveFloat = 1.0
+    """The box loss is multiplied by this."""
     min_size: NonNegativeFloat = 0.0
     """Both sides of a proposal must be longer than this, in resized pixels."""
     nms_iou: Fraction = 0.7
@@ -104,7 +127,7 @@ class BoxHeadSettings:
     channels: PositiveInt = 256
     """Their width."""
     norm: HeadNorm = "none"
-    """BatchNorm after each of them: none, with fixed statistics, or learning."""
+    """The normalisation after each of them, as for `model.fpn.norm`."""
     fc_layers: PositiveInt = 2
     """Fully connected layers."""
     fc_width: PositiveInt = 1024
@@ -117,6 +140,20 @@ class BoxHeadSettings:
     """At most this share of them are objects; these also train the mask head."""
     box_loss_beta: NonNegativeFloat = 0.0
     """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+    box_loss: Literal["l1", "giou"] = "l1"
+    """The distance between encoded boxes, or one minus their generalised IoU."""
+    box_loss_weight: PositiveFloat = 1.0
+    """The box loss is multiplied by this."""
+    class_agnostic: bool = False
+    """One box for all classes, and not one for each. A cascade always has that."""
+
+
+@section
+class CascadeSettings:
+    enabled: bool = False
+    """Cascade R-CNN: several box heads, each of which refines the boxes of the one before."""
+    ious: Filled[Share] = listed(0.5, 0.6, 0.7)
+    """For each stage, what `model.box_head.foreground_iou` is for a single head."""
 
 
 @section
@@ -130,9 +167,11 @@ class MaskHeadSettings:
     channels: PositiveInt = 256
     """Their width."""
     norm: HeadNorm = "none"
-    """BatchNorm after each of them: none, with fixed statistics, or learning."""
+    """The normalisation after each of them, as for `model.fpn.norm`."""
     paste: Literal["exact", "whole_pixels"] = "exact"
     """A mask spans its box exactly, or the box cut to whole pixels and grown by one."""
+    class_agnostic: bool = False
+    """One mask for all classes, and not one for each."""
 
 
 @section
@@ -155,8 +194,18 @@ class ModelSettings:
     rpn: RpnSettings = RpnSettings()
     roi_align: RoiAlignSettings = RoiAlignSettings()
     box_head: BoxHeadSettings = BoxHeadSettings()
+    cascade: CascadeSettings = CascadeSettings()
     mask_head: MaskHeadSettings = MaskHeadSettings()
+    keypoint_head: KeypointHeadSettings = KeypointHeadSettings()
     detections: DetectionSettings = DetectionSettings()
+    sync_batch_norm: bool = False
+    """SyncBN: each BatchNorm that learns takes its statistics over all processes."""
+
+    @property
+    def kind(self) -> str:
+        """What goes before "R-CNN" in the model's name."""
+        parts = {"Cascade": self.cascade, "Mask": self.mask_head, "Keypoint": self.keypoint_head}
+        return " ".join(name for name, part in parts.items() if part.enabled) or "Faster"
 
 
 @section

@@ -86,10 +86,14 @@ class OptimSettings:
     """The peak learning rate. A preset's rate follows `train.batch_size`; yours is kept."""
     lr_batch_size: PositiveInt | None = None
     """The batch that `lr` is meant for: it scales in proportion, or by the root with AdamW."""
+    backbone_lr_scale: Auto[PositiveFloat] = 1.0
+    """Multiplies the backbone's rate. `auto`: to at most 1e-4 for a trained ViT under AdamW."""
+    layer_decay: Auto[Share] = 1.0
+    """Multiplies it again for each block or stage from the top. `auto`: only in a trained ViT."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum, or AdamW's first beta."""
     weight_decay: NonNegativeFloat = 1e-4
-    """Never applied to normalisation layers."""
+    """Never applied to normalisation layers, or to a transformer's positions and tokens."""
     clip_norm: PositiveFloat | None = None
     """The gradient is scaled down to this norm."""
     schedule: Literal["step", "cosine"] = "step"

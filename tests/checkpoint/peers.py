@@ -1,7 +1,6 @@
 """Other frameworks' models with seeded weights, and the comparison of two sets of detections."""
 
 import re
-import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -11,47 +10,14 @@ from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detkit
+from detkit.benchmark.twins import seed_weights
 
-# Multipliers on He-normal weights, by a part of the name, so that scores and masks spread out.
-GAINS = {
-    "inner_blocks": 0.5,
-    "layer_blocks": 0.6,
-    "rpn.head.bbox_pred": 0.15,
-    "box_predictor.bbox_pred": 0.7,
-    "cls_score": 2.5,
-    "mask_fcn_logits": 3.0,
-}
 MODELS = {
     "mask_v1": detection.maskrcnn_resnet50_fpn,
     "mask_v2": detection.maskrcnn_resnet50_fpn_v2,
     "faster_v1": detection.fasterrcnn_resnet50_fpn,
     "faster_v2": detection.fasterrcnn_resnet50_fpn_v2,
 }
-
-
-def seed_weights(make):
-    """Builds a model without the cost of its own initialisation, and draws each tensor by name."""
-    with torch.device("meta"):
-        model = make()
-    model.to_empty(device="cpu")
-    # Small residual branches keep the features from growing with depth.
-    last_norm = ".bn3." if hasattr(model.backbone.body.layer1[0], "bn3") else ".bn2."
-    for name, tensor in model.state_dict().items():
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        if name.endswith("num_batches_tracked"):
-            tensor.zero_()
-        elif name.endswith("running_var"):
-            tensor.uniform_(0.7, 1.3, generator=generator)
-        elif tensor.ndim == 1 and name.endswith("weight"):
-            tensor.uniform_(0.7, 1.1, generator=generator).mul_(0.25 if last_norm in name else 1)
-        elif tensor.ndim == 1:
-            tensor.normal_(0, 0.05, generator=generator)
-        else:
-            gain = next((gain for part, gain in GAINS.items() if part in name), 1)
-            tensor.normal_(0, gain * (2 / tensor[0].numel()) ** 0.5, generator=generator)
-    anchors = model.rpn.anchor_generator
-    model.rpn.anchor_generator = type(anchors)(anchors.sizes, anchors.aspect_ratios)
-    return model.eval()
 
 
 def torchvision_model(kind, num_classes=91, **options):
@@ -120,6 +86,7 @@ class Found(NamedTuple):
     scores: np.ndarray
     ids: np.ndarray
     masks: list | None
+    keypoints: np.ndarray | None = None
 
 
 def ours(checkpoint, image, settings=None):
@@ -127,26 +94,31 @@ def ours(checkpoint, image, settings=None):
     found = predictor(image)
     ids = np.array([predictor.classes[label].id for label in found.labels.tolist()])
     masks = None if found.masks is None else [mask.numpy() for mask in found.masks]
-    return Found(found.boxes.numpy(), found.scores.numpy(), ids, masks)
+    points = None if found.keypoints is None else found.keypoints.numpy()
+    return Found(found.boxes.numpy(), found.scores.numpy(), ids, masks, points)
 
 
 @torch.no_grad()
 def torchvisions(model, image):
     (found,) = model([torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255])
     masks = list(found["masks"][:, 0].numpy() >= 0.5) if "masks" in found else None
-    return Found(*(found[key].numpy() for key in ("boxes", "scores", "labels")), masks)
+    points = found["keypoints"].numpy() if "keypoints" in found else None
+    return Found(*(found[key].numpy() for key in ("boxes", "scores", "labels")), masks, points)
 
 
 def share_with_twin(first, second):
     """Twins have one class, and agree to 0.1 px, 1e-3 in score and a mask IoU of 0.98.
 
-    The share is of the longer list, and no detection serves twice.
+    All their keypoints agree to 0.5 px. The share is of the longer list, and no detection
+    serves twice.
     """
     assert (first.masks is None) == (second.masks is None)
     taken = set()
     for row in range(len(first.scores)):
         near = np.abs(second.boxes - first.boxes[row]).max(1) <= 0.1
         near &= (np.abs(second.scores - first.scores[row]) <= 1e-3) & (second.ids == first.ids[row])
+        if first.keypoints is not None:
+            near &= np.abs(second.keypoints - first.keypoints[row])[..., :2].max((1, 2)) <= 0.5
         for other in set(np.flatnonzero(near)) - taken:
             if first.masks is not None:
                 a, b = first.masks[row], second.masks[other]

@@ -94,6 +94,7 @@ def test_the_addresses_are_those_that_torchvision_gives():
         "mask_rcnn_r50_fpn_v2": detection.MaskRCNN_ResNet50_FPN_V2_Weights,
         "faster_rcnn_r50_fpn": detection.FasterRCNN_ResNet50_FPN_Weights,
         "faster_rcnn_r50_fpn_v2": detection.FasterRCNN_ResNet50_FPN_V2_Weights,
+        "keypoint_rcnn_r50_fpn": detection.KeypointRCNN_ResNet50_FPN_Weights,
     }
     for name, weights in theirs.items():
         assert PUBLISHED[f"torchvision/{name}"].url == weights.COCO_V1.url

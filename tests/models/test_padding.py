@@ -70,7 +70,7 @@ def test_padded_proposals_change_neither_losses_nor_statistics(norms, monkeypatc
         proposals = Proposals(
             nn.functional.pad(boxes, (0, 0, 0, padding)), nn.functional.pad(valid, (0, padding))
         )
-        losses = model.roi_heads.losses(model.features(images), proposals, targets)
+        losses = model.roi_heads.losses(model.features(images), proposals, targets, images.sizes)
         outcomes.append((losses, dict(model.roi_heads.named_buffers())))
         # As on a GPU, the mask head now runs on the padded rows too.
         monkeypatch.setattr(mask_head, "pack_rows", lambda valid: torch.arange(valid.numel()))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,15 @@ from detkit.settings import BoxHeadSettings, RoiAlignSettings
 from detkit.structures import FeatureSpec, Foreground, Proposals, Targets
 
 
+class Regions(NamedTuple):
+    """The boxes that a head is trained on. The other fields are [B, S]."""
+
+    boxes: Tensor  # [B, S, 4]
+    objects: Tensor  # rows of the targets
+    positive: Tensor
+    valid: Tensor
+
+
 class BoxHead(Sealed):
     """Of its K + 1 logits the background's is the last, so that labels index from 0."""
 
@@ -31,12 +41,16 @@ class BoxHead(Sealed):
     ) -> None:
         super().__init__()
         self.num_classes = num_classes
-        self.rows_per_class = {"classes": 1, "deltas": 4}
+        self.rows_per_class = (
+            {"classes": 1} if settings.class_agnostic else {"classes": 1, "deltas": 4}
+        )
         # The first layer reads channel, row, column, as other frameworks' weights do.
         self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=settings.convs > 0)
         self.matcher = Matcher(settings.foreground_iou, settings.foreground_iou, keep_best=False)
         self.sampler = Sampler(settings.samples, settings.positive_fraction)
-        self.coder = BoxCoder(10.0, 5.0, settings.box_loss_beta)
+        self.coder = BoxCoder(
+            10.0, 5.0, settings.box_loss_beta, settings.box_loss, settings.box_loss_weight
+        )
         channels = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
             init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(channels)
@@ -45,7 +59,8 @@ class BoxHead(Sealed):
         widths += [settings.fc_width] * settings.fc_layers
         self.fcs = nn.ModuleList(init_linear(nn.Linear(*io)) for io in itertools.pairwise(widths))
         self.classes = init_small(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
-        self.deltas = init_small(nn.Linear(settings.fc_width, 4 * num_classes), 0.001)
+        boxes = 1 if settings.class_agnostic else num_classes
+        self.deltas = init_small(nn.Linear(settings.fc_width, 4 * boxes), 0.001)
 
     def embed(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
@@ -65,11 +80,23 @@ class BoxHead(Sealed):
         """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
         x = self.embed(features, boxes, valid)
         logits = self.classes(x).reshape(*boxes.shape[:2], self.num_classes + 1)
-        return logits.to(boxes.dtype), self.deltas(x).reshape(*boxes.shape[:2], self.num_classes, 4)
+        deltas = self.deltas(x).reshape(*boxes.shape[:2], self.deltas.out_features // 4, 4)
+        return logits.to(boxes.dtype), deltas.expand(-1, -1, self.num_classes, -1)
+
+    def predict(
+        self, features: Sequence[Tensor], boxes: Tensor, sizes: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Probabilities [B, P, K], deltas [B, P, K, 4] for `coder`, and the boxes they move."""
+        logits, deltas = self(features, boxes)
+        return logits.softmax(2)[:, :, :-1], deltas, boxes
 
     def losses(
-        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets
+        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets, sizes: Tensor
     ) -> tuple[dict[str, Tensor], Foreground]:
+        regions, foreground = self.sample(proposals, targets)
+        return self.region_losses(features, regions, targets)[0], foreground
+
+    def sample(self, proposals: Proposals, targets: Targets) -> tuple[Regions, Foreground]:
         # The objects themselves join in, or early training would have no positives.
         valid = torch.cat([proposals.valid, targets.valid], dim=1)
         candidates = torch.cat([proposals.boxes, targets.boxes], dim=1)
@@ -77,19 +104,24 @@ class BoxHead(Sealed):
         matches = self.matcher(candidates, targets)
         sample = self.sampler(matches.positive, matches.negative & valid)
         boxes, objects = take_rows(candidates, sample.rows), matches.objects.gather(1, sample.rows)
-        labels = torch.where(sample.positive, targets.labels.gather(1, objects), self.num_classes)
+        cap = self.sampler.max_positives
+        foreground = Foreground(boxes[:, :cap], objects[:, :cap], sample.positive[:, :cap])
+        return Regions(boxes, objects, sample.positive, sample.valid), foreground
 
-        logits, deltas = self(features, boxes, sample.valid)
+    def region_losses(
+        self, features: Sequence[Tensor], regions: Regions, targets: Targets
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses, and the deltas [B, S, 4] of each region's own class."""
+        boxes, objects, positive, valid = regions
+        labels = torch.where(positive, targets.labels.gather(1, objects), self.num_classes)
+        logits, deltas = self(features, boxes, valid)
         entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
         deltas = take_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
-        distance = self.coder.loss(
-            deltas, boxes, take_rows(targets.boxes, objects), sample.positive
-        )
-        count = sample.valid.sum().clamp(min=1)
+        distance = self.coder.loss(deltas, boxes, take_rows(targets.boxes, objects), positive)
+        count = valid.sum().clamp(min=1)
         losses = {
-            "loss_class": (entropy * sample.valid.flatten()).sum() / count,
+            "loss_class": (entropy * valid.flatten()).sum() / count,
             "loss_box": distance / count,
         }
-        cap = self.sampler.max_positives
-        return losses, Foreground(boxes[:, :cap], objects[:, :cap], sample.positive[:, :cap])
+        return losses, deltas

@@ -47,4 +47,7 @@ def rescale_detections(detections: Detections, factors: Tensor, sizes: Tensor) -
     A box that rounding has emptied is no longer valid, but keeps its place.
     """
     boxes = clip_boxes(detections.boxes * factors[:, None], sizes)
+    if detections.keypoints is not None:
+        scale = torch.cat([factors[:, :2], torch.ones_like(factors[:, :1])], dim=1)
+        detections = detections._replace(keypoints=detections.keypoints * scale[:, None, None])
     return detections._replace(boxes=boxes, valid=detections.valid & sides_above(boxes, 0))

@@ -6,6 +6,7 @@ from typing import Protocol, cast
 from torch import Tensor, nn
 
 from detkit.models.roi_heads.box_head import BoxHead
+from detkit.models.roi_heads.cascade import Cascade
 from detkit.models.roi_heads.detection import select_detections
 from detkit.models.sealed import Sealed
 from detkit.settings import DetectionSettings
@@ -24,7 +25,7 @@ class Branch(Protocol):
 
 class RoIHeads(Sealed):
     def __init__(
-        self, box: BoxHead, branches: Mapping[str, nn.Module], settings: DetectionSettings
+        self, box: BoxHead | Cascade, branches: Mapping[str, nn.Module], settings: DetectionSettings
     ) -> None:
         super().__init__()
         self.settings = settings
@@ -32,9 +33,9 @@ class RoIHeads(Sealed):
         self.branches = nn.ModuleDict(branches)
 
     def losses(
-        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets
+        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets, sizes: Tensor
     ) -> dict[str, Tensor]:
-        losses, foreground = self.box.losses(features, proposals, targets)
+        losses, foreground = self.box.losses(features, proposals, targets, sizes)
         for branch in self.branches.values():
             losses.update(cast(Branch, branch).losses(features, foreground, targets))
         return losses
@@ -42,9 +43,10 @@ class RoIHeads(Sealed):
     def predict(
         self, features: Sequence[Tensor], proposals: Proposals, sizes: Tensor
     ) -> Detections:
-        logits, deltas = self.box(features, proposals.boxes)
+        probabilities, deltas, boxes = self.box.predict(features, proposals.boxes, sizes)
+        moved = proposals._replace(boxes=boxes)
         detections = select_detections(
-            logits.softmax(2)[:, :, :-1], deltas, proposals, sizes, self.box.coder, self.settings
+            probabilities, deltas, moved, sizes, self.box.coder, self.settings
         )
         for branch in self.branches.values():
             detections = cast(Branch, branch).extend(features, detections)

@@ -28,14 +28,15 @@ class MaskHead(Sealed):
         num_classes: int,
     ) -> None:
         super().__init__()
-        self.rows_per_class = {"classes": 1}
+        self.rows_per_class = {} if settings.class_agnostic else {"classes": 1}
         self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
             init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
         )
         self.upsample = init_rectified(nn.ConvTranspose2d(widths[-1], settings.channels, 2, 2))
-        self.classes = init_small(nn.Linear(settings.channels, num_classes), 0.001)
+        masks = 1 if settings.class_agnostic else num_classes
+        self.classes = init_small(nn.Linear(settings.channels, masks), 0.001)
 
     def forward(
         self,
@@ -55,6 +56,7 @@ class MaskHead(Sealed):
         x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), spread, self.upsample.bias.repeat(4))  # type: ignore[union-attr]
         x = x.relu_().reshape(-1, 4 * side * side, channels)
         # No other class's mask is ever read, so none is computed.
+        labels = labels if self.rows_per_class else torch.zeros_like(labels)
         logits = (self.classes.weight.index_select(0, labels)[:, None] @ x.mT).to(boxes.dtype)
         logits = (
             logits.reshape(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)

@@ -1,0 +1,77 @@
+"""Cascade R-CNN (Cai and Vasconcelos, 2018): each box head refines the boxes of the one before."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from detkit.models.roi_heads.box_head import BoxHead, Regions
+from detkit.models.sealed import Sealed
+from detkit.ops.boxes import clip_boxes, sides_above
+from detkit.settings import BoxHeadSettings, CascadeSettings
+from detkit.structures import Foreground, Proposals, Targets
+
+
+class Cascade(Sealed):
+    """Stands in for a box head. Regions are sampled once, and matched anew at each stage."""
+
+    def __init__(
+        self,
+        make_stage: Callable[[BoxHeadSettings], BoxHead],
+        head: BoxHeadSettings,
+        settings: CascadeSettings,
+    ) -> None:
+        super().__init__()
+        stages = []
+        for number, iou in enumerate(settings.ious, 1):
+            stage = make_stage(dataclasses.replace(head, foreground_iou=iou, class_agnostic=True))
+            stage.coder = stage.coder.finer(number)  # later stages have less left to mend
+            stages.append(stage)
+        self.stages = cast(Sequence[BoxHead], nn.ModuleList(stages))
+        self.coder = stages[-1].coder
+
+    def embed(self, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
+        return self.stages[-1].embed(features, boxes)
+
+    def losses(
+        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets, sizes: Tensor
+    ) -> tuple[dict[str, Tensor], Foreground]:
+        # Together the stages pull on the features as hard as a single head does.
+        features = [_ScaleGradient.apply(level, 1 / len(self.stages)) for level in features]
+        regions, foreground = self.stages[0].sample(proposals, targets)
+        losses = {}
+        for number, stage in enumerate(self.stages, 1):
+            own, deltas = stage.region_losses(features, regions, targets)
+            losses |= {f"{name}_{number}": loss for name, loss in own.items()}
+            if number < len(self.stages):
+                boxes = clip_boxes(stage.coder.decode(deltas.detach(), regions.boxes), sizes)
+                valid = regions.valid & sides_above(boxes, 0)
+                boxes = torch.where(valid[:, :, None], boxes, 0)
+                objects, positive, negative = self.stages[number].matcher(boxes, targets)
+                regions = Regions(boxes, objects, positive & valid, (positive | negative) & valid)
+        return losses, foreground
+
+    def predict(
+        self, features: Sequence[Tensor], boxes: Tensor, sizes: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `BoxHead.predict`: the stages' mean probabilities, with the last one's boxes."""
+        votes = []
+        for number, stage in enumerate(self.stages, 1):
+            probabilities, deltas, _ = stage.predict(features, boxes, sizes)
+            votes.append(probabilities)
+            if number < len(self.stages):
+                boxes = clip_boxes(stage.coder.decode(deltas[:, :, 0], boxes), sizes)
+        return torch.stack(votes).mean(0), deltas, boxes
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient * ctx.factor, None

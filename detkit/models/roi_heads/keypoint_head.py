@@ -1,0 +1,90 @@
+"""The keypoint head (He et al., 2017): for each point, a softmax over the places in the box."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.errors import InputError
+from detkit.models.conv import Conv
+from detkit.models.init import init_rectified, init_small
+from detkit.models.roi_heads.heat_maps import find_peaks
+from detkit.models.roi_heads.pooler import Pooler
+from detkit.models.sealed import Sealed
+from detkit.ops.padded import pack_rows, take_rows
+from detkit.settings import KeypointHeadSettings, RoiAlignSettings
+from detkit.structures import Detections, FeatureSpec, Foreground, Targets
+
+
+class KeypointHead(Sealed):
+    """Runs on packed rows, as the mask head does. All classes share its maps."""
+
+    has_point: Tensor  # bool [classes, K]
+
+    def __init__(
+        self,
+        specs: Sequence[FeatureSpec],
+        settings: KeypointHeadSettings,
+        roi_align: RoiAlignSettings,
+        num_classes: int,
+    ) -> None:
+        super().__init__()
+        self.names, self.side = settings.points, 4 * settings.pool_size
+        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
+        widths = [specs[0].channels] + [settings.channels] * settings.convs
+        self.convs = nn.ModuleList(
+            init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
+        )
+        self.points = init_small(nn.ConvTranspose2d(widths[-1], len(self.names), 4, 2, 1), 0.01)
+        by_class = settings.by_class or [self.names] * num_classes
+        if len(by_class) != num_classes:
+            raise InputError(
+                f"model.keypoint_head.by_class has {len(by_class)} lists for {num_classes} classes."
+            )
+        has_point = torch.tensor([[name in own for name in self.names] for own in by_class])
+        self.register_buffer("has_point", has_point, persistent=False)
+
+    def forward(
+        self, features: Sequence[Tensor], boxes: Tensor, rows: Tensor, valid: Tensor | None = None
+    ) -> Tensor:
+        """Logits [R, K, M, M] for the flat `rows` [R] of `boxes`."""
+        x = self.pooler(features, boxes, rows)
+        for conv in self.convs:
+            x = conv(x, valid).relu_()
+        logits = self.points(x).to(boxes.dtype).contiguous()
+        return F.interpolate(logits, scale_factor=2.0, mode="bilinear")
+
+    def losses(
+        self, features: Sequence[Tensor], foreground: Foreground, targets: Targets
+    ) -> dict[str, Tensor]:
+        if targets.keypoints is None or targets.keypoints.shape[2:] != (len(self.names), 3):
+            raise ValueError(
+                f"This Keypoint R-CNN needs `targets.keypoints` of [B, G, {len(self.names)}, 3]."
+            )
+        points = take_rows(targets.keypoints.flatten(2), foreground.objects).unflatten(2, (-1, 3))
+        start, end = foreground.boxes[:, :, None].split(2, dim=3)
+        place = (points[..., :2] - start) / (end - start)  # [B, F, K, 2], from 0 to 1 inside
+        is_inside = ((place >= 0) & (place <= 1)).all(3)
+        wanted = is_inside & (points[..., 2] > 0) & foreground.valid[:, :, None]
+        cell = (
+            (torch.where(wanted[..., None], place, 0) * self.side).long().clamp(max=self.side - 1)
+        )
+
+        rows = pack_rows(wanted.any(2))
+        wanted, cell = wanted.flatten(0, 1)[rows], cell.flatten(0, 1)[rows]
+        logits = self(features, foreground.boxes, rows, wanted.any(1)).flatten(2).flatten(0, 1)
+        answer = (cell[..., 1] * self.side + cell[..., 0]).flatten()
+        entropy = F.cross_entropy(logits, answer, reduction="none")
+        return {"loss_keypoint": (entropy * wanted.flatten()).sum() / wanted.sum().clamp(min=1)}
+
+    def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
+        rows = pack_rows(detections.valid)
+        logits = self(features, detections.boxes, rows)
+        with torch.autocast(logits.device.type, enabled=False):
+            found = find_peaks(logits, detections.boxes.flatten(0, 1)[rows])
+        points = found.new_zeros((detections.valid.numel(), *found.shape[1:]))
+        points = points.index_copy(0, rows, found).unflatten(0, detections.valid.shape)
+        shown = self.has_point[detections.labels] & detections.valid[:, :, None]
+        return detections._replace(keypoints=torch.where(shown[..., None], points, 0))

@@ -1,0 +1,80 @@
+"""BatchNorm over all processes. Unlike PyTorch's, it takes padding and runs on a CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from detkit.models.conv import PaddedBatchNorm
+
+_OTHER_AXES = (0, 2, 3)
+
+
+class SyncedBatchNorm(PaddedBatchNorm):
+    """Every process must call it, if need be without rows. Alone it is a plain BatchNorm."""
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__(norm.num_features, norm.eps, norm.momentum)
+        self.weight, self.bias = norm.weight, norm.bias
+        self._buffers.update(norm._buffers)
+        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include it
+
+    def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
+        if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
+            return self.act(super().forward(input, valid))
+        if valid is None:
+            valid = input.new_ones(len(input), dtype=torch.bool)
+        kept = valid[:, None, None, None]
+        with torch.no_grad():
+            count, mean, variance = _shared_moments(input.to(self.weight.dtype), kept)
+            self.track(count, mean, variance)
+        spread = torch.rsqrt(variance + self.eps)
+        return self.act(_Normalise.apply(input, self.weight, self.bias, kept, count, mean, spread))
+
+
+def synchronise_norms(model: nn.Module) -> None:
+    """Replaces each BatchNorm that learns, and keeps the names of its weights."""
+    for name, norm in list(model.named_modules()):
+        if isinstance(norm, nn.BatchNorm2d) and norm.affine:
+            model.set_submodule(name, SyncedBatchNorm(norm))
+
+
+def _shared_moments(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, the mean [C] and the variance [C], in one exchange."""
+    own = kept.sum() * x.shape[2] * x.shape[3]
+    centre = torch.where(kept, x, 0).sum(_OTHER_AXES) / own.clamp(min=1)
+    scatter = torch.where(kept, x - centre[:, None, None], 0).square().sum(_OTHER_AXES)
+    # Raw second moments cancel badly, so they travel in float64.
+    centre = centre.double()
+    sums = torch.stack([own.double().expand_as(centre), own * centre, scatter + own * centre**2])
+    dist.all_reduce(sums)
+    mean, square = sums[1:] / sums[0].clamp(min=1)
+    return sums[0, 0].to(x.dtype), mean.to(x.dtype), (square - mean**2).clamp(min=0).to(x.dtype)
+
+
+def _standardise(x: Tensor, kept: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+    return torch.where(kept, (x - mean[:, None, None]) * spread[:, None, None], 0)
+
+
+class _Normalise(torch.autograd.Function):
+    """Keeps only its input for the backward pass, where autograd would keep several copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Tensor) -> Tensor:
+        kept, _, mean, spread = statistics
+        ctx.save_for_backward(x, weight, *statistics)
+        standard = _standardise(x, kept, mean, spread)
+        return torch.addcmul(bias[:, None, None], standard, weight[:, None, None]).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, kept, count, mean, spread = ctx.saved_tensors
+        standard = _standardise(x, kept, mean, spread)
+        gradient = torch.where(kept, gradient.to(weight.dtype), 0)
+        of_weight, of_bias = (gradient * standard).sum(_OTHER_AXES), gradient.sum(_OTHER_AXES)
+        shared = torch.stack([of_weight, of_bias])
+        dist.all_reduce(shared)
+        slope, offset = shared[:, :, None, None] / count.clamp(min=1)
+        of_x = (gradient - offset - standard * slope) * (weight * spread)[:, None, None]
+        return torch.where(kept, of_x, 0).to(x.dtype), of_weight, of_bias, None, None, None, None
