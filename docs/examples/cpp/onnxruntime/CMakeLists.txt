@@ -13,3 +13,7 @@ add_executable(detect main.cpp)
 target_compile_features(detect PRIVATE cxx_std_17)
 target_include_directories(detect PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(detect PRIVATE ${ONNXRUNTIME_LIBRARY})
+
+# conda-forge's build needs the libstdc++ that lies beside it, which may be newer than the system's.
+get_filename_component(ONNXRUNTIME_LIBRARY_DIR ${ONNXRUNTIME_LIBRARY} DIRECTORY)
+target_link_directories(detect PRIVATE ${ONNXRUNTIME_LIBRARY_DIR})
