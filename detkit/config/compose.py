@@ -32,14 +32,14 @@ class Config:
         self.user: dict[str, Any] = {}
         self.sources: dict[str, str] = {}
         self.source = source
-        self._base: str | None = None
+        self.base: str | None = None  # the preset that was named
         self._files = 0
         overrides = schema.flatten(overrides or {})
         name = overrides.pop("config", name)
         if name is not None:
             self._include(os.fspath(name), Path(), source)
         self._add(overrides, source)
-        self.preset = presets.compose(self._base or presets.DEFAULT) | self.preset
+        self.preset = presets.compose(self.base or presets.DEFAULT) | self.preset
 
     def _include(self, name: str, folder: Path, source: str) -> None:
         path = folder / Path(name).expanduser()
@@ -48,7 +48,7 @@ class Config:
         file = next(filter(os.path.isfile, files), None)
         stem = path.stem if is_shipped else name.removesuffix(".yaml").lstrip("/")
         if stem in presets.names() and (is_shipped or file != path):
-            self._base = stem
+            self.base = stem
         elif file is not None:
             self._include_file(file)
         elif path.suffix in (".yaml", ".yml") and (os.sep in name or "/" in name):

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,8 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
         folder = team.on_first(lambda: RunFolder.choose(asked.output_dir))
         team.on_first(lambda: folder.check_free(asked.resume, asked.overwrite))
         last = _find_last(folder) if asked.resume else None
+        if asked.resume and not last:
+            config = _with_stored_config(config, folder)
         if last:
             settings, data, model = _prepare_resumed(config, folder, last)
             licence = last.licence
@@ -118,6 +120,26 @@ def _find_last(folder: RunFolder) -> Checkpoint | None:
     return last
 
 
+def _with_stored_config(config: Config, folder: RunFolder) -> Config:
+    """A run that was killed before its first checkpoint starts again as it was set up."""
+    if config.base or schema.select(config.user, _PATH_KEYS) or not folder.config.is_file():
+        return config
+    stored = Config(folder.config)
+    _refuse_stored_code(stored.user, config.user, folder)
+    return Config(folder.config, config.user, config.source)
+
+
+def _refuse_stored_code(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: RunFolder
+) -> None:
+    for key in _CODE_KEYS:
+        if stored.get(key) and key not in wanted:
+            raise InputError(
+                f"The run uses your own code in {key}, which a checkpoint alone may not import. "
+                f"If you trust it, add config={folder.config}."
+            )
+
+
 def _absolute_paths(settings: Settings) -> Settings:
     """So that the run can be resumed from any folder."""
     paths = {
@@ -157,12 +179,7 @@ def _prepare_resumed(
         del wanted["optim.lr_batch_size"], wanted["optim.lr"]
     lengths = dict.fromkeys(LENGTH_KEYS) if wanted.keys() & LENGTH_KEYS else {}
     settings = schema.to_settings(stored | lengths | wanted, config.sources)
-    for key in _CODE_KEYS:
-        if stored.get(key) and key not in wanted:
-            raise InputError(
-                f"The run uses your own code in {key}, which a checkpoint alone may not import. "
-                f"If you trust it, add config={folder.config}."
-            )
+    _refuse_stored_code(stored, wanted, folder)
     data = load_training_data(
         settings.data, settings.seed, last.held_out, settings.model.keypoint_head
     )

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import detkit
 from detkit.checkpoint.reading import read_checkpoint
+from detkit.cli import main
 from tests.runs import arguments, finish, launch, lines, losses, snapshot, train, wait_for_step
 
 # Everything that has a state, and checkpoints that fall in the middle of an epoch.
@@ -61,6 +62,15 @@ def test_ctrl_c_saves_the_step_it_came_in(shapes, tmp_path):
     train(shapes, tmp_path / "stopped", resume=True, optim__name="sgd")
     train(shapes, tmp_path / "alone", optim__name="sgd")
     assert losses(tmp_path / "stopped") == losses(tmp_path / "alone")
+
+
+def test_a_run_that_saved_nothing_starts_again_from_its_config(shapes, tmp_path):
+    train(shapes, tmp_path)
+    before = losses(tmp_path)
+    for name in ("best.pt", "last.pt"):
+        (tmp_path / name).unlink()
+    assert main(["train", "resume=true", f"output_dir={tmp_path}"]) == 0
+    assert losses(tmp_path) == before
 
 
 def test_changes_are_listed_or_refused(shapes, tmp_path, messages):
