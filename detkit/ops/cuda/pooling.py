@@ -55,7 +55,9 @@ def roi_align(
     maps = [_vectors(level, rois.dtype) for level in features]
     pooled = empty_map(maps[0], (len(rois), maps[0].shape[1], pooling.height, pooling.width), True)
     _launch(module, "pool", maps, pooled, rois, levels, pooling)
-    return pooled[:, : features[0].shape[1]]
+    # Not a view, which autograd would forbid the caller to change in place.
+    channels = features[0].shape[1]
+    return pooled if pooled.shape[1] == channels else pooled[:, :channels].clone()
 
 
 def roi_align_backward(

@@ -60,6 +60,18 @@ def test_blocks_stride_over_more_tasks_than_the_grid_holds(device, either_backwa
     assert all(map(torch.equal, primitives.match(*case), reference.match(*case)))
 
 
+@pytest.mark.parametrize("channels", [8, 3])
+@pytest.mark.parametrize(("side", "channels_last"), [(1, False), (2, True)])
+def test_pooled_values_can_be_changed_in_place(channels, side, channels_last):
+    features = torch.ones(1, channels, 6, 6, requires_grad=True)
+    rois, levels = torch.tensor([[0.0, 1, 1, 5, 5]]), torch.tensor([0])
+    pooled = primitives.roi_align(
+        [features], rois, levels, [1.0], side, side, 2, True, channels_last
+    )
+    pooled.mul_(3).sum().backward()
+    assert features.grad.sum().item() == pytest.approx(3 * channels * side**2)
+
+
 @pytest.mark.parametrize("limit", [1500, 400])
 @pytest.mark.parametrize("sifting_blocks", [1, 2])
 def test_nms_in_many_chunks(monkeypatch, limit, sifting_blocks):
