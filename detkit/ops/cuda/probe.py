@@ -16,6 +16,8 @@ from detkit.ops.cuda import compiler
 from detkit.ops.cuda.kernels import Kernels
 
 VERDICT = "detkit self-test:"  # followed by the fault, or by nothing
+# Troubles of this machine or this one card, where a verdict holds for every card of its model.
+_NOT_THE_KERNELS = ("out of memory", "can't allocate memory", "uncorrectable")
 
 
 def judge(load: Callable[[], Backend], device: torch.device) -> None:
@@ -23,7 +25,7 @@ def judge(load: Callable[[], Backend], device: torch.device) -> None:
         faults = selftest.find_faults(load(), device)
         fault = f"wrong answers from {abridge(faults, 3)}" if faults else ""
     except RuntimeError as error:
-        if "out of memory" in str(error).lower().replace("_", " "):
+        if any(cause in str(error).lower().replace("_", " ") for cause in _NOT_THE_KERNELS):
             raise
         fault = first_line(error)
     print(f"\n{VERDICT} {fault}", flush=True)

@@ -123,7 +123,13 @@ def test_cuda_illegal_access_is_a_verdict_and_a_full_card_is_not(capsys):
         return lambda: SimpleNamespace(**vars(reference) | {"roi_align": fail})
 
     cpu = torch.device("cpu")
-    for error in (torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("CUDA_OUT_OF_MEMORY")):
+    for error in (
+        torch.OutOfMemoryError("CUDA out of memory"),
+        driver.DriverError("cuModuleLoadData failed with CUDA_ERROR_OUT_OF_MEMORY"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+        driver.DriverError("cuLaunchKernel failed with CUDA_ERROR_ECC_UNCORRECTABLE"),
+    ):
         with pytest.raises(RuntimeError):
             probe.judge(kernels_that_raise(error), cpu)
     assert probe.VERDICT not in capsys.readouterr().out
