@@ -1,5 +1,6 @@
 """Works out the `auto` values from the model and the data, and says why."""
 
+import functools
 import logging
 import math
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from detkit.data.statistics import resized_boxes, sides_of
 from detkit.errors import InputError
 from detkit.models.backbones import outline, pixel_statistics
 from detkit.models.builder import pyramid_strides
+from detkit.models.timm_networks import takes_windows
 from detkit.settings import PreprocessSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,10 @@ class _Resolver:
         # Anchors that come with weights are a start, which the data may overrule.
         self.open |= {key for key in ANCHOR_KEYS if key in inherited and key not in config.user}
         self.reasons: list[str] = []
-        self.strides = pyramid_strides(self.settings.model)
+
+    @functools.cached_property
+    def strides(self) -> list[int]:
+        return pyramid_strides(self.settings.model)
 
     def offer(self, key: str, value: Any, reason: str = "") -> None:
         if key in self.open:
@@ -58,6 +63,10 @@ class _Resolver:
         mean, std = pixel_statistics(self.settings.model.backbone)
         self.offer("preprocess.pixel_mean", mean)
         self.offer("preprocess.pixel_std", std)
+        for key in ("model.backbone.attention_window", "model.backbone.drop_path"):
+            is_presets = self.config.preset.get(key) and key not in self.config.user
+            if is_presets and not takes_windows(self.settings.model.backbone):
+                self.set(key, schema.keys()[key].default, "the preset's value is for a plain ViT")
 
     def masks(self, train: Split) -> None:
         if train.has_masks:

@@ -10,6 +10,7 @@ import torch
 from timm.models import FeatureListNet
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
+from torchvision.ops import Permute
 
 from detkit.errors import InputError, first_line
 from detkit.models.backbone_files import load_file
@@ -17,6 +18,7 @@ from detkit.models.custom_network import create_custom_network
 from detkit.models.feature_maps import as_list, find_reader, own_strides, used_strides
 from detkit.models.frozen_norm import freeze_norm
 from detkit.models.recompute import recompute_blocks
+from detkit.models.strided_conv import mend_strided_convolutions
 from detkit.models.timm_networks import create_timm_network, describe
 from detkit.models.wiring import Wiring, parameters_behind
 from detkit.settings import BackboneSettings, PreprocessSettings
@@ -36,6 +38,7 @@ class Backbone(nn.Module):
         self.body = _create(settings, load_pretrained and settings.pretrained)
         if settings.stride_in_1x1:
             _move_strides(self.body, settings.label)
+        mend_strided_convolutions(self.body)
         self.body.eval()
         native_side = None if settings.custom else describe(settings.name).input_size[1]
         self.reader = find_reader(self.body, native_side, self.where)
@@ -65,6 +68,11 @@ class Backbone(nn.Module):
     def multiple(self) -> int:
         return self.reader.multiple
 
+    @property
+    def has_last_stage(self) -> bool:
+        """Whether that can be split off."""
+        return _has_last_stage(self.body, len(self.specs))
+
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.reader(self.body, images)
 
@@ -74,23 +82,20 @@ class Backbone(nn.Module):
             p: self._below_top[name] for name, p in self.body.named_parameters() if p.requires_grad
         }
 
-    def split_off_last_stage(self) -> tuple[nn.Sequential, int]:
-        """Takes the layers after the last map but one out, and gives them with their width."""
-        *kept, last = self.reader.levels
-        is_simple = not (self.reader.in_tiles or last.channels_last or last.missing)
-        if not (kept and is_simple and isinstance(self.body, FeatureListNet)):
-            raise InputError(
-                f"model.fpn.enabled=false makes the last stage the box head, and {self.where} has "
-                "none that can run alone. ResNet, ResNeXt, RegNet and ConvNeXt do."
-            )
+    def split_off_last_stage(self) -> nn.Sequential:
+        """Takes out the layers after the last map but one, which is then the only map."""
+        assert isinstance(self.body, FeatureListNet)
+        before, last = self.reader.levels[-2:]
         names, ends = list(self.body), list(self.body.return_layers)
         stage = nn.Sequential()
-        for name in names[names.index(ends[kept[-1].output]) + 1 :]:
+        for name in names[names.index(ends[before.output]) + 1 :]:
             stage.add_module(name, self.body.pop(name))
             self.body.return_layers.pop(name, None)
-        multiple = self.multiple if self.multiple > last.stride else kept[-1].stride
-        self.reader = self.reader._replace(levels=kept[-1:], unit=multiple, multiple=multiple)
-        return stage, last.channels
+        side = self.multiple if self.multiple > last.stride else before.stride
+        self.reader = self.reader._replace(levels=[before], unit=side, multiple=side)
+        if last.channels_last:
+            return nn.Sequential(Permute([0, 2, 3, 1]), stage, Permute([0, 3, 1, 2]))
+        return stage
 
     def _recompute(self) -> None:
         learning = [parameter for parameter in self.body.parameters() if parameter.requires_grad]
@@ -110,6 +115,7 @@ class Backbone(nn.Module):
 class Outline(NamedTuple):
     strides: list[int]  # of `Backbone.specs`
     blocks: int  # of a plain transformer, and 0 for any other network
+    has_last_stage: bool
 
 
 def outline(settings: BackboneSettings) -> Outline:
@@ -117,7 +123,8 @@ def outline(settings: BackboneSettings) -> Outline:
     with torch.device("cpu" if settings.custom else "meta"):
         body = _create(settings, pretrained=False)
     strides = used_strides(body, _where(settings))
-    return Outline(strides, max(_block_numbers(body).values(), default=0) * (len(strides) == 1))
+    blocks = max(_block_numbers(body).values(), default=0) if len(strides) == 1 else 0
+    return Outline(strides, blocks, _has_last_stage(body, len(strides)))
 
 
 def pixel_statistics(settings: BackboneSettings) -> tuple[list[float], list[float]]:
@@ -128,11 +135,21 @@ def pixel_statistics(settings: BackboneSettings) -> tuple[list[float], list[floa
     return list(described.mean), list(described.std)
 
 
+def _has_last_stage(body: nn.Module, levels: int) -> bool:
+    """Only this kind of timm's networks is known to run its parts one after the other."""
+    return levels > 1 and isinstance(body, FeatureListNet)
+
+
 def _where(settings: BackboneSettings) -> str:
     return f"model.backbone.{'custom: ' if settings.custom else 'name='}{settings.label}"
 
 
 def _create(settings: BackboneSettings, pretrained: bool | str) -> nn.Module:
+    if settings.custom and (settings.attention_window or settings.drop_path):
+        raise InputError(
+            "model.backbone.attention_window and model.backbone.drop_path are for timm's models. "
+            "Give your own network its arguments in model.backbone.custom."
+        )
     if settings.custom:
         body = create_custom_network(settings.custom)
     else:

@@ -40,8 +40,8 @@ def build_rcnn(
         )
     backbone = Backbone(settings.backbone, load_pretrained)
     head: Callable[..., BoxHead] = BoxHead
-    if not settings.fpn.enabled:
-        head = partial(StageHead, *backbone.split_off_last_stage())
+    if not settings.fpn.enabled and backbone.has_last_stage:
+        head = partial(StageHead, backbone.split_off_last_stage())
     neck = build_neck(backbone.specs, settings.fpn)
     normalize = Normalize(preprocess, math.lcm(backbone.multiple, neck.pooled[-1].stride))
     rpn = RPN(neck.specs, settings.anchors, settings.rpn)
@@ -73,7 +73,8 @@ def build_rcnn(
 
 def pyramid_strides(settings: ModelSettings) -> list[int]:
     """The strides of the levels that anchors sit on, without making any weights."""
-    specs = [FeatureSpec(1, stride) for stride in outline(settings.backbone).strides]
-    inputs = specs if settings.fpn.enabled else specs[:-1] or specs  # the last stage is the head
+    strides, _, has_last_stage = outline(settings.backbone)
+    strides = strides[:-1] if not settings.fpn.enabled and has_last_stage else strides
+    inputs = [FeatureSpec(1, stride) for stride in strides]
     with torch.device("meta"):
         return [spec.stride for spec in build_neck(inputs, settings.fpn).specs]

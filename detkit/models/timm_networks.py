@@ -10,7 +10,8 @@ from detkit.models.vit import PlainViT, WindowedViT
 from detkit.settings import BackboneSettings
 
 # By timm's modules: the families that take one image size unless they are told otherwise.
-_VITS = ["vision_transformer", "vision_transformer_hybrid", "deit", "eva"]
+_WINDOWED = ["vision_transformer", "vision_transformer_hybrid", "deit"]
+_VITS = [*_WINDOWED, "eva"]
 _SWINS = ["swin_transformer", "swin_transformer_v2", "swin_transformer_v2_cr"]
 
 
@@ -27,9 +28,18 @@ def describe(name: str) -> Any:
         raise InputError(f"model.backbone.name={name} names no weights of timm. {hint}") from None
 
 
+def takes_windows(settings: BackboneSettings) -> bool:
+    return not settings.custom and timm.models.is_model_in_modules(settings.name, _WINDOWED)
+
+
 def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module:
     name = settings.name
     describe(name)
+    if settings.attention_window and not takes_windows(settings):
+        raise InputError(
+            "model.backbone.attention_window needs a plain ViT or DeiT without rotary positions, "
+            f"and {name} is not one."
+        )
     is_vit = timm.models.is_model_in_modules(name, _VITS)
     options: dict[str, Any] = {"features_only": True}
     if is_vit:
@@ -53,5 +63,5 @@ def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module
             "model.backbone.pretrained=false."
         ) from error
     if settings.attention_window:
-        return WindowedViT(network, settings.attention_window, name)
+        return WindowedViT(network, settings.attention_window)
     return PlainViT(network) if is_vit else network

@@ -3,11 +3,8 @@
 from typing import Any
 
 import torch
-from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-from detkit.errors import InputError
 
 _GLOBAL_BLOCKS = 4
 
@@ -27,12 +24,7 @@ class PlainViT(nn.Module):
 class WindowedViT(PlainViT):
     """Attends inside windows, except in four evenly spaced blocks. The weights are the same."""
 
-    def __init__(self, model: Any, window: int, name: str) -> None:
-        if not isinstance(model, VisionTransformer):
-            raise InputError(
-                f"model.backbone.attention_window needs one of timm's `vit_` or `deit` models "
-                f"with learnt positions, and {name} is not one."
-            )
+    def __init__(self, model: Any, window: int) -> None:
         super().__init__(model)
         self.window = window
         depth = len(model.blocks)

@@ -35,8 +35,6 @@ class BackboneSettings:
     def __post_init__(self) -> None:
         if self.custom is not None and "_target_" not in self.custom:
             raise ValueError("custom needs a _target_, such as my_module.MyNetwork")
-        if self.custom and (self.attention_window or self.drop_path):
-            raise ValueError("attention_window and drop_path are for timm's models, not for custom")
 
     @property
     def label(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from detkit.errors import InputError, first_line
 from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.pooler import Pooler
 from detkit.settings import BoxHeadSettings, RoiAlignSettings
@@ -14,17 +15,17 @@ from detkit.structures import FeatureSpec
 
 
 class StageHead(BoxHead):
-    """A region's features are the mean of the stage's output, which has `width` channels."""
+    """A region's features are the mean of the stage's output."""
 
     def __init__(
         self,
         stage: nn.Module,
-        width: int,
         specs: Sequence[FeatureSpec],
         settings: BoxHeadSettings,
         roi_align: RoiAlignSettings,
         num_classes: int,
     ) -> None:
+        width = _measure_width(stage, specs[0].channels, settings.pool_size)
         outputs_alone = dataclasses.replace(settings, convs=0, pool_size=1, fc_width=width)
         super().__init__(specs, outputs_alone, roi_align, num_classes)
         del self.convs, self.fcs
@@ -36,6 +37,19 @@ class StageHead(BoxHead):
     ) -> Tensor:
         rows = None if valid is None else _without_padding(valid.flatten())
         return self.stage(self.pooler(features, boxes, rows)).mean((2, 3))
+
+
+@torch.no_grad()
+def _measure_width(stage: nn.Module, channels: int, side: int) -> int:
+    try:
+        return stage.eval()(torch.zeros(1, channels, side, side)).shape[1]
+    except Exception as error:  # networks refuse a size in every way there is
+        raise InputError(
+            "model.fpn.enabled=false makes the backbone's last stage the box head, but that stage "
+            f"cannot run on regions of model.box_head.pool_size={side}: {first_line(error)}"
+        ) from error
+    finally:
+        stage.train()
 
 
 def _without_padding(valid: Tensor) -> Tensor:
