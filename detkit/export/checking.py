@@ -16,6 +16,7 @@ _NOT_MEASURED = ("labels", "mask_frames")
 _PAIRING_REACH = 20  # in tolerances: boxes further apart are different detections
 # Rounding can tip a near tie in NMS, and a weak detection then differs altogether.
 _MOST_STRAYS = 0.1
+_FLAT_SCORE_TOLERANCE = 0.05
 
 
 class Comparison(NamedTuple):
@@ -24,14 +25,17 @@ class Comparison(NamedTuple):
     detections: int  # on the side that has more
     strays: int  # those without a twin within the tolerances
     differences: dict[str, float]  # by output: the largest between paired detections
-
-    @property
-    def passed(self) -> bool:
-        return self.strays <= _MOST_STRAYS * self.detections
+    passed: bool
 
 
-def compare(wanted: Objects, found: Objects, threshold: float, shrinkage: float = 1) -> Comparison:
-    """`threshold` is the model's lowest score. `shrinkage` is image pixels per resized pixel."""
+def compare(
+    wanted: Objects, found: Objects, threshold: float, shrinkage: float = 1, is_flat: bool = False
+) -> Comparison:
+    """`threshold` is the model's lowest score. `shrinkage` is image pixels per resized pixel.
+
+    In an image of one colour all places tie, and rounding alone decides which of them are chosen.
+    So there it is enough that the outputs are finite and the best scores are close.
+    """
     pixel = PIXEL_TOLERANCE * max(shrinkage, 1)
     ours, theirs = _pair(wanted, found, _PAIRING_REACH * pixel)
     is_twin, differences = torch.ones(len(ours), dtype=torch.bool), {}
@@ -52,7 +56,16 @@ def compare(wanted: Objects, found: Objects, threshold: float, shrinkage: float 
         return int(is_stray.sum())
 
     count = max(len(wanted.scores), len(found.scores))
-    return Comparison(count, max(strays(wanted, ours), strays(found, theirs)), differences)
+    lone = max(strays(wanted, ours), strays(found, theirs))
+    passed = lone <= _MOST_STRAYS * count or (is_flat and _are_alike(wanted, found))
+    return Comparison(count, lone, differences, passed)
+
+
+def _are_alike(wanted: Objects, found: Objects) -> bool:
+    if len(wanted.scores) == 0 or len(found.scores) == 0:
+        return False
+    is_finite = all(field.isfinite().all() for field in found if field is not None)
+    return is_finite and bool(abs(wanted.scores[0] - found.scores[0]) <= _FLAT_SCORE_TOLERANCE)
 
 
 def _measured(objects: Objects) -> dict[str, torch.Tensor]:

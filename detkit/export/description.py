@@ -37,7 +37,7 @@ def describe(
     packages: Sequence[str],
 ) -> dict[str, Any]:
     """`outputs` are the graph's for any image, and `packages` are those that write the file."""
-    size = settings.export.input_size or ["height", "width"]
+    size: Sequence[int | str] = settings.export.input_size or ["height", "width"]
     versions = {name: importlib.metadata.version(name) for name in ("torch", *packages)}
     masks, points = settings.model.mask_head, settings.model.keypoint_head
     skeleton = {"keypoint_names": points.points, "keypoint_edges": points.edge_rows}

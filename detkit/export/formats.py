@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -58,15 +59,16 @@ def _write_onnx(graph: Graph, description: dict[str, Any], path: Path) -> None:
     )
     assert program is not None
     model = program.model
-    # Stack traces, with the paths of the machine that exported.
-    for part in (model.graph, *model.graph.all_nodes()):
-        part.metadata_props.clear()
+    model.graph.metadata_props.clear()
+    for node in model.graph.all_nodes():  # stack traces, with the paths of this machine
+        node.metadata_props.clear()
     model.metadata_props.update(to_metadata(description))
     program.save(path, external_data=False)
 
 
 def _trace(graph: Graph) -> ExportedProgram:
-    with shape_config.patch(backed_size_oblivious=True):  # or sides of 1 would be refused
+    # Otherwise the program would refuse sides of 1.
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(graph, (graph.example(),), dynamic_shapes=_free_sides(graph))
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
@@ -87,8 +89,34 @@ def _write_aoti(graph: Graph, description: dict[str, Any], path: Path) -> None:
         raise InputError(
             f"format=aoti needs a C++ compiler: {first_line(error)}. Install one, or set CXX."
         ) from None
-    options = {"aot_inductor.metadata": to_metadata(description)}
-    aoti_compile_and_package(_trace(graph), package_path=str(path), inductor_configs=options)
+    options = {"aot_inductor.metadata": to_metadata(description), "force_layout_optimization": True}
+    program = _trace(graph)
+    with _convolutions_channels_last():
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+
+
+@contextlib.contextmanager
+def _convolutions_channels_last() -> Iterator[None]:
+    """Tells Inductor the layout that its convolutions really give.
+
+    It feeds them channels last, but for sizes that are computed in the graph it takes their
+    outputs to be channels first, and the package then reads its features scrambled.
+    """
+    from torch._inductor import ir
+    from torch._inductor.kernel import conv
+
+    assumed = conv.conv_layout
+
+    def actual(*arguments: Any, **keywords: Any) -> Any:
+        layout = assumed(*arguments, **keywords)
+        if len(layout.size) != 4:
+            return layout
+        _, channels, height, width = layout.size
+        strides = [height * width * channels, 1, width * channels, channels]
+        return ir.FixedLayout(layout.device, layout.dtype, layout.size, strides)
+
+    with mock.patch.object(conv, "conv_layout", actual):
+        yield
 
 
 def _open_aoti(path: Path) -> Runner:

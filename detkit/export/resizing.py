@@ -20,7 +20,7 @@ _TALL_GOES_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
 class Taps(NamedTuple):
     """For one axis: the T source pixels that make up each of its N pixels."""
 
-    index: Tensor  # int64 [T, N]
+    sources: Tensor  # int64 [T, N]
     weight: Tensor  # [T, N]: float32, or int32 of which `_ONE` is the whole
 
 
@@ -112,7 +112,7 @@ def _plain_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
 def _resample(pixels: Tensor, taps: Taps) -> Tensor:
     """[N, A, 3] from [M, A, 3]."""
     dtype = taps.weight.dtype
-    total = (pixels[taps.index].to(dtype) * taps.weight[:, :, None, None]).sum(0, dtype=dtype)
+    total = (pixels[taps.sources].to(dtype) * taps.weight[:, :, None, None]).sum(0, dtype=dtype)
     if dtype.is_floating_point:
         return total
     # The exporter divides integers as floats, which is exact only once the low bits are gone.

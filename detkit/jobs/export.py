@@ -99,7 +99,8 @@ def _check(
     for _, image in images:
         size = (image.height, image.width)
         shrinkage = max(size) / max(resized_size(size, settings.preprocess))
-        results.append(compare(reference(image), exported(image), threshold, shrinkage))
+        is_flat = image.getcolors(maxcolors=1) is not None
+        results.append(compare(reference(image), exported(image), threshold, shrinkage, is_flat))
     _print_comparisons(images, results)
     if failed := [name for (name, _), r in zip(images, results, strict=True) if not r.passed]:
         raise InputError(
@@ -128,7 +129,7 @@ def _print_comparisons(
 ) -> None:
     outputs = list(largest_differences(results))
     rows = []
-    for (name, image), (detections, strays, differences) in zip(images, results, strict=True):
+    for (name, image), (detections, strays, differences, _) in zip(images, results, strict=True):
         gaps = [f"{differences[output]:.1e}" if differences else "-" for output in outputs]
         rows.append([name, f"{image.height} x {image.width}", str(detections), str(strays), *gaps])
     print_table(["image", "size", "detections", "without a twin", *outputs], rows)

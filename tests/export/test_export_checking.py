@@ -54,6 +54,15 @@ def test_a_stray_among_many_is_reported_but_passes():
     assert (result.passed, result.strays, result.detections) == (True, 1, 20)
 
 
+def test_in_a_flat_image_ties_may_fall_elsewhere():
+    moved = objects()._replace(boxes=objects().boxes + 64)
+    assert not compare(objects(), moved, 0.05).passed
+    assert compare(objects(), moved, 0.05, is_flat=True).passed
+    nothing, weaker = moved.select(torch.arange(0)), moved._replace(scores=moved.scores / 2)
+    for wrong in (nothing, weaker, nudged("masks", math.nan)):
+        assert not compare(objects(), wrong, 0.05, is_flat=True).passed
+
+
 def test_pixels_are_those_of_the_resized_image():
     assert compare(objects(), nudged("boxes", 0.3), 0.05, shrinkage=8).passed
 
