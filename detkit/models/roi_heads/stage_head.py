@@ -56,4 +56,5 @@ def _without_padding(valid: Tensor) -> Tensor:
     """[R]: a valid row stands in for each padded one, so that BatchNorm sees real regions only."""
     rows = torch.arange(len(valid), device=valid.device)
     valid_first = valid.int().argsort(descending=True, stable=True)
-    return torch.where(valid, rows, valid_first[rows % valid.sum().clamp(min=1)])
+    in_turn = (~valid).cumsum(0) % valid.sum().clamp(min=1)
+    return torch.where(valid, rows, valid_first[in_turn])
