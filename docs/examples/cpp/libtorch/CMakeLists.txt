@@ -13,3 +13,8 @@ add_executable(detect main.cpp)
 target_compile_features(detect PRIVATE cxx_std_20)
 target_include_directories(detect PRIVATE ${TORCH_INCLUDE_DIR})
 target_link_libraries(detect PRIVATE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY})
+
+# The package loads libtorch.so as it starts. It inherits the program's RPATH, but not a RUNPATH.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(detect PRIVATE LINKER:--disable-new-dtags)
+endif()
