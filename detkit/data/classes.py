@@ -38,7 +38,8 @@ def make_class_table(
     if not names:
         names = {key: "object" if key is None else f"class {key}" for key in used}
         problems.add(file, "category_unnamed", names.values(), len(names))
-    parents = {as_text(entry.get("supercategory")) for entry in entries}
+    above = {as_id(entry["id"]): as_text(entry.get("supercategory")) for entry in entries}
+    parents = set(above.values())
     used_names = {names[key] for key in used if key in names}
 
     table: dict[str, Category] = {}
@@ -47,8 +48,9 @@ def make_class_table(
     for key in sorted(names, key=lambda key: (0, key) if isinstance(key, int) else (1, 0)):
         name = names[key]
         is_filler = fold(name) in _BACKGROUNDS or name in used_names
-        is_parent = name in parents and _has_child(name, entries)
-        if used and key not in used and (is_filler or is_parent):
+        # COCO's `person` is its own supercategory, as is a Roboflow class named like its project.
+        is_parent = name in parents and above.get(key) != name
+        if key not in used and (is_filler or is_parent):
             problems.add(file, "category_placeholder", [f"{name}, id {key}"])
             continue
         if name in table:
@@ -61,11 +63,6 @@ def make_class_table(
     if len(table) == 1:
         by_key.setdefault(None, 0)  # with one class, an annotation need not name it
     return list(table.values()), by_key
-
-
-def _has_child(name: str, entries: list[Any]) -> bool:
-    # COCO's `person` is its own supercategory.
-    return any(e.get("supercategory") == name and e.get("name") != name for e in entries)
 
 
 def _read_names(entries: list[Any], file: Path, problems: Problems) -> dict[Key, str]:

@@ -140,6 +140,8 @@ class _ObjectReader:
             key = keys.setdefault(key if type(key) is int else as_id(key), len(keys))
             if type(box) is not list or len(box) != 4:
                 box = [math.nan] * 4
+            if type(extra := get("attributes")) is dict and "occluded" in extra:
+                box, crowd = self._as_cvat_means(entry, box, crowd)
             row = [*box, image, key, area, crowd]
             try:
                 self.numbers.fromlist(row)
@@ -149,6 +151,20 @@ class _ObjectReader:
                 row[7] = {"true": 1, "false": 0}.get(str(crowd).lower(), crowd)
                 self.numbers.fromlist([as_number(value) for value in row])
             self.shapes.add(get("segmentation"), report)
+
+    def _as_cvat_means(self, entry: dict[str, Any], box: list[Any], crowd: Any) -> tuple[Any, Any]:
+        """CVAT flags every painted mask as a crowd, and keeps a box's rotation beside the box."""
+        if crowd == 1 and isinstance(entry.get("segmentation"), dict):
+            self._report("all_crowds")
+            crowd = 0
+        angle = as_number(entry["attributes"].get("rotation"))
+        if angle % 180 > 0 and not entry.get("segmentation"):
+            self._report("box_rotated")
+            x, y, width, height = map(as_number, box)
+            cos, sin = (abs(function(math.radians(angle))) for function in (math.cos, math.sin))
+            across, down = width * cos + height * sin, width * sin + height * cos
+            box = [x + (width - across) / 2, y + (height - down) / 2, across, down]
+        return box, crowd
 
     def _report(self, kind: str) -> None:
         self._problems.add(self._file, kind, [Draft.name_annotation(self.ids, len(self.ids) - 1)])

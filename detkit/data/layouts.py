@@ -42,6 +42,12 @@ def find_source(settings: DataSettings, role: str, with_keypoints: bool = False)
     return Source(role, file, images, root, with_keypoints)
 
 
+def find_others(source: Source, without_role: bool = False) -> list[Path]:
+    """The COCO files under the root besides the source's own."""
+    files = [file for file in _coco_files(source.root) if file != source.annotations]
+    return [file for file in files if not (without_role and _role(file.relative_to(source.root)))]
+
+
 def _existing(text: str, key: str) -> Path:
     path = Path(text).expanduser()
     if os.path.exists(path):  # noqa: PTH110 (it takes any text, however long)
@@ -87,8 +93,8 @@ def _role(path: Path) -> str | None:
     """By the file's name, or else by its nearest folder that has one."""
     for part in reversed(path.parts):
         words = words_of(Path(part))
-        if roles := [role for role, names in _ROLES.items() if set(names) & set(words)]:
-            return "test" if "test" in roles else roles[0]  # COCO has a `test-dev`
+        if roles := [role for word in words for role, names in _ROLES.items() if word in names]:
+            return "test" if {"test", "dev"} <= set(words) else roles[-1]  # COCO has a `test-dev`
     return None
 
 

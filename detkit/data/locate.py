@@ -22,14 +22,20 @@ def locate_images(split: Split, source: Source, problems: Problems) -> None:
     """Fills `split.paths`, and leaves those empty that are nowhere to be found."""
     key = f"data.{source.role}.images"
     folder = source.images or _best_folder(split, source)
-    finder = _Finder(source.images or source.root, source.annotations, key)
-    for image, name in enumerate(split.names.tolist()):
-        path = os.path.join(folder, name)  # noqa: PTH118 (five times as fast as pathlib)
-        if not os.path.isfile(path):  # noqa: PTH113
-            path = finder.find(name) or finder.find(split.aliases[image])
-            if path:
-                problems.add(split.file, "path_repaired", [f"{name} is {path}"])
-        split.paths[image] = path
+    names = split.names.tolist()
+    paths = [os.path.join(folder, name) for name in names]  # noqa: PTH118 (pathlib is slow)
+    paths = [path if os.path.isfile(path) else "" for path in paths]  # noqa: PTH113
+    # If most names are right, a namesake elsewhere is another image, and so is another entry's.
+    is_settled = source.images or 2 * paths.count("") <= len(paths)
+    finder = _Finder(folder if is_settled else source.root, source.annotations, key)
+    owners = {path: name for path, name in zip(paths, names, strict=True) if path}
+    for image, name in enumerate(names):
+        if not paths[image]:
+            found = finder.find(name) or finder.find(split.aliases[image])
+            if found and _parts(owners.setdefault(found, name)) == _parts(name):
+                paths[image] = found
+                problems.add(split.file, "path_repaired", [f"{name} is {found}"])
+    split.paths[:] = paths
 
 
 def _best_folder(split: Split, source: Source) -> Path:

@@ -98,8 +98,11 @@ class Draft:
         if boxes[given].max() <= 1 and (rest < 1).any() and edge.min() > 8:
             self.report("boxes_as_fractions", given)
             boxes[given] *= np.tile(edge, 2)
+            for row in np.flatnonzero(given & masked & (self._extents.max(1) <= 1)).tolist():
+                self.split.shapes.scale(row, limits[row])
+                self._extents[row] *= np.tile(limits[row], 2)
             objects["area"][given & (objects["area"] <= 1)] = np.nan
-        elif (rest > start).all() and (rest <= edge + _SLACK).all():
+        elif ((rest >= start) & (rest <= edge + _SLACK)).all(1).mean() >= 0.95:
             # Boxes at the top left pass that test in either format, so it takes more evidence.
             far_outside = (start + rest > 1.1 * edge).any(1)
             as_corners = np.abs(boxes - self._extents)[given & masked].max(1) <= 2
@@ -157,6 +160,8 @@ class Draft:
         if count == self._alive.sum() or (flagged_by_format and count >= 20):
             self.report("all_crowds", crowd)
             crowd[:] = False
+        elif count >= max(5, self._alive.sum() / 5):
+            self.report("many_crowds", crowd)
 
     def _check_ids(self) -> None:
         ids = [id if isinstance(id, int | str) else 0 for id in self._ids]

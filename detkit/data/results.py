@@ -1,5 +1,7 @@
 """Reads a COCO results file from any framework, and numbers it as `Split.to_coco` does."""
 
+import collections
+import logging
 import math
 import re
 from pathlib import Path
@@ -8,11 +10,15 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from detkit.data.classes import as_text, match_classes
 from detkit.data.json_file import MAX_FILE_BYTES, as_id, as_number, collector_paused, read_json
 from detkit.data.shapes import MAX_COORDINATE, ShapesBuilder, check_rle, encode
 from detkit.data.split import Split
 from detkit.errors import InputError, abridge
 from detkit.files import read_bytes
+from detkit.structures import Category
+
+log = logging.getLogger(__name__)
 
 
 def mentions_keypoints(path: Path) -> bool:
@@ -42,6 +48,10 @@ def read_results(path: Path, split: Split) -> list[dict[str, Any]]:
                     results.append(result)
             except ValueError as error:
                 raise InputError(f"{path}: result {place} cannot be scored: {error}.") from None
+    if others := len(entries) - len(results):
+        log.warning(
+            "%d results are of images or classes that %s does not list.", others, split.file
+        )
     return results
 
 
@@ -61,13 +71,24 @@ def _by_name(
     known = {name: image for image, name in enumerate(names)}
     if len(short := {base(name): image for image, name in enumerate(names)}) == len(names):
         known = short | known
-    classes = {category.name: label for label, category in enumerate(split.classes)}
     try:
         if "images" in content:
             listed = [(as_id(entry["id"]), entry["file_name"]) for entry in content["images"]]
             images = {id: known.get(name, known.get(base(name), -1)) for id, name in listed}
+            claims = collections.Counter(images.values())
+            if rivals := [
+                name for id, name in listed if images[id] >= 0 and claims[images[id]] > 1
+            ]:
+                raise InputError(
+                    f"{path}: {abridge(rivals)} cannot be told apart by the names in {split.file}. "
+                    "Predict on that split's images alone."
+                )
         if "categories" in content:
-            labels = {as_id(c["id"]): classes.get(c["name"], -1) for c in content["categories"]}
+            own = [Category(None, as_text(entry["name"])) for entry in content["categories"]]
+            matches = match_classes(own, split.classes)
+            labels = {
+                as_id(c["id"]): matches.get(at, -1) for at, c in enumerate(content["categories"])
+            }
     except (KeyError, TypeError):
         raise InputError(f"{path}: each image and category needs an id and a name.") from None
     for kind, found in (("images", images), ("classes", labels)):

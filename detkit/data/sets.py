@@ -15,7 +15,7 @@ from detkit.data.coco import read_annotations
 from detkit.data.holdout import hold_out
 from detkit.data.images import inspect_images, skip_budget
 from detkit.data.keypoints import adopt_keypoints
-from detkit.data.layouts import Source, find_source
+from detkit.data.layouts import Source, find_others, find_source
 from detkit.data.locate import locate_images
 from detkit.data.problems import Problems
 from detkit.data.split import Split
@@ -37,8 +37,17 @@ class TrainingData(NamedTuple):
     held_out: list[str] | None  # the validation images' names, if detkit chose them
 
 
-def read_split(source: Source, depth: Depth, problems: Problems, may_skip: bool = False) -> Split:
-    """With `may_skip`, a few missing or damaged images are left out instead of being an error."""
+def read_split(
+    source: Source,
+    depth: Depth,
+    problems: Problems,
+    may_skip: bool = False,
+    held_out: Sequence[str] | None = None,
+) -> Split:
+    """With `may_skip`, a few missing or damaged images are left out instead of being an error.
+
+    If the file lists most of the images in `held_out`, those alone are kept.
+    """
     draft = read_annotations(source.annotations, problems, source.with_keypoints)
     unusable: dict[int, str] = {}
     if depth == "optional":
@@ -57,6 +66,11 @@ def read_split(source: Source, depth: Depth, problems: Problems, may_skip: bool 
                 f"Name their folder with data.{source.role}.images=FOLDER."
             )
     split = draft.finish()
+    if held_out and 2 * (chosen := _among(split, held_out)).sum() > len(held_out):
+        log.info("Scoring the %d images that training held out of %s.", chosen.sum(), split.file)
+        lost = [text for image, text in unusable.items() if chosen[image]]
+        problems.add(split.file, "image_unusable", lost, len(lost))
+        return split.subset(chosen)
     is_few = may_skip and len(unusable) <= skip_budget(len(split))
     kind = "image_skipped" if is_few else "image_unusable"
     problems.add(split.file, kind, unusable.values(), len(unusable))
@@ -82,6 +96,10 @@ def read_splits(
     """The training split, and the validation split if the data has one."""
     source = find_training_source(settings, head.enabled)
     val_source = find_source(settings, "val", head.enabled)
+    if settings.root and Path(settings.root).is_dir() and not settings.train.annotations:
+        named = val_source and val_source.annotations
+        unread = [str(file) for file in find_others(source, without_role=True) if file != named]
+        problems.add(source.root, "file_unused", unread, len(unread))
     train = read_split(source, depth, problems, may_skip=True)
     train = adopt_keypoints(train, head, head.names, problems)
     if head.enabled and len(train.with_keypoints()) == 0:
@@ -141,20 +159,19 @@ def load_evaluation_data(
     with_keypoints: bool = False,
 ) -> Split:
     """The split `data.split`. `held_out` are the images that the checkpoint was validated on."""
-    if source := find_source(settings, settings.split, with_keypoints):
+    source = find_source(settings, settings.split, with_keypoints)
+    if source and (settings.split != "val" or settings.val.annotations):
         return read_split(source, depth, problems)
-    if (
-        settings.split != "val"
-        or (source := find_source(settings, "train", with_keypoints)) is None
-    ):
+    if source:  # training would have split it, if it is the only file
+        is_lone = held_out and not find_others(source)
+        return read_split(source, depth, problems, held_out=held_out if is_lone else None)
+    if settings.split != "val" or not (source := find_source(settings, "train", with_keypoints)):
         key = f"data.{settings.split}.annotations=FILE"
         where = f"data.root={settings.root} has no" if settings.root else "There is no"
         raise InputError(f"{where} {settings.split} split. Set data.root=FOLDER, or {key}.")
-    split = read_split(source, depth, problems, may_skip=bool(held_out))
-    if held_out and set(held_out) <= set(split.names.tolist()):
-        log.info("Scoring the %d images that training held out of %s.", len(held_out), split.file)
-        return split.subset(_among(split, held_out))
-    log.warning("There is no validation split, so all of %s is scored.", split.file)
+    split = read_split(source, depth, problems, held_out=held_out)
+    if not (held_out and _among(split, held_out).all()):
+        log.warning("There is no validation split, so all of %s is scored.", split.file)
     return split
 
 

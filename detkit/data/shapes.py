@@ -144,6 +144,11 @@ class Shapes:
         ends = self._ring_ends[self._ring_starts[row] : self._ring_starts[row + 1] + 1]
         return [self._points[start:end].reshape(-1, 2) for start, end in itertools.pairwise(ends)]
 
+    def scale(self, row: int, factors: np.ndarray) -> None:
+        """Multiplies a polygon's x and y in place."""
+        for ring in self._rings(row):
+            ring *= factors
+
     def segmentation(self, row: int, height: int, width: int) -> Any:
         """The mask as COCO writes it, for an image of this size."""
         if self.rle_sizes[row, 0]:

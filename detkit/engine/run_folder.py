@@ -17,6 +17,7 @@ from detkit.files import PARTIAL_SUFFIX, explain_write_errors, make_folder, writ
 from detkit.settings import Settings
 
 EVENTS = "events.out.tfevents.*"
+_HEADER = "# Every setting of this run, as detkit wrote it.\n"
 
 # These say how a run was called, not what it is.
 NOT_STORED = ("output_dir", "resume", "overwrite", "checkpoint", "input", "predictions", "suite")
@@ -82,7 +83,9 @@ class RunFolder:
             lock.release()
 
     def clear(self) -> None:
-        """Removes the old run's files, and nothing else."""
+        """Removes the old run's files, and nothing else. A hand-written config is put aside."""
+        if self.config.is_file() and not self.config.read_bytes().startswith(_HEADER.encode()):
+            self.config.replace(self.path / "config.original.yaml")
         for path in self.files():
             path.unlink()
 
@@ -93,7 +96,9 @@ class RunFolder:
             default_flow_style=None,
             allow_unicode=True,
         )
-        write_text(self.config, text.replace("${", "\\${"))  # which OmegaConf would expand
+        write_text(
+            self.config, _HEADER + text.replace("${", "\\${")
+        )  # which OmegaConf would expand
 
 
 def stored_settings(settings: Settings) -> dict[str, Any]:

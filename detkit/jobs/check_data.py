@@ -11,7 +11,7 @@ from detkit.data.problems import Problems
 from detkit.data.sets import read_splits
 from detkit.data.split import Split
 from detkit.files import make_folder, write_json
-from detkit.jobs.output import choose_output
+from detkit.jobs.output import choose_output, guard_files
 from detkit.models.builder import pyramid_strides
 from detkit.reports.data import write_data_report
 
@@ -22,6 +22,7 @@ def check_data(config: Config) -> None:
     """Writes its report first, and then raises whatever would stop training."""
     asked, problems = config.settings(), Problems()
     folder = choose_output(asked, "check_data")
+    guard_files(config, folder / "summary.json", folder / "report.html")
     train, val = read_splits(asked.data, "decode", problems, asked.model.keypoint_head)
     splits = {"train": train} if val is None else {"train": train, "val": val}
     summaries = {role: _summarise(split) for role, split in splits.items()}

@@ -19,15 +19,19 @@ from detkit.errors import InputError
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.evaluation.table import print_metrics
 from detkit.files import make_folder, write_json
-from detkit.jobs.output import choose_output, is_run
+from detkit.jobs.output import choose_output, guard_files, is_run
 from detkit.reports.evaluation import write_evaluation_report
 from detkit.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_FILES = ("results.json", "metrics.json", "report.html")
+
 
 def evaluate(config: Config) -> dict[str, Any]:
     """The metrics; none for a split without labels."""
+    if "data.test.annotations" in config.user and "data.val.annotations" not in config.user:
+        config.user.setdefault("data.split", "test")
     settings = config.settings()
     if bool(settings.checkpoint) == bool(settings.predictions):
         raise InputError("Say what to score: either checkpoint=FILE or predictions=FILE.")
@@ -37,6 +41,7 @@ def evaluate(config: Config) -> dict[str, Any]:
             f"output_dir={folder} holds a training run, whose metrics.json would be lost. "
             f"Choose another, such as {folder / 'eval'}."
         )
+    guard_files(config, *(folder / name for name in _FILES))
     if settings.predictions:
         problems, path = Problems(), Path(settings.predictions).expanduser()
         split = load_evaluation_data(
@@ -71,10 +76,14 @@ def _predict(config: Config, team: Team) -> tuple[Split, list[dict[str, Any]], S
 def _write(
     split: Split, results: list[dict[str, Any]], has_masks: bool, settings: Settings, folder: Path
 ) -> dict[str, Any]:
+    if split.file.resolve() in [(folder / name).resolve() for name in _FILES]:
+        raise InputError(f"The results would replace {split.file}. Choose another output_dir.")
     target = make_folder(folder) / "results.json"
     if not (settings.predictions and target.resolve() == Path(settings.predictions).resolve()):
         write_json(target, _with_own_ids(results, split))
     if len(split.objects) == 0 and settings.data.split == "test":
+        for name in _FILES[1:]:  # they would pass for these results' figures
+            (folder / name).unlink(missing_ok=True)
         log.info("%s has no labels, so there is nothing to score. Wrote %s.", split.file, target)
         return {}
     truth = split.to_coco()

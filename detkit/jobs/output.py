@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from detkit.config.compose import Config
 from detkit.errors import InputError
 from detkit.settings import Settings
 
@@ -21,3 +22,10 @@ def choose_output(settings: Settings, job: str) -> Path:
 
 def is_run(folder: Path) -> bool:
     return (folder / "config.yaml").exists() and (folder / "log.jsonl").exists()
+
+
+def guard_files(config: Config, *files: Path) -> None:
+    """These jobs replace their earlier results, unless the user says `overwrite=false`."""
+    for file in files if config.user.get("overwrite") is False else ():
+        if file.exists():
+            raise InputError(f"{file} exists, and overwrite=false. Choose another output_dir.")

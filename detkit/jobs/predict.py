@@ -15,9 +15,9 @@ from detkit.config.compose import Config
 from detkit.console import track
 from detkit.data.layouts import walk
 from detkit.detector import load_detector, with_tiles
-from detkit.errors import InputError
+from detkit.errors import InputError, abridge
 from detkit.files import make_folder, write_atomically, write_json, write_text
-from detkit.jobs.output import choose_output
+from detkit.jobs.output import choose_output, guard_files
 from detkit.prediction import make_prediction, to_results
 from detkit.preprocess import SUFFIXES, DamagedImage, read_image
 from detkit.visualize import draw_prediction
@@ -25,6 +25,7 @@ from detkit.visualize import draw_prediction
 log = logging.getLogger(__name__)
 
 _DEPTH = 20
+_UNREADABLE = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".svs", ".exr")
 
 
 def predict(config: Config) -> None:
@@ -32,6 +33,7 @@ def predict(config: Config) -> None:
     if not (asked.checkpoint and asked.input):
         raise InputError("Give the model and the images: checkpoint=FILE input=PATH.")
     folder = choose_output(asked, "predict")
+    guard_files(config, folder / "predictions.json", folder / "predictions.csv")
     pictures = folder / "pictures"
     root, files = find_images(asked.input, skip=pictures)
     detector, settings, classes, _ = load_detector(
@@ -93,22 +95,28 @@ def predict(config: Config) -> None:
 def find_images(text: str, skip: Path) -> tuple[Path, list[Path]]:
     """The images that a file, a folder or a pattern means, and the folder that holds them all."""
     path = Path(text).expanduser()
+    skip = skip.resolve()  # or a second run would predict on the first run's pictures
+    if path.resolve().is_relative_to(skip):
+        raise InputError(f"input={text} lies where the pictures go. Choose another output_dir.")
     if os.path.isfile(path):  # noqa: PTH113
         return path.parent, [path]
-    if os.path.isdir(path):  # noqa: PTH112
+    # Brackets in the name of a folder that exists are no pattern.
+    root = next(filter(os.path.isdir, [path, *path.parents]))
+    if root == path:
         files = [folder / name for folder, names in walk(path, _DEPTH) for name in names]
     else:
-        files = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    skip = skip.resolve()  # or a second run would predict on the first run's pictures
+        pattern = str(path.relative_to(root))
+        files = sorted(root / name for name in glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+    if others := [file for file in files if file.suffix.lower() in _UNREADABLE]:
+        log.warning("These are in a format that detkit cannot read: %s.", abridge(others))
     files = [
         f for f in files if f.suffix.lower() in SUFFIXES and not f.resolve().is_relative_to(skip)
     ]
     if not files:
-        fault = "holds no images" if os.path.isdir(path) else "names no image or folder"  # noqa: PTH112
-        raise InputError(f"input={text} {fault}.")
-    return path if path.is_dir() else Path(
-        os.path.commonpath([file.parent for file in files])
-    ), files
+        raise InputError(
+            f"input={text} {'holds no images' if root == path else 'names no image or folder'}."
+        )
+    return root, files
 
 
 def _area(entry: dict[str, Any]) -> float:

@@ -11,7 +11,7 @@ import torch
 
 from detkit import schema
 from detkit.checkpoint.format import Checkpoint
-from detkit.checkpoint.reading import read_checkpoint
+from detkit.checkpoint.reading import locate, read_checkpoint
 from detkit.config.auto import resolve
 from detkit.config.compose import LENGTH_KEYS, Config
 from detkit.config.instantiate import instantiate_all
@@ -60,6 +60,11 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
             licence = last.licence
         else:
             start = find_starting_weights(config, team)
+            if start and locate(start.name).resolve() in map(Path.resolve, folder.files()):
+                raise InputError(
+                    f"weights={start.name} would be deleted with the run in {folder.path}. "
+                    "Choose another output_dir."
+                )
             settings, data, model = _prepare_new(config, folder, team, start)
             licence = start.checkpoint.licence if start else None
         _check_training(settings, team)

@@ -120,10 +120,15 @@ def test_predict_goes_on_past_a_damaged_file_and_never_touches_its_input(
     for name in ("a.jpg", "a.png", "deep/a.JPG"):
         photo.save(folder / name)
     (folder / "bad.jpg").write_text("no image")
+    (folder / "phone.HEIC").write_text("")
     before = snapshot(folder)
     given = {"checkpoint": trained.best_checkpoint, "predict__score_threshold": 0.1}
     for _ in range(2):
         assert run("predict", **given, input=folder, output_dir=folder) == 0
+    assert run("predict", **given, input=folder / "*.png", output_dir=tmp_path / "few") == 0
+    assert (
+        "phone.HEIC" in messages() and len(load(tmp_path / "few/predictions.json")["images"]) == 1
+    )
     assert "bad.jpg" in messages() and before.items() <= snapshot(folder).items()
     content = load(folder / "predictions.json")
     assert [image["file_name"] for image in content["images"]] == ["a.jpg", "a.png", "deep/a.JPG"]
@@ -178,3 +183,22 @@ def test_check_data_passes_what_it_can_repair_and_reports_the_rest(shapes, tmp_p
     (root / "images/val_002.jpg").write_bytes((root / "images/val_002.jpg").read_bytes()[:900])
     assert run("check_data", data__root=root, output_dir=tmp_path / "b") == 2
     assert "val_002.jpg" in messages() and "val_002.jpg" in (tmp_path / "b/report.html").read_text()
+
+
+def test_no_job_writes_over_its_own_input(trained, shapes, tmp_path):
+    (tmp_path / "pictures").mkdir()
+    photo = shutil.copy(shapes / "images/val_001.jpg", tmp_path / "pictures")
+    labels = shutil.copy(shapes / "val.json", tmp_path / "results.json")
+    (tmp_path / "predictions.json").write_text("corrected by hand")
+    old = shutil.copytree(trained.output_dir, tmp_path / "old")
+    before, given = snapshot(tmp_path), {"checkpoint": old / "best.pt", "output_dir": tmp_path}
+    assert run("predict", **given, input=photo) == 2
+    assert run("predict", **given, input=shapes, overwrite="false") == 2
+    assert run("eval", **given, data__val__annotations=labels, data__val__images=shapes) == 2
+    assert (
+        main(["train", *arguments(shapes, old, weights=str(old / "best.pt"), overwrite=True)]) == 2
+    )
+    assert snapshot(tmp_path) == before
+    (tmp_path / "config.yaml").write_text("seed: 1  # mine")
+    assert main(["train", *arguments(shapes, tmp_path, resume=True, train__max_steps=1)]) == 0
+    assert (tmp_path / "config.original.yaml").read_text() == "seed: 1  # mine"

@@ -187,6 +187,28 @@ def test_an_unused_parent_category_is_left_out(tmp_path, parent):
     assert problems == {"category_placeholder": 1}
 
 
+@pytest.mark.parametrize("entries", [[], [annotation(category=2)]], ids=["unlabelled", "no cats"])
+def test_a_parent_is_told_from_its_namesake_without_objects(tmp_path, entries):
+    data = content(entries)
+    data["categories"] = [{**category, "supercategory": "cat"} for category in data["categories"]]
+    data["categories"].insert(0, {"id": 0, "name": "cat", "supercategory": "none"})
+    assert read(tmp_path, data)[0].classes == [(1, "cat"), (2, "dog")]
+
+
+def test_cvats_painted_masks_and_rotated_boxes(tmp_path):
+    own = {"occluded": False, "rotation": 90}
+    painted = annotation(3, 2, iscrowd=1, segmentation=rle_of((10, 10, 20, 20)), attributes=own)
+    turned = annotation(2, box=(10, 20, 30, 10), segmentation=[], attributes=own)
+    split, problems = read(tmp_path, content([annotation(), turned, painted]))
+    assert len(split.ordinary) == 3 and problems["all_crowds"] == problems["box_rotated"] == 1
+    assert split.objects["bbox"][1] == pytest.approx([20, 10, 10, 30])
+
+
+def test_polygons_in_fractions_are_scaled_with_their_boxes(tmp_path):
+    split, _ = read(tmp_path, content([annotation(box=(0.25, 0.5, 0.5, 0.25))]))
+    assert split.shapes.in_box(0, split.corners(split.objects)[0]).min() == 255
+
+
 def test_a_class_that_is_its_own_parent_stays(tmp_path):
     data = content()
     data["categories"][1]["supercategory"] = "dog"

@@ -212,3 +212,43 @@ def test_the_users_files_are_never_changed(tmp_path):
     load(tmp_path)
     assert sorted(tmp_path.rglob("*")) == before
     assert json.loads((tmp_path / "labels.json").read_text()) == data
+
+
+def test_a_missing_image_is_never_replaced_by_a_namesake(tmp_path):
+    for role in ("train", "valid"):
+        write(tmp_path / role / "_annotations.coco.json", content(images=4), tmp_path / role)
+    (tmp_path / "valid/3.png").unlink()
+    with pytest.raises(InputError, match=r"3\.png was not found"):
+        load(tmp_path)
+    data = content(images=6, prefix="a/")
+    data["images"][1]["file_name"] = "b/1.png"
+    write(tmp_path / "other/labels.json", data, tmp_path / "other")
+    (tmp_path / "other/b/1.png").unlink()
+    assert check(tmp_path / "other")[1]["image_skipped"] == 1
+
+
+def test_copies_of_one_photo_are_held_out_together(tmp_path):
+    data = content(images=30)
+    for at, entry in enumerate(data["images"]):
+        entry["file_name"] = f"{at // 3}_jpg.rf.{at}.jpg"
+    chosen = hold_out(read(tmp_path, data)[0], 0.2, 0)
+    assert sorted(chosen.reshape(10, 3).sum(1)) == [0] * 8 + [3] * 2
+
+
+@pytest.mark.parametrize("name", ["labels.json", "instances_Validation.json"])
+def test_eval_of_a_lone_file_scores_the_held_out_images_or_stops(tmp_path, name):
+    write(tmp_path / name, content(images=10), tmp_path)
+    held_out, settings = load(tmp_path).held_out, DataSettings(root=str(tmp_path))
+    assert (
+        load_evaluation_data(settings, "headers", Problems(), held_out).names.tolist() == held_out
+    )
+    (tmp_path / held_out[0]).unlink()
+    load_evaluation_data(settings, "headers", problems := Problems(), held_out)
+    assert counts(problems) == {"image_unusable": 1}
+
+
+def test_the_last_word_gives_the_split_and_an_unread_file_is_named(tmp_path):
+    for name, images in (("covid_test_train", 3), ("covid_test_val", 2), ("default", 4)):
+        write(tmp_path / f"{name}.json", content(images=images, prefix=name), tmp_path)
+    train, problems = check(tmp_path)
+    assert len(train) == 3 and problems["file_unused"] == 1

@@ -188,3 +188,15 @@ def test_each_kind_of_error_the_threshold_and_the_confusions(tmp_path):
         [1, 1],
     ]
     assert analysis.confusions(scored, 0.1).tolist() == [[2, 1, 2], [0, 0, 0], [3, 0, 0]]
+
+
+def test_a_whole_data_set_of_results_is_matched_by_name(tmp_path):
+    found = content(
+        [result(annotation(image=n, category=2)) for n in (1, 2)],
+        names=["Dog", "Cat"],
+        prefix="val/",
+    )
+    assert ours(tmp_path, content(), found).metrics["AP"] == pytest.approx(1)
+    found["images"].append({"id": 3, "file_name": "train/1.png"})
+    with pytest.raises(InputError, match=r"val/1\.png, train/1\.png cannot be told apart"):
+        ours(tmp_path, content(), found)

@@ -1,5 +1,6 @@
 """The keypoint head (He et al., 2017): for each point, a softmax over the places in the box."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -82,7 +83,9 @@ class KeypointHead(Sealed):
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
         rows = pack_rows(detections.valid)
         logits = self(features, detections.boxes, rows)
-        with torch.autocast(logits.device.type, enabled=False):
+        device = logits.device.type
+        is_reduced = torch.is_autocast_enabled(device)  # half precision cannot tell pixels apart
+        with torch.autocast(device, enabled=False) if is_reduced else contextlib.nullcontext():
             found = find_peaks(logits, detections.boxes.flatten(0, 1)[rows])
         points = found.new_zeros((detections.valid.numel(), *found.shape[1:]))
         points = points.index_copy(0, rows, found).unflatten(0, detections.valid.shape)
