@@ -61,21 +61,24 @@ class Team:
 @contextlib.contextmanager
 def join_team(device: torch.device) -> Iterator[Team]:
     """Only the first process prints."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or pinned memory would open a context on the first card
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
         yield Team()
         return
     is_ours = not dist.is_initialized()
     if is_ours:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     team = Team(dist.new_group(backend="gloo", timeout=_TIMEOUT))
     log = logging.getLogger("detkit")
     level = log.level
     log.setLevel(level if team.is_first else logging.ERROR)
+    # After an error NCCL's shutdown would wait for the others, which wait for this process.
+    can_leave = device.type != "cuda"
     try:
         yield team
+        can_leave = True
     finally:
         log.setLevel(level)
-        if is_ours:
+        if is_ours and can_leave:
             dist.destroy_process_group()

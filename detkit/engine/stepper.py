@@ -1,6 +1,7 @@
 """One optimiser step. Nothing in it reads a value back from the device."""
 
 import contextlib
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -28,11 +29,19 @@ def to_device(fields: Fields, device: torch.device) -> Fields:
 
 def seed_device(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
     elif device.type == "cpu":
         torch.default_generator.manual_seed(seed)
     else:
         torch.manual_seed(seed)
+
+
+def _share(model: nn.Module) -> DistributedDataParallel:
+    """Frozen BatchNorm's buffers never change, and live ones are taken from the first process."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    no_sync: Any = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(model, **no_sync)
 
 
 class Stepper:
@@ -47,10 +56,7 @@ class Stepper:
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self.optimizer = make_optimizer(model, settings.optim)
-        # Frozen BatchNorm's buffers never change, and live ones are taken from the first process.
-        self._shared = (
-            DistributedDataParallel(model, broadcast_buffers=False) if distributed else None
-        )
+        self._shared = _share(model) if distributed else None
         self._losses: Any = self._shared or model
         if settings.train.compile:
             self._losses = torch.compile(self._losses)

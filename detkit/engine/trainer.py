@@ -119,7 +119,7 @@ class Trainer:
         progress, number = self.team.highest(own if self.team.is_first else 0, stop.number)
         if number:
             self._save()
-            message = f"Saved at step {self.state.step:,}. Go on with the same command and "
+            message = f"Saved at step {self.state.step:,}. Go on with "
             raise Interrupted(int(number), f"{message}resume=true output_dir={self.folder.path}")
         return progress
 
