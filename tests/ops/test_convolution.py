@@ -99,3 +99,18 @@ def test_other_layers_are_left_to_pytorch(options):
 def test_a_weight_that_does_not_fit_never_reaches_the_kernel():
     with pytest.raises(RuntimeError, match="channels"):
         conv2d(torch.zeros(1, 32, 4, 4), torch.zeros(32, 64, 3, 3), None, *PLAIN)
+
+
+@pytest.mark.parametrize("images", [0, 2])
+@pytest.mark.parametrize("stride", [(1, 1), (2, 2), (1, 3)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pointwise_gradients_agree_with_pytorchs(images, stride, layout):
+    torch.manual_seed(0)
+    x = torch.randn(images, 6, 5, 7).contiguous(memory_format=layout)
+    leaves = [part.requires_grad_() for part in (x, torch.randn(4, 6, 1, 1), torch.randn(4))]
+    found, expected = (run(*leaves, stride, (0, 0), (1, 1), 1) for run in (conv2d, F.conv2d))
+    assert "Conv1x1" in found.grad_fn.name()
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *([y, *torch.autograd.grad(y, leaves, grad)] for y in (found, expected))
+    )

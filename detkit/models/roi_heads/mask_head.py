@@ -57,7 +57,7 @@ class MaskHead(Sealed):
         x = x.relu_().reshape(-1, 4 * side * side, channels)
         # No other class's mask is ever read, so none is computed.
         labels = labels if self.rows_per_class else torch.zeros_like(labels)
-        logits = (self.classes.weight.index_select(0, labels)[:, None] @ x.mT).to(boxes.dtype)
+        logits = (x @ self.classes.weight.index_select(0, labels)[:, :, None]).to(boxes.dtype)
         logits = (
             logits.reshape(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)
         )
