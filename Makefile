@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 QUICK := runs/quickstart
+# The tests' models are too small to share out over threads, so each core takes tests of its own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: install quickstart test test-all test-gpu lint docs
 
@@ -20,10 +22,10 @@ quickstart: $(INSTALLED)
 	@echo "Look at $(QUICK)/predict/pictures and $(QUICK)/eval/report.html"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-all: $(INSTALLED)
-	$(BIN)/python -m pytest -m 'slow or not slow'
+	$(PYTEST) -m 'slow or not slow'
 
 # Every part runs even if an earlier one fails, so that one report holds all that a card can tell.
 test-gpu: SHELL := bash

@@ -10,6 +10,15 @@ from tests.tiny import TINY
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share costly fixtures go to one worker, which then makes each only once."""
+    for item in items:
+        uses_export = {"onnx_file", "pt2_file"} & {*item.fixturenames}
+        is_export = uses_export or item.path.name == "test_export_formats.py"
+        item.add_marker(pytest.mark.xdist_group("exports" if is_export else item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def messages(caplog):
     """Sends detkit's messages to `caplog`, and gives a function that returns them as text."""
