@@ -80,7 +80,7 @@ class _Resolver:
             )
 
     def skeleton(self, train: Split) -> None:
-        if (found := train.keypoints) is None:
+        if (found := train.keypoints) is None or not found.names:
             return
         by_class = [found.by_class[category.name] for category in train.classes]
         differ = any(len(own) < len(found.names) for own in by_class)
@@ -98,13 +98,16 @@ class _Resolver:
 
     def image_size(self, train: Split | None) -> None:
         least, most = sorted(self.settings.auto.short_sides)
+        longest = _LONG_OVER_SHORT
+        if train is not None and train.sizes.all():  # strips and panoramas need more
+            longest = np.clip(np.median(train.sizes.max(1) / train.sizes.min(1)), longest, 4)
         if self.settings.data.crop_size:
             self.offer("preprocess.short_side", None, "crops are taken at full resolution")
         elif train is None or len(train.ordinary) == 0 or not train.sizes.all():
             self.offer("preprocess.short_side", least)
         else:
-            unit = PreprocessSettings(short_side=1, max_long_side=None)
-            tiny, small = np.percentile(sides_of(resized_boxes(train, unit)), [5, 25])
+            trial = PreprocessSettings(short_side=most, max_long_side=round(most * longest))
+            tiny, small = np.percentile(sides_of(resized_boxes(train, trial)), [5, 25]) / most
             own = np.median(train.sizes.min(1))
             wanted = max(self.settings.auto.object_side / small, _LEAST_OBJECT_SIDE / tiny)
             side = 32 * math.ceil(min(wanted, _MOST_ENLARGEMENT * own) / 32)
@@ -117,9 +120,6 @@ class _Resolver:
                 reason += ", which is small; data.crop_size keeps the full resolution"
             self.offer("preprocess.short_side", side, reason)
         side = self.settings.preprocess.short_side
-        longest = _LONG_OVER_SHORT
-        if train is not None and train.sizes.all():  # strips and panoramas need more
-            longest = np.clip(np.median(train.sizes.max(1) / train.sizes.min(1)), longest, 4)
         self.offer("preprocess.max_long_side", side and round(side * longest))
 
     def levels(self) -> None:
