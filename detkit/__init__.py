@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from detkit.engine.hooks import Hook
     from detkit.engine.run_folder import Run
     from detkit.predictor import Prediction, Predictor
+    from detkit.structures import Images, Targets
 
 __all__ = [
     "Hook",
+    "Images",
     "InputError",
     "Prediction",
     "Predictor",
     "Run",
+    "Targets",
     "build_model",
     "evaluate",
     "train",
@@ -30,6 +33,8 @@ _HOMES = {
     "train": "detkit.api",
     "Hook": "detkit.engine.hooks",
     "Run": "detkit.engine.run_folder",
+    "Images": "detkit.structures",
+    "Targets": "detkit.structures",
     "Prediction": "detkit.predictor",
     "Predictor": "detkit.predictor",
 }

@@ -17,11 +17,16 @@ from detkit.ops.cpu import library
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pycocotools", "cuda-bindings")
+_FAILED = "FAILED"
 
 
-def run() -> None:
+def run() -> bool:
+    """Whether no self-test failed."""
+    is_well = True
     for line in _report():
         log.info("%s", line)
+        is_well &= _FAILED not in line
+    return is_well
 
 
 def _report() -> Iterator[str]:
@@ -36,7 +41,8 @@ def _report() -> Iterator[str]:
     build = f"C++, {next(iter(library.runnable_builds()), 'no')} build"
     yield from _describe(choice, build)
     faults = selftest.find_faults(choice.kernels, cpu)
-    yield f"  self-test: {f'FAILED, wrong answers from {abridge(faults)}' if faults else 'passed'}"
+    verdict = f"{_FAILED}, wrong answers from {abridge(faults)}" if faults else "passed"
+    yield f"  self-test: {verdict}"
 
     if not torch.cuda.is_available():
         built = f"is built for CUDA {torch.version.cuda}, but finds no card"
@@ -58,7 +64,7 @@ def _report_card(device: torch.device) -> Iterator[str]:
         )
         # Afresh, so that a failure that has been mended is forgotten.
         fault = loading.self_test(device.index, renew=True)
-        yield f"  self-test of the native kernels: {f'FAILED, {fault}' if fault else 'passed'}"
+        yield f"  self-test of the native kernels: {f'{_FAILED}, {fault}' if fault else 'passed'}"
     except (OSError, RuntimeError) as error:
         yield f"  self-test of the native kernels: not run, {error}"
     yield from _describe(backends.choose(device), "CUDA")

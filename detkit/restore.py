@@ -165,10 +165,12 @@ def transfer_weights(
         weights.update(schema.select(own, sections))
 
     for branch in sorted(branches(own) ^ branches(weights)):
-        fate = (
-            "starts at random, as the file has none" if branch in branches(own) else "is not needed"
-        )
-        log.info("The %s head %s.", branch, fate)
+        if branch in branches(own):
+            log.info("The %s head starts at random, as the file has none.", branch)
+        else:
+            log.warning(
+                "The %s head is not needed, as model.%s_head.enabled=false.", branch, branch
+            )
         take_own(f"roi_heads.branches.{branch}")
     stored = weights.get(_OBJECTNESS)
     if stored is not None and stored.shape != own[_OBJECTNESS].shape:

@@ -5,6 +5,7 @@ import torch
 
 import detkit
 from detkit import doctor
+from detkit.cli import main
 from detkit.ops.cpu import kernels
 
 
@@ -15,7 +16,7 @@ def no_card(monkeypatch):
 
 
 def test_versions_kernels_and_self_test(messages):
-    doctor.run()
+    assert doctor.run()
     for fact in (
         f"detkit {detkit.__version__}",
         "torchvision 0.",
@@ -36,5 +37,6 @@ def test_a_forced_back_end_is_explained(monkeypatch, messages):
 def test_a_wrong_kernel_is_named(monkeypatch, messages):
     match = kernels.match
     monkeypatch.setattr(kernels, "match", lambda boxes, objects: match(boxes + 1, objects))
-    doctor.run()
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor"])
     assert "FAILED, wrong answers from matching in float32, matching in float64" in messages()

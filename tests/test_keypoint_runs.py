@@ -99,3 +99,24 @@ def test_pictures_show_the_points_and_edges_that_have_a_score():
     picture = draw_marks(Image.new("RGB", (100, 100)), [mark], 200, [(0, 1), (1, 2)])
     colours = [picture.getpixel(at) for at in ((160, 100), (100, 100), (100, 160), (130, 130))]
     assert colours == [class_color(1), (255, 255, 255), (0, 0, 0), (0, 0, 0)]
+
+
+def test_a_data_set_of_results_is_matched_by_the_names_of_its_points(data, tmp_path):
+    truth = data / "shape_keypoints_val.json"
+    content = json.loads(truth.read_text())
+    for category in content["categories"]:
+        category["keypoints"] = NAMES[::-1]
+    for entry in content["annotations"]:
+        entry["keypoints"] = np.reshape(entry["keypoints"], (3, 3))[::-1].ravel().tolist()
+        entry["score"] = 1
+    (tmp_path / "found.json").write_text(json.dumps(content))
+    keys = {"predictions": tmp_path / "found.json", "data.val.annotations": truth}
+    metrics = detkit.evaluate(None, keys | {"output_dir": tmp_path / "eval"})
+    assert metrics["keypoints"]["AP"] == pytest.approx(1)
+
+
+def test_check_data_says_when_there_are_no_keypoints(shapes, tmp_path):
+    keys = {"data.root": shapes, "model.keypoint_head.enabled": True, "output_dir": tmp_path}
+    with pytest.raises(detkit.InputError, match=r"train\.json.*keypoint"):
+        check_data(Config("finetune_lite", keys))
+    assert (tmp_path / "report.html").exists()

@@ -52,7 +52,8 @@ def _benchmark(config: "Config", started: float) -> None:
 def _doctor(config: "Config", started: float) -> None:
     from detkit.doctor import run
 
-    run()
+    if not run():
+        raise SystemExit(1)
 
 
 COMMANDS = {

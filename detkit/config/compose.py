@@ -34,12 +34,16 @@ class Config:
         self.source = source
         self.base: str | None = None  # the preset that was named
         self._files = 0
+        self._swapped: set[str] = set()  # groups, whose option in the preset gives way whole
         overrides = schema.flatten(overrides or {})
         name = overrides.pop("config", name)
         if name is not None:
             self._include(os.fspath(name), Path(), source)
         self._add(overrides, source)
         self.preset = presets.compose(self.base or presets.DEFAULT) | self.preset
+        for group in self._swapped:
+            for key in presets.keys_from(group, self.preset) - self.user.keys():
+                del self.preset[key]
 
     def _include(self, name: str, folder: Path, source: str) -> None:
         path = folder / Path(name).expanduser()
@@ -79,6 +83,7 @@ class Config:
         chosen: dict[str, Any] = {}
         for group, option in picks.items():
             presets.check_option(group, option, source)
+            self._swapped.add(group)
             chosen |= presets.compose(f"{group}/{option}")
         for key, value in values.items():
             if key not in picks:

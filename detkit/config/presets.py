@@ -43,6 +43,12 @@ def compose(name: str) -> dict[str, Any]:
         return schema.flatten(OmegaConf.to_container(hydra.compose(name), resolve=True))
 
 
+def keys_from(group: str, preset: dict[str, Any]) -> set[str]:
+    """The keys that `preset` has from an option of `group`, if it takes one unchanged."""
+    options = (compose(f"{group}/{option}") for option in names(group))
+    return {key for values in options if values.items() <= preset.items() for key in values}
+
+
 @contextlib.contextmanager
 def _own_hydra() -> Iterator[None]:
     """Hydra is one global, and the program that calls detkit may be using it."""

@@ -1,5 +1,7 @@
 """Simple copy-paste (Ghiasi et al., 2021): some of one image's objects are laid over another."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image
@@ -30,7 +32,7 @@ def copy_paste(target: Example, source: Example, rng: np.random.Generator) -> Ex
         return covered[pixels[..., 1], pixels[..., 0]]
 
     target = hide_points(_occlude(target, cover), is_covered)
-    joined = {
+    joined: dict[str, Any] = {
         name: np.concatenate([rows, getattr(source, name)])
         for name, rows in target.by_object().items()
     }

@@ -89,12 +89,26 @@ def _by_name(
             labels = {
                 as_id(c["id"]): matches.get(at, -1) for at, c in enumerate(content["categories"])
             }
+            _order_points(content, split)
     except (KeyError, TypeError):
         raise InputError(f"{path}: each image and category needs an id and a name.") from None
     for kind, found in (("images", images), ("classes", labels)):
         if max(found.values(), default=-1) < 0:
             raise InputError(f"None of the {kind} of {path} is in {split.file}.")
     return content["annotations"], images, labels
+
+
+def _order_points(content: dict[str, Any], split: Split) -> None:
+    """Puts each result's keypoints into the split's order, where the file names them."""
+    wanted = split.keypoints.names if split.keypoints else []
+    listed = {as_id(c["id"]): c.get("keypoints") or [] for c in content["categories"]}
+    for entry in content["annotations"] if wanted else ():
+        if not isinstance(entry, dict) or not isinstance(points := entry.get("keypoints"), list):
+            continue
+        names = listed.get(as_id(entry.get("category_id")), [])
+        if len(points) == 3 * len(names) and any(name in wanted for name in names):
+            own = {name: points[3 * at : 3 * at + 3] for at, name in enumerate(names)}
+            entry["keypoints"] = [value for name in wanted for value in own.get(name, (0, 0, 0))]
 
 
 def _read(

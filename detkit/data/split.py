@@ -95,7 +95,7 @@ class Split:
         objects = self.ordinary
         if self.keypoints is None:
             return objects[:0]
-        return objects[self.keypoints.points[..., 2].any(1)[objects["row"]]]
+        return objects[self.keypoints.points[objects["row"], :, 2].any(1)]
 
     def objects_per_image(self) -> np.ndarray:
         return np.bincount(self.ordinary["image"], minlength=len(self))

@@ -113,7 +113,7 @@ def _resize(image: Image.Image, size: Size) -> Image.Image:
 
 def _clip(example: Example) -> Example:
     limits = np.array(example.image.size * 2, np.float32)
-    example = hide_points(example, lambda places: ((places < 0) | (places > limits[:2])).any(2))
+    example = hide_points(example, lambda places: np.any((places < 0) | (places > limits[:2]), 2))
     whole, boxes = example.boxes, example.boxes.clip(0, limits)
     visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (whole[:, 2:] - whole[:, :2]).prod(1).clip(
         1e-9

@@ -12,10 +12,10 @@ from PIL import Image
 from detkit.config.compose import Config
 from detkit.console import print_table
 from detkit.detector import Detector, ExportedDetector, ModelDetector, read_for_prediction
-from detkit.errors import InputError, abridge
+from detkit.errors import InputError, abridge, first_line
 from detkit.export.checking import Comparison, compare, largest_differences
 from detkit.export.description import describe
-from detkit.export.formats import FORMATS, quietly
+from detkit.export.formats import FORMATS, Format, quietly
 from detkit.export.graph import Graph
 from detkit.export.probes import make_probes
 from detkit.export.runtimes import require_packages
@@ -56,7 +56,7 @@ def export(config: Config) -> Path:
     with explain_write_errors(path), tempfile.TemporaryDirectory(".partial", dir=folder) as scratch:
         draft = Path(scratch) / path.name
         with quietly():
-            target.write(graph, description, draft)
+            _write(target, graph, description, draft, settings)
             exported = ExportedDetector(target.open(draft), settings, fixed_size, str(path))
         description["check"] = _check(reference, exported, [*probes, *own_images], settings)
         draft.replace(path)
@@ -69,6 +69,21 @@ def export(config: Config) -> Path:
         )
     log.info("Wrote %s (%.1f MB) and model.json.", path, path.stat().st_size / 1e6)
     return path
+
+
+def _write(
+    target: Format, graph: Graph, description: dict[str, Any], path: Path, settings: Settings
+) -> None:
+    try:
+        target.write(graph, description, path)
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # each stage of PyTorch's exporters has errors of its own
+        mend = "another format" if graph.fixed_size else "export.input_size=[HEIGHT,WIDTH]"
+        raise InputError(
+            f"PyTorch cannot export this model, with the backbone {settings.model.backbone.label}, "
+            f"as {settings.format}: {first_line(error.__cause__ or error)}\nTry {mend}."
+        ) from error
 
 
 def _read_images(

@@ -12,6 +12,7 @@ from detkit.config.compose import Config
 from detkit.engine.distributed import Team
 from detkit.models.builder import build_rcnn
 from detkit.models.rcnn import RCNN
+from detkit.models.timm_networks import can_download, usual_weights
 from detkit.restore import (
     HEAD_NORMS,
     LAYOUT,
@@ -42,6 +43,7 @@ def find_starting_weights(config: Config, team: Team | None = None) -> StartingW
     """
     team, asked = team or Team(), config.settings()
     if (name := asked.weights) is None:
+        _settle_backbone(config, team)
         return None
     is_default = "weights" not in config.user
     if is_default and (_has_own_backbone(config) or not team.on_first(lambda: _can_be_had(name))):
@@ -66,6 +68,25 @@ def build_start(
     if start:
         transfer_weights(model, classes, start.checkpoint, start.name)
     return model
+
+
+def _settle_backbone(config: Config, team: Team) -> None:
+    """A preset's special ImageNet weights give way to timm's usual ones if only those come."""
+    key, backbone = "model.backbone.name", config.settings().model.backbone
+    if key in config.user or backbone.custom or backbone.pretrained is not True:
+        return
+    usual = usual_weights(backbone.name)
+    if usual != backbone.name and team.on_first(
+        lambda: not can_download(backbone.name) and can_download(usual)
+    ):
+        log.warning(
+            "The preset's ImageNet weights, %s, could not be had, so this starts from %s. The "
+            "recipe was not tuned for those and may end lower; optim=adamw suits them. To keep "
+            "the recipe, fetch model.safetensors from huggingface.co/timm/%s and pass "
+            "model.backbone.pretrained=FILE.",
+            *(backbone.name, usual, backbone.name),
+        )
+        config.preset[key] = usual
 
 
 def _has_own_backbone(config: Config) -> bool:

@@ -177,10 +177,16 @@ class _Layer(NamedTuple):
 def _layers(body: nn.Module, outputs: Sequence[Tensor], is_plain: bool) -> dict[str, _Layer]:
     """By name, the place of each parameter that `outputs` depend on."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in body.named_parameters()}
-    strides, layers = own_strides(body), {}
+    strides = own_strides(body)
+    layers: dict[str, _Layer] = {}
+    total = sum(parameter.numel() for parameter in names)
     for at in reversed(range(len(outputs))):
-        layer = _Layer(max(1, (strides[at] - 1).bit_length()), len(outputs) - at)
-        layers |= {names[p]: layer for p in parameters_behind([outputs[at]]) if p in names}
+        behind = [parameter for parameter in parameters_behind([outputs[at]]) if parameter in names]
+        # HRNet's fine map comes out of all its branches, so it ends no early stage.
+        is_late = strides[at] <= 4 and sum(parameter.numel() for parameter in behind) > total / 2
+        own = len(outputs) - 1 if is_late else at
+        layer = _Layer(max(1, (strides[own] - 1).bit_length()), len(outputs) - own)
+        layers |= {names[parameter]: layer for parameter in behind}
     numbers = _block_numbers(body)
     if is_plain and (depth := max(numbers.values(), default=0)):
         # Its embedding stands for the stem, and each quarter of its blocks for a stage.

@@ -68,7 +68,7 @@ class _Normalise(torch.autograd.Function):
         return torch.addcmul(bias[:, None, None], standard, weight[:, None, None]).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, kept, count, mean, spread = ctx.saved_tensors
         standard = _standardise(x, kept, mean, spread)
         gradient = torch.where(kept, gradient.to(weight.dtype), 0)

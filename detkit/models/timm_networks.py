@@ -28,6 +28,21 @@ def describe(name: str) -> Any:
         raise InputError(f"model.backbone.name={name} names no weights of timm. {hint}") from None
 
 
+def usual_weights(name: str) -> str:
+    """The name of timm's default weights for the architecture of `name`."""
+    architecture = name.partition(".")[0]
+    tag = describe(architecture).tag
+    return f"{architecture}.{tag}" if tag and name != architecture else name
+
+
+def can_download(name: str) -> bool:
+    try:
+        timm.create_model(name, pretrained=True)
+    except Exception:  # a failed download raises errors of several libraries
+        return False
+    return True
+
+
 def takes_windows(settings: BackboneSettings) -> bool:
     return not settings.custom and timm.models.is_model_in_modules(settings.name, _WINDOWED)
 

@@ -202,8 +202,12 @@ class ModelSettings:
     @property
     def kind(self) -> str:
         """What goes before "R-CNN" in the model's name."""
-        parts = {"Cascade": self.cascade, "Mask": self.mask_head, "Keypoint": self.keypoint_head}
-        return " ".join(name for name, part in parts.items() if part.enabled) or "Faster"
+        parts = {
+            "Cascade": self.cascade.enabled,
+            "Mask": self.mask_head.enabled,
+            "Keypoint": self.keypoint_head.enabled,
+        }
+        return " ".join(name for name, is_enabled in parts.items() if is_enabled) or "Faster"
 
 
 @section

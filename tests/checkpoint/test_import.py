@@ -209,7 +209,7 @@ def test_an_unknown_file_is_refused_with_its_keys(path, content, words):
     ("added", "removed", "words"),
     [
         ("head.regression_head.weight", "", r"head\.regression_head\.weight is unknown"),
-        ("roi_heads.box_predictor.bbox_pred.weight", "", "one box for each of 3 classes"),
+        ("roi_heads.box_predictor.cls_score.weight", "", "one box for each of 7 classes"),
         ("backbone.body.layer1.2.conv1.weight", "", "none of resnet18"),
         ("", "roi_heads.box_head.fc6.weight", r"no weights for roi_heads\.box\.fcs\.0"),
         ("", "rpn.head.bbox_pred.bias", r"rpn\.head\.deltas\.bias is missing"),

@@ -177,3 +177,13 @@ def test_the_coco_recipe_runs_on_coco_images(real_data, tmp_path):
     detkit.evaluate(run.best_checkpoint, data)
     ids = {row["category_id"] for row in json.loads((tmp_path / "eval/results.json").read_text())}
     assert ids and ids <= {category.id for category in COCO_CLASSES}
+
+
+@pytest.mark.parametrize("typed", [{}, {"model.backbone.name": "resnet50.tv_in1k"}])
+def test_only_a_presets_imagenet_weights_give_way(typed, monkeypatch, messages):
+    monkeypatch.setattr(starting_weights, "can_download", lambda name: "tv_in1k" not in name)
+    config = Config("mask_rcnn_r50_fpn_1x", typed)
+    assert starting_weights.find_starting_weights(config) is None
+    name = config.settings().model.backbone.name
+    assert name == ("resnet50.tv_in1k" if typed else "resnet50.a1_in1k")
+    assert ("could not be had" in messages()) == (not typed)

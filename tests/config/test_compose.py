@@ -165,3 +165,9 @@ def test_it_works_inside_a_program_that_uses_hydra(tmp_path):
         assert Config("finetune_lite").settings().train.batch_size > 0
         assert hydra.compose("theirs").answer == 42
     assert not GlobalHydra.instance().is_initialized()
+
+
+def test_a_swapped_option_leaves_nothing_behind():
+    assert Config("mask_rcnn_r50_fpn_100ep_lsj").settings().data.crop_size == 1024
+    swapped = Config("mask_rcnn_r50_fpn_100ep_lsj", {"augment": "multiscale"}).settings()
+    assert swapped.data.crop_size is None and swapped.preprocess.max_long_side != 1024

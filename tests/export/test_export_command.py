@@ -122,3 +122,13 @@ def test_mistakes_are_refused_before_any_work(word, message, export, tmp_path, m
     assert export(word) == 2
     assert message in messages()
     assert not (tmp_path / "out").exists()
+
+
+def test_an_exporter_that_gives_up_is_explained(export, monkeypatch, messages, tmp_path):
+    def give_up(graph, description, path):
+        raise RuntimeError("cannot guard on this size")
+
+    write_with(monkeypatch, give_up)
+    assert export() == 2
+    assert "cannot guard on this size" in messages() and "export.input_size" in messages()
+    assert list((tmp_path / "out").iterdir()) == []

@@ -210,3 +210,10 @@ def test_a_narrow_strided_convolution_is_unchanged_and_survives_its_backward_pas
     torch.testing.assert_close(
         conv.weight.grad[0, :, 0, 0], x[:, :, ::2, ::2].sum((0, 2, 3)), atol=1e-2, rtol=0
     )
+
+
+def test_freezing_early_stages_leaves_hrnet_learning():
+    overrides = NARROW | {NAME: "hrnet_w18_small", "model.backbone.frozen_stages": 2}
+    body = detkit.build_model("mask_rcnn_r50_fpn_1x", overrides, num_classes=3).backbone.body
+    assert not body.conv1.weight.requires_grad
+    assert all(parameter.requires_grad for parameter in body.stage3.parameters())

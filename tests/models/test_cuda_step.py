@@ -133,8 +133,9 @@ def test_cuda_stalls_are_noticed(meta_as_a_card, stall):
     ],
     ids=["adamw-bf16", "sgd-fp16"],
 )
-def test_cuda_training_step_never_waits_for_the_device(meta_as_a_card, overrides):
+def test_cuda_training_step_never_waits_for_the_device(request, overrides):
     model, settings = make_model(overrides)
+    request.getfixturevalue("meta_as_a_card")  # not before: building may make constants
     stepper = Stepper(model.to(META).train(), settings, META)
     average, parts = MovingAverage(model, 0.9), [make_part(), make_part(96, 128)]
     with NoStalls() as watch:

@@ -41,7 +41,7 @@ class Cascade(Sealed):
         # Together the stages pull on the features as hard as a single head does.
         features = [_ScaleGradient.apply(level, 1 / len(self.stages)) for level in features]
         regions, foreground = self.stages[0].sample(proposals, targets)
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for number, stage in enumerate(self.stages, 1):
             own, deltas = stage.region_losses(features, regions, targets)
             losses |= {f"{name}_{number}": loss for name, loss in own.items()}
@@ -73,5 +73,5 @@ class _ScaleGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient * ctx.factor, None
