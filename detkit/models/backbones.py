@@ -183,7 +183,7 @@ def _layers(body: nn.Module, outputs: Sequence[Tensor], is_plain: bool) -> dict[
     for at in reversed(range(len(outputs))):
         behind = [parameter for parameter in parameters_behind([outputs[at]]) if parameter in names]
         # HRNet's fine map comes out of all its branches, so it ends no early stage.
-        is_late = strides[at] <= 4 and sum(parameter.numel() for parameter in behind) > total / 2
+        is_late = strides[at] <= 4 and sum(parameter.numel() for parameter in behind) > total / 4
         own = len(outputs) - 1 if is_late else at
         layer = _Layer(max(1, (strides[own] - 1).bit_length()), len(outputs) - own)
         layers |= {names[parameter]: layer for parameter in behind}

@@ -22,7 +22,8 @@ class Line(nn.Module):
         self.layer, self.norm = nn.Linear(3, 3), nn.LayerNorm(3)
 
     def forward(self, images, targets):
-        loss = (self.norm(self.layer(images.pixels)).float() - 1).square().mean()
+        # Equal targets would leave the layer a gradient of rounding errors, which Adam blows up.
+        loss = (self.norm(self.layer(images.pixels)).float() - torch.arange(3)).square().mean()
         return {"loss_fit": loss, "loss_given": targets.boxes.sum()}
 
 
