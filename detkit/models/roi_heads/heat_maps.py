@@ -9,7 +9,7 @@ from torch import Tensor
 
 from detkit.ops.padded import top_rows
 
-_PEAKS = 12  # of the coarse search, which are all followed up
+_PEAKS = 24  # of the coarse search, which are all followed up
 _REACH = 3  # samples to each side of a peak; each round shrinks their spacing by as much
 _ROUNDS = 3  # enough to reach single pixels in a box of 27 times the map's side
 _CPU_ROWS = 4  # at a time, so that their samples stay in the cache
