@@ -28,6 +28,7 @@ from detkit.settings import Settings
 
 log = logging.getLogger(__name__)
 
+TRACES_ANY_SIZE = "2.14"  # torch 2.11 cannot trace sides that the graph works out itself
 _MOST_IMAGES = 16
 
 
@@ -80,6 +81,8 @@ def _write(
         raise
     except Exception as error:  # each stage of PyTorch's exporters has errors of its own
         mend = "another format" if graph.fixed_size else "export.input_size=[HEIGHT,WIDTH]"
+        if torch.__version__ < TRACES_ANY_SIZE:
+            mend = f"torch {TRACES_ANY_SIZE} or newer, which opens the same checkpoint, or {mend}"
         raise InputError(
             f"PyTorch cannot export this model, with the backbone {settings.model.backbone.label}, "
             f"as {settings.format}: {first_line(error.__cause__ or error)}\nTry {mend}."

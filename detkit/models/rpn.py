@@ -13,7 +13,7 @@ from detkit.models.rpn_head import RPNHead
 from detkit.models.sampling import Sampler
 from detkit.models.sealed import Sealed
 from detkit.ops.boxes import clip_boxes, sides_above
-from detkit.ops.padded import take_rows, top_rows
+from detkit.ops.padded import at_most, take_rows, top_rows
 from detkit.ops.suppression import padded_nms
 from detkit.settings import AnchorSettings, RpnSettings
 from detkit.structures import FeatureSpec, Proposals, Targets
@@ -70,7 +70,7 @@ class RPN(Sealed):
         parts = []
         outputs = zip(self.head(features), self.anchor_generator(features), strict=True)
         for level, ((logits, deltas), anchors) in enumerate(outputs):
-            rows = top_rows(logits, torch.sym_min(max(candidates, limit), logits.shape[1]))
+            rows = top_rows(logits, at_most(max(candidates, limit), logits.shape[1]))
             logits = logits.gather(1, rows)
             parts.append(
                 (logits, take_rows(deltas, rows), anchors[rows], torch.full_like(rows, level))

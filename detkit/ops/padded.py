@@ -9,8 +9,19 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     return values.gather(1, rows[:, :, None].expand(-1, -1, values.shape[2]))
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Not traced, because inside `torch.compile` PyTorch 2.11 always answers yes."""
+    return torch.compiler.is_exporting()
+
+
 def is_exporting_onnx() -> bool:
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def at_most(count: int, size: int) -> int:
+    """`min` for a `size` that may be traced. PyTorch 2.11 cannot compile `sym_min` of two ints."""
+    return torch.sym_min(count, size) if is_exporting() else min(count, size)
 
 
 def top_rows(scores: Tensor, count: int) -> Tensor:
@@ -35,7 +46,7 @@ def pack_rows(valid: Tensor) -> Tensor:
     or put a data-dependent size into a compiled graph, so they are all rows. An exported graph
     takes the first row in any case, because runtimes stumble over empty tensors.
     """
-    if torch.compiler.is_exporting():
+    if is_exporting():
         is_first = torch.arange(valid.numel(), device=valid.device) == 0
         rows = (valid.flatten() | is_first).nonzero()[:, 0]
         torch._check(rows.shape[0] > 0)

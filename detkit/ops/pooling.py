@@ -12,7 +12,7 @@ from detkit.ops import primitives
 from detkit.ops.boxes import box_area
 from detkit.ops.checks import check_corners, check_shape, refuse_rows
 from detkit.ops.contract import Pooling, geometry_dtype
-from detkit.ops.padded import is_exporting_onnx
+from detkit.ops.padded import is_exporting, is_exporting_onnx
 
 
 def roi_align(
@@ -147,7 +147,7 @@ def _batch_note(images: int) -> str:
 
 def pool_levels(features: list[Tensor], rois: Tensor, levels: Tensor, *options: Any) -> Tensor:
     """`primitives.roi_align`, or in an export the same from standard operators."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return primitives.roi_align(features, rois, levels, *options)
     pooling = Pooling(*options[:-1])
     image, sides = rois[:, 0], rois[:, 3:] - rois[:, 1:3]

@@ -11,7 +11,7 @@ from detkit.ops import primitives
 from detkit.ops.boxes import box_iou, sides_above
 from detkit.ops.checks import check_corners, check_shape, has_values, may_be_broken, refuse_rows
 from detkit.ops.contract import geometry_dtype
-from detkit.ops.padded import is_exporting_onnx, take_rows, top_rows
+from detkit.ops.padded import is_exporting, is_exporting_onnx, take_rows, top_rows
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -84,7 +84,7 @@ def _best_first(scores: Tensor) -> Tensor:
 
 def _survivors(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     """`primitives.nms`, or in an export the same from standard operators."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return primitives.nms(boxes, groups, threshold, limit)
     lowered = _suppress_in_onnx if is_exporting_onnx() else _suppress_in_a_loop
     # A last row that never survives keeps every tensor from being empty.

@@ -2,17 +2,21 @@
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 from PIL import Image
 
 import detkit
 from detkit import schema
 from detkit.cli import main
+from detkit.jobs.export import TRACES_ANY_SIZE
 
 OUTPUTS = ["boxes", "scores", "labels", "count", "masks"]
 
 
 def export(checkpoint, folder, format="onnx", settings=None):
+    if torch.__version__ < TRACES_ANY_SIZE and "export.input_size" not in (settings or {}):
+        pytest.skip(f"needs torch {TRACES_ANY_SIZE}")
     values = {"checkpoint": str(checkpoint), "output_dir": str(folder), "format": format}
     words = [f"{key}={schema.show(value)}" for key, value in (values | (settings or {})).items()]
     assert main(["export", *words]) == 0
