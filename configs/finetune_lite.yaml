@@ -1,4 +1,5 @@
 # Your own data on a CPU or a laptop: ResNet-18 with narrow heads.
+# docs/fine-tuning.md gives the reasons for these values.
 defaults:
   - model: slim
   - backbone: resnet18
@@ -13,6 +14,7 @@ auto:
   short_sides: [256, 512]
   object_side: 12
   proposals: 300
+  cascade: true
   steps: [1000, 10000]
 optim:
   lr: 1.0e-3

@@ -15,6 +15,7 @@ model:
 auto:
   short_sides: [128, 256]
   proposals: 100
+  cascade: false
 optim:
   lr: 1.5e-3
   lr_batch_size: 4

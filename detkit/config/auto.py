@@ -68,6 +68,11 @@ class _Resolver:
             if is_presets and not takes_windows(self.settings.model.backbone):
                 self.set(key, schema.keys()[key].default, "the preset's value is for a plain ViT")
 
+    def cascade(self, is_new: bool) -> None:
+        """Weights keep their own kind of head, and three C4 heads would triple a step."""
+        if self.settings.auto.cascade and is_new and self.settings.model.fpn.enabled:
+            self.offer("model.cascade.enabled", True, "several box heads give tighter boxes")
+
     def masks(self, train: Split) -> None:
         if train.has_masks:
             return
@@ -204,6 +209,7 @@ def resolve(
     is_known = not backbone.custom or "model.backbone.pretrained" in config.user
     is_trained = bool(inherited) or (is_known and backbone.pretrained is not False)
     resolver.backbone(is_trained)
+    resolver.cascade(is_new=not inherited)
     resolver.levels()
     resolver.image_size(train)
     resolver.caps(train)

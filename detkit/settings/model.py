@@ -148,8 +148,8 @@ class BoxHeadSettings:
 
 @section
 class CascadeSettings:
-    enabled: bool = False
-    """Cascade R-CNN: several box heads, each of which refines the boxes of the one before."""
+    enabled: Auto[bool] = False
+    """Cascade R-CNN: each of several box heads refines the one before. See `auto.cascade`."""
     ious: Filled[Share] = listed(0.5, 0.6, 0.7)
     """For each stage, what `model.box_head.foreground_iou` is for a single head."""
 

@@ -72,6 +72,8 @@ class AutoSettings:
     """The short side is the smallest at which three objects in four are this large."""
     proposals: PositiveInt = 1000
     """The fewest proposals per image."""
+    cascade: bool = False
+    """Whether a model with a pyramid is a cascade, unless it starts from a detector's weights."""
     epochs: PositiveFloat = 24
     """`train.epochs`, unless that gives a number of steps outside `auto.steps`."""
     steps: Pair[PositiveInt] = listed(1000, 90000)

@@ -101,6 +101,21 @@ def test_the_coco_recipe_and_its_scaling_with_the_batch(tmp_path):
     assert (typed.optim.lr, typed.train.max_steps) == (0.01, 9)
 
 
+def test_the_lite_preset_is_a_cascade_only_where_its_heads_are_new_and_cheap(tmp_path):
+    split, key = scene(tmp_path, 40, 40), "model.cascade.enabled"
+    weights = {"model.fpn.channels": 32}
+
+    def is_cascade(*arguments, **keywords):
+        return settle(split, *arguments, **keywords)[0].model.cascade.enabled
+
+    assert is_cascade() and is_cascade({key: True}, inherited=weights)
+    assert is_cascade(inherited=weights | {key: True})
+    assert not is_cascade(inherited=weights)
+    assert not is_cascade({key: False})
+    assert not is_cascade({"model.fpn.enabled": False})
+    assert not is_cascade(preset="finetune") and not is_cascade(preset="quickstart")
+
+
 def test_crops_keep_the_resolution_and_predict_in_tiles(tmp_path):
     settings, _ = settle(scene(tmp_path, 40, 40), {"data.crop_size": 128})
     assert (settings.preprocess.short_side, settings.predict.tile_size) == (None, 128)
