@@ -1,5 +1,7 @@
 """Indexing of padded batches."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ def is_exporting_onnx() -> bool:
 
 def at_most(count: int, size: int) -> int:
     """`min` for a `size` that may be traced. PyTorch 2.11 cannot compile `sym_min` of two ints."""
-    return torch.sym_min(count, size) if is_exporting() else min(count, size)
+    return cast(int, torch.sym_min(count, size)) if is_exporting() else min(count, size)
 
 
 def top_rows(scores: Tensor, count: int) -> Tensor:
