@@ -6,6 +6,18 @@ option(DETKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitiz
 find_package(Threads REQUIRED)
 set(dir detkit/ops/cpu)
 
+# The digest that library.py works out too.
+file(GLOB sources ${dir}/*.cpp ${dir}/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+set(digests "")
+foreach(source IN LISTS sources)
+  file(SHA256 ${source} digest)
+  list(APPEND digests ${digest})
+endforeach()
+list(SORT digests)
+string(SHA256 digest "${digests}")
+set_source_files_properties(${dir}/stamp.cpp PROPERTIES COMPILE_DEFINITIONS DETKIT_SOURCES="${digest}")
+
 if(NOT MSVC)
   # A fused multiply-add rounds once where other back ends round twice, and IoU must agree exactly.
   set_source_files_properties(${dir}/nms.cpp ${dir}/match.cpp
@@ -15,7 +27,7 @@ endif()
 # One library for each vector width. Python loads the widest that the processor runs, so no
 # instruction of a wider one can leak into a narrower one through a shared inline function.
 function(add_kernels name)
-  add_library(${name} MODULE ${dir}/roi_align.cpp ${dir}/nms.cpp ${dir}/match.cpp)
+  add_library(${name} MODULE ${dir}/roi_align.cpp ${dir}/nms.cpp ${dir}/match.cpp ${dir}/stamp.cpp)
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_compile_options(${name} PRIVATE ${ARGN})

@@ -3,14 +3,14 @@
 import math
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from detkit.ops import primitives
+from detkit.ops import backends, primitives
 from detkit.ops.boxes import box_iou, sides_above
-from detkit.ops.checks import check_corners, check_shape, has_values, may_be_broken, refuse_rows
-from detkit.ops.contract import geometry_dtype
+from detkit.ops.checks import check_corners, check_shape, may_be_broken, refuse_rows
+from detkit.ops.contract import geometry_dtype, is_eager_on_cpu
+from detkit.ops.cpu import kernels
 from detkit.ops.padded import is_exporting, is_exporting_onnx, take_rows, top_rows
 
 
@@ -24,7 +24,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         ValueError: A row has a corner that is not finite, or a score that is NaN.
     """
     _check(boxes, scores, iou_threshold)
-    return _suppress(boxes, scores, torch.zeros_like(scores, dtype=torch.int64), iou_threshold)
+    return _suppress(boxes, scores, None, iou_threshold)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
@@ -56,30 +56,40 @@ def _check(boxes: Tensor, scores: Tensor, threshold: float) -> None:
         raise ValueError(f"scores must have shape [{len(boxes)}], not {list(scores.shape)}")
     if math.isnan(threshold):
         raise ValueError("iou_threshold is NaN")
+
+
+def _check_values(boxes: Tensor, scores: Tensor) -> None:
     check_corners(boxes, "boxes")
     if may_be_broken(scores):
         refuse_rows(scores.isnan(), scores, "scores", "is not a number")
 
 
-def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    order = _best_first(scores.detach())
-    boxes = boxes.detach().to(geometry_dtype(boxes)).index_select(0, order)
-    groups = groups.index_select(0, order)
+def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float) -> Tensor:
+    boxes, scores = boxes.detach().to(geometry_dtype(boxes)), scores.detach()
+    if _suits_one_call(boxes, scores, groups):
+        kept, is_finite = kernels.nms_by_score(boxes, scores, groups, float(threshold))
+        if not is_finite:
+            _check_values(boxes, scores)
+        return kept
+    _check_values(boxes, scores)
+    if is_exporting_onnx():
+        order = top_rows(scores[None], scores.shape[0])[0]
+    else:
+        order = scores.argsort(descending=True, stable=True)
+    boxes = boxes.index_select(0, order)
+    groups = torch.zeros_like(order) if groups is None else groups.index_select(0, order)
     kept = _survivors(boxes[None], groups[None], float(threshold), boxes.shape[0])[0]
     return order.index_select(0, kept[kept >= 0])
 
 
-def _best_first(scores: Tensor) -> Tensor:
-    """A stable descending `argsort`. On the CPU PyTorch's can take longer than the NMS itself."""
-    if is_exporting_onnx():
-        return top_rows(scores[None], scores.shape[0])[0]
-    is_plain = scores.is_cpu and scores.dtype == torch.float32 and has_values(scores)
-    if not is_plain or len(scores) >= 2**32:
-        return scores.argsort(descending=True, stable=True)
-    # NumPy sorts integers in vector registers. Each key is a score above its row, so none tie.
-    bits = scores.numpy().view(np.int32).astype(np.int64)
-    rank = np.where(bits < 0, bits & 0x7FFFFFFF, -bits)  # a float is a sign and a magnitude
-    return torch.from_numpy(np.sort(rank << 32 | np.arange(len(rank))) & 0xFFFFFFFF)
+def _suits_one_call(boxes: Tensor, scores: Tensor, groups: Tensor | None) -> bool:
+    """On the CPU, PyTorch's sorting, indexing and dispatch would take longer than the kernel."""
+    return (
+        all(is_eager_on_cpu(given) for given in (boxes, scores, groups) if given is not None)
+        and scores.dtype == torch.float32
+        and scores.shape[0] < 2**32
+        and backends.choose(boxes.device).kernels is kernels
+    )
 
 
 def _survivors(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:

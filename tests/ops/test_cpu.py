@@ -1,7 +1,9 @@
 """What is particular to the C++ kernels: their builds, their threads and their memory safety."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +31,19 @@ def test_the_builds_know_nothing_of_pytorch_or_python():
     for path in builds.values():
         content = path.read_bytes()
         assert not [name for name in (b"libtorch", b"libc10", b"libpython") if name in content]
+
+
+@pytest.mark.parametrize("changed", [None, "nms.cpp", "runtime.h"])
+def test_a_build_is_refused_once_its_sources_change(tmp_path, monkeypatch, changed):
+    folder = shutil.copytree(Path(library.__file__).parent, tmp_path / "cpu")
+    monkeypatch.setattr(library, "__file__", str(folder / "library.py"))
+    if changed is None:
+        assert library.load.__wrapped__().detkit_nms
+        return
+    with (folder / changed).open("a") as file:
+        file.write("// newer\n")
+    with pytest.raises(OSError, match="built from other sources; run `make install`"):
+        library.load.__wrapped__()
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -102,3 +102,23 @@ def test_bad_values_name_their_row(device, value):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         ops.batched_nms(*arguments)
+
+
+@pytest.mark.parametrize("spread", [1e-30, 1, 1e30])
+def test_the_kernel_ranks_scores_as_a_stable_sort_does(device, spread):
+    scores = cases.random_map(700).mul(spread).repeat(3)
+    boxes = torch.tensor([0, 0, 5, 5]) + 10 * torch.arange(len(scores))[:, None]
+    wanted = scores.argsort(descending=True, stable=True).tolist()
+    assert survivors(device, boxes, scores, 0.5) == wanted
+
+
+def test_views_with_gaps_and_gradients_are_read_as_their_values(device):
+    table = torch.cat([BOXES, SCORES[:, None]], dim=1).to(device).requires_grad_()
+    kept = ops.nms(table[:, :4], table[:, 4], 0.5)
+    assert kept.tolist() == torchvision.ops.nms(BOXES, SCORES, 0.5).tolist()
+
+
+@pytest.mark.parametrize("corners", [[0, 3, math.inf, 3], [-math.inf] * 4, [0, 0, 9, math.nan]])
+def test_a_bad_box_of_no_area_is_named_too(device, corners):
+    with pytest.raises(ValueError, match="boxes row 1 has a corner"):
+        survivors(device, [[0, 0, 9, 9], corners], [2, 1], 0.5)

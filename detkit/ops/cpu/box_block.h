@@ -16,7 +16,7 @@ struct Box {
 };
 
 template <class T, int Size>
-struct BoxBlock {
+struct alignas(64) BoxBlock {
   T x1[Size]{}, y1[Size]{}, x2[Size]{}, y2[Size]{}, area[Size];
 
   // An unused lane has an IoU of NaN with everything, which passes no comparison.

@@ -32,9 +32,13 @@ class _RoiAlignArgs(ctypes.Structure):
     )
 
 
+class _NmsTally(ctypes.Structure):
+    _fields_ = fields(c_int64, "kept is_finite")
+
+
 class _NmsArgs(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "boxes groups kept"),
+        *fields(c_void_p, "boxes scores groups kept tallies"),
         *fields(c_int64, "images count limit"),
         ("threshold", c_double),
         *fields(c_int64, "is_double threads"),
@@ -137,6 +141,32 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
         threshold=threshold,
     )
     return kept
+
+
+def nms_by_score(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float
+) -> tuple[Tensor, bool]:
+    """Also ranks `boxes` [N, 4], by float32 `scores` [N].
+
+    Returns the rows that survive, and whether all values are finite.
+    """
+    count = boxes.shape[0]
+    kept, tally = boxes.new_empty(count, dtype=torch.int64), _NmsTally()
+    call(
+        "detkit_nms",
+        _NmsArgs,
+        boxes.dtype,
+        boxes=boxes.contiguous(),
+        scores=scores.contiguous(),
+        groups=None if groups is None else groups.contiguous(),
+        kept=kept,
+        tallies=ctypes.addressof(tally),
+        images=1,
+        count=count,
+        limit=count,
+        threshold=threshold,
+    )
+    return kept[: tally.kept], bool(tally.is_finite)
 
 
 def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import sys
 from pathlib import Path
 
@@ -27,10 +28,28 @@ def runnable_builds() -> dict[str, Path]:
     }
 
 
+def digest_of_sources(folder: Path) -> bytes | None:
+    """As CMakeLists.txt works it out. None where an application was packed without the sources."""
+    sources = [*folder.glob("*.cpp"), *folder.glob("*.h")]
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
+    return hashlib.sha256(";".join(digests).encode()).hexdigest().encode() if sources else None
+
+
+def _digest_of_build(build: ctypes.CDLL) -> bytes | None:
+    if not hasattr(build, "detkit_sources"):
+        return None
+    build.detkit_sources.restype = ctypes.c_char_p
+    return build.detkit_sources()
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
-    """Raises OSError if no build is installed or none loads."""
+    """Raises OSError if no build is installed, none loads, or it is out of date."""
     builds = runnable_builds()
     if not builds:
         raise OSError("they were not built; install a C++ compiler, then install detkit again")
-    return ctypes.CDLL(str(next(iter(builds.values()))))
+    build = ctypes.CDLL(str(next(iter(builds.values()))))
+    # After an update of a checkout, the old build would misread its arguments and crash.
+    if digest_of_sources(Path(__file__).parent) not in (None, _digest_of_build(build)):
+        raise OSError("they were built from other sources; run `make install`, or pip again")
+    return build

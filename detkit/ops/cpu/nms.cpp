@@ -1,16 +1,29 @@
 // Greedy non-maximum suppression. Each candidate meets only the boxes kept so far in its group
 // and near it, a vector block at a time, and stops at the first that suppresses it.
+#include <cmath>
+#include <type_traits>
 #include <unordered_map>
 
 #include "box_block.h"
-#include "runtime.h"
+#include "ranking.h"
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
 
 namespace detkit {
 
+struct NmsTally {
+  int64_t kept;
+  int64_t is_finite;  // all corners and scores
+};
+
 struct NmsArgs {
-  const void* boxes;      // [images, count, 4], best first
-  const int64_t* groups;  // [images, count]; a negative group marks a row to pass over
-  int64_t* kept;          // [images, limit]; rows in order, then -1
+  const void* boxes;      // [images, count, 4]
+  const float* scores;    // [images, count], or null if the boxes come best first
+  const int64_t* groups;  // [images, count], or null for one; a negative group's row is passed over
+  int64_t* kept;          // [images, limit]; rows, best first, then -1
+  NmsTally* tallies;      // [images], or null
   int64_t images, count, limit;
   double threshold;
   int64_t is_double, threads;
@@ -18,9 +31,24 @@ struct NmsArgs {
 
 namespace {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = 16;
 constexpr int kCells = 8;                  // along each side of the grid
-constexpr int64_t kGridFrom = 2 * kLanes;  // kept boxes; fewer are not worth a grid
+constexpr int64_t kGridFrom = 4 * kLanes;  // kept boxes; fewer are not worth a grid
+
+template <class T>
+inline bool any_above(const BoxBlock<T, kLanes>& block, const Box<T>& box, T threshold) {
+  T ious[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) ious[lane] = block.iou(lane, box);
+#ifdef __AVX512F__
+  // The compiler would add the lanes up, which takes as long as the IoU does.
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_cmp_ps_mask(_mm512_loadu_ps(ious), _mm512_set1_ps(threshold), _CMP_GT_OQ);
+  }
+#endif
+  int hits = 0;
+  for (const T iou : ious) hits += iou > threshold;
+  return hits;
+}
 
 template <class T>
 class BoxList {
@@ -30,9 +58,7 @@ class BoxList {
 
   bool suppresses(const Box<T> box, const T threshold) const {
     for (const auto& block : blocks_) {
-      int hits = 0;
-      for (int lane = 0; lane < kLanes; ++lane) hits += block.iou(lane, box) > threshold;
-      if (hits) return true;
+      if (any_above(block, box, threshold)) return true;
     }
     return false;
   }
@@ -113,22 +139,36 @@ class KeptBoxes {
 };
 
 template <class T>
+bool all_finite(const T* values, int64_t count) {
+  int broken = 0;  // with no early exit, so that the loop is vectorised
+  for (int64_t at = 0; at < count; ++at) broken |= !std::isfinite(values[at]);
+  return !broken;
+}
+
+template <class T>
 void suppress_image(const NmsArgs& args, int64_t image) {
   const T* boxes = static_cast<const T*>(args.boxes) + image * args.count * 4;
-  const int64_t* groups = args.groups + image * args.count;
+  const int64_t* groups = args.groups ? args.groups + image * args.count : nullptr;
+  const float* scores = args.scores ? args.scores + image * args.count : nullptr;
+  const auto order = scores ? rank_rows(scores, args.count) : std::vector<std::uint64_t>();
   int64_t* kept = args.kept + image * args.limit;
   std::unordered_map<int64_t, KeptBoxes<T>> by_group;
+  const T threshold = static_cast<T>(args.threshold);
   KeptBoxes<T>* rivals = nullptr;
   int64_t size = 0, group = -1;
-  for (int64_t row = 0; row < args.count && size < args.limit; ++row) {
-    if (groups[row] < 0) continue;
+  for (int64_t rank = 0; rank < args.count && size < args.limit; ++rank) {
+    const int64_t row = scores ? order[rank] : rank, own = groups ? groups[row] : 0;
+    if (own < 0) continue;
     const Box<T> box(boxes + row * 4);
-    if (groups[row] != group) rivals = &by_group[group = groups[row]];
-    if (rivals->suppresses(box, static_cast<T>(args.threshold))) continue;
+    if (own != group) rivals = &by_group[group = own];
+    if (rivals->suppresses(box, threshold)) continue;
     rivals->add(box);
     kept[size++] = row;
   }
   std::fill(kept + size, kept + args.limit, -1);
+  if (!args.tallies) return;
+  const bool has_finite_scores = !scores || all_finite(scores, args.count);
+  args.tallies[image] = {size, has_finite_scores && all_finite(boxes, 4 * args.count)};
 }
 
 }  // namespace
