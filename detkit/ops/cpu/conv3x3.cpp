@@ -22,7 +22,6 @@ constexpr int64_t kBlockTiles = 48;      // tiles that share a pass over the fil
 constexpr int64_t kFewTiles = 144;       // up to here, filters are transformed as they are needed
 constexpr int64_t kGradientTiles = 192;  // tiles summed at once into the weight's gradient
 constexpr int64_t kGradientRows = 48;
-constexpr int64_t kSkew = 16;  // added to rows, whose lengths are often powers of two
 
 struct Tile {
   int64_t image, top, left;
@@ -40,9 +39,9 @@ class Map {
     return data_ + ((tile.image * args_.height + y) * args_.width + x) * channels;
   }
 
-  // Transforms a tile with its margin. `place(channel)` is where in `planes` that channel goes.
-  template <class Matrix, bool Transposed, int Margin, class Place>
-  void transform(const Tile& tile, const Planes& planes, Place place) const {
+  // Transforms a tile with its margin into one of `rows` rows, stored in panels of `Width`.
+  template <class Matrix, bool Transposed, int Margin, int Width = kPanel>
+  void transform(const Tile& tile, const Planes& planes, int64_t rows, int64_t row) const {
     constexpr int side = kTile + 2 * Margin;
     const float* pixels[side][side];
     for (int i = 0; i < side; ++i) {
@@ -53,12 +52,12 @@ class Map {
     }
     for (int64_t at = 0; at < channels; at += kWidth) {
       sandwich<Matrix, Transposed>([&](int i, int j) { return load(pixels[i][j] + at); },
-                                   planes.writer(place(at)));
+                                   planes.writer(in_panels<Width>(rows, row, at)));
     }
   }
 
-  void transform_patch(const Tile& tile, const Planes& planes, int64_t row) const {
-    transform<PatchMatrix, false, 1>(tile, planes, [&](auto at) { return row * stride() + at; });
+  void transform_patch(const Tile& tile, const Planes& planes, int64_t rows, int64_t row) const {
+    transform<PatchMatrix, false, 1>(tile, planes, rows, row);
   }
 
   std::vector<Tile> tiles() const {
@@ -85,8 +84,6 @@ class Map {
     for (int64_t at = 0; at < count; ++at) (used[at] ? parts.first : parts.second).push_back(all[at]);
     return parts;
   }
-
-  int64_t stride() const { return channels + kSkew; }
 
   const int64_t channels;
 
@@ -177,19 +174,27 @@ class Convolution {
                  const Planes* shared) const {
     Workspace& own = workspace;
     const int64_t depth = from_.channels, group = shared ? kGroup : kPanel;
-    own.patches.reshape(count * from_.stride());
+    own.patches.reshape(count * depth);
     own.products.reshape(count * group);
     if (!shared) own.filters.reshape(depth * kPanel);
-    for (int64_t row = 0; row < count; ++row) from_.transform_patch(tiles[row], own.patches, row);
+    for (int64_t row = 0; row < count; ++row) {
+      from_.transform_patch(tiles[row], own.patches, count, row);
+    }
 
     for (int64_t start = first; start < last; start += group) {
       const int64_t width = std::min(group, last - start);
       if (!shared) transform_filters(start, own.filters, 0);
+      const auto panels = [&](int plane) {
+        return shared ? (*shared)[plane] + start * depth : own.filters[plane];
+      };
       for (int plane = 0; plane < kPlanes; ++plane) {
-        const float* panels = shared ? (*shared)[plane] + start * depth : own.filters[plane];
+        const int following = (plane + 1) % kPlanes;
+        const int64_t turns = turns_of(count, depth) * (width / kPanel);
+        Ahead next[] = {{own.patches[following], count * depth, turns},
+                        {panels(following), width * depth, turns}};
+        const Left<kPanel, 1> left{own.patches[plane], depth / kPanel, kPanel, count * kPanel};
         for (int64_t at = 0; at < width; at += kPanel) {
-          multiply({own.patches[plane], from_.stride(), 1}, count, panels + at * depth, depth,
-                   own.products[plane] + at * count);
+          multiply(left, count, panels(plane) + at * depth, own.products[plane] + at * count, next);
         }
       }
       for (int64_t row = 0; row < count; ++row) write_tile(tiles[row], row, count, start, width);
@@ -204,8 +209,7 @@ class Convolution {
     const Planes& products = workspace.products;
     for (int64_t at = 0; at < width; at += kWidth) {
       const Vec bias = args_.bias ? load(args_.bias + start + at) : Vec{};
-      const int64_t offset = (at / kPanel * count + row) * kPanel + at % kPanel;
-      sandwich<TileMatrix>(products.reader(offset), [&](int i, int j, Vec value) {
+      sandwich<TileMatrix>(products.reader(in_panels(count, row, at)), [&](int i, int j, Vec value) {
         if (pixels[i][j]) store(pixels[i][j] + start + at, value + bias);
       });
     }
@@ -217,22 +221,26 @@ class Convolution {
 };
 
 // Each task owns a block of the weight, so the sum has one order for any number of threads.
-void add_weight_block(const ConvArgs& args, const Planes& gradients, int64_t stride,
-                      const Planes& patches, int64_t count, int64_t output, int64_t input) {
+void add_weight_block(const ConvArgs& args, const Planes& gradients, const Planes& patches,
+                      int64_t count, int64_t output, int64_t input) {
   const int64_t rows = std::min(kGradientRows, args.outputs - output);
   const int64_t width = std::min(kGroup, args.inputs - input);
   Planes& sums = workspace.products;
   sums.reshape(rows * width);
   for (int plane = 0; plane < kPlanes; ++plane) {
+    const int following = (plane + 1) % kPlanes;
+    const int64_t turns = turns_of(rows, count) * (width / kPanel);
+    Ahead next[] = {{patches[following] + input * count, width * count, turns},
+                    {gradients[following] + output * count, kGradientRows * count, turns}};
+    const Left<1, kGradientRows> left{gradients[plane] + output * count, 1, count, 0};
     for (int64_t at = 0; at < width; at += kPanel) {
-      multiply({gradients[plane] + output, 1, stride}, rows, patches[plane] + (input + at) * count,
-               count, sums[plane] + at * rows);
+      multiply(left, rows, patches[plane] + (input + at) * count, sums[plane] + at * rows, next);
     }
   }
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t at = 0; at < width; at += kWidth) {
       float* taps = args.weight + (output + row) * 9 * args.inputs + input + at;
-      const int64_t offset = (at / kPanel * rows + row) * kPanel + at % kPanel;
+      const int64_t offset = in_panels(rows, row, at);
       sandwich<FilterMatrix, true>(sums.reader(offset), [&](int i, int j, Vec value) {
         float* tap = taps + (3 * i + j) * args.inputs;
         store(tap, load(tap) + value);
@@ -249,21 +257,18 @@ void weight_gradient(const ConvArgs& args) {
   const int64_t total = tiles.size(), groups = ceil_div(args.inputs, kGroup);
   for (int64_t first = 0; first < total; first += kGradientTiles) {
     const int64_t count = std::min(kGradientTiles, total - first);
-    gradients.reshape(count * output.stride());
+    gradients.reshape(count * ceil_div(args.outputs, kGradientRows) * kGradientRows);
     patches.reshape(count * args.inputs);
     parallel_for(ceil_div(count, 8), args.threads, [&](int64_t task, NoScratch&) {
       for (int64_t row = 8 * task; row < std::min(count, 8 * task + 8); ++row) {
-        const auto in_row = [&](int64_t at) { return row * output.stride() + at; };
-        const auto in_panel = [&](int64_t at) {
-          return (at / kPanel * count + row) * kPanel + at % kPanel;
-        };
-        output.transform<TileMatrix, true, 0>(tiles[first + row], gradients, in_row);
-        input.transform<PatchMatrix, false, 1>(tiles[first + row], patches, in_panel);
+        const Tile& tile = tiles[first + row];
+        output.transform<TileMatrix, true, 0, kGradientRows>(tile, gradients, count, row);
+        input.transform_patch(tile, patches, count, row);
       }
     });
     const int64_t blocks = ceil_div(args.outputs, kGradientRows) * groups;
     parallel_for(blocks, args.threads, [&](int64_t task, NoScratch&) {
-      add_weight_block(args, gradients, output.stride(), patches, count,
+      add_weight_block(args, gradients, patches, count,
                        task / groups * kGradientRows, task % groups * kGroup);
     });
   }

@@ -26,22 +26,58 @@ inline Vec load(const float* from) {
 
 inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
-struct Strided {
+// Where a value lies when [rows, channels] is stored as [channels / Width, rows, Width].
+template <int Width = kPanel>
+int64_t in_panels(int64_t rows, int64_t row, int64_t channel) {
+  return (channel / Width * rows + row) * Width + channel % Width;
+}
+
+// The left operand: its depth comes in runs, which start `jump` apart. The strides are constants
+// because there are too few registers to hold the place of each row.
+template <int RowStride, int DepthStride>
+struct Left {
+  static constexpr int row_stride = RowStride, depth_stride = DepthStride;
   const float* data;
-  int64_t row_stride, depth_stride;
+  int64_t runs, run, jump;
 };
 
-template <int Rows>
-void multiply_rows(Strided left, const float* panel, int64_t depth, float* out) {
+// Memory that the next product reads, fetched bit by bit during this one. Without that, a third
+// of the time goes in waiting for the outer cache. Fetching a wrong address does no harm.
+class Ahead {
+ public:
+  Ahead(const float* data, int64_t size, int64_t turns)
+      : address_(reinterpret_cast<std::uintptr_t>(data)),
+        step_(std::min<int64_t>(64, ceil_div(size * sizeof(float), turns))) {}
+
+  void fetch() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
+    address_ += step_;
+  }
+
+ private:
+  std::uintptr_t address_, step_;
+};
+
+// How often a product calls `fetch`.
+inline int64_t turns_of(int64_t rows, int64_t depth) { return ceil_div(rows, kRows) * depth; }
+
+template <int Rows, class Operand>
+void multiply_rows(Operand left, const float* panel, float* out, Ahead (&next)[2]) {
   Vec sums[Rows][2]{};
-  for (int64_t at = 0; at < depth; ++at, left.data += left.depth_stride, panel += kPanel) {
-    const Vec low = load(panel), high = load(panel + kWidth);
+  Ahead first = next[0], second = next[1];  // copies, which can live in registers
+  for (int64_t run = 0; run < left.runs; ++run) {
+    const float* column = left.data + run * left.jump;
+    for (int64_t at = 0; at < left.run; ++at, column += left.depth_stride, panel += kPanel) {
+      const Vec low = load(panel), high = load(panel + kWidth);
+      first.fetch(), second.fetch();
 #pragma GCC unroll 12
-    for (int row = 0; row < Rows; ++row) {
-      const float value = left.data[row * left.row_stride];
-      sums[row][0] += value * low, sums[row][1] += value * high;
+      for (int row = 0; row < Rows; ++row) {
+        const float value = column[row * left.row_stride];
+        sums[row][0] += value * low, sums[row][1] += value * high;
+      }
     }
   }
+  next[0] = first, next[1] = second;
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row) {
     store(out + row * kPanel, sums[row][0]), store(out + row * kPanel + kWidth, sums[row][1]);
@@ -49,12 +85,12 @@ void multiply_rows(Strided left, const float* panel, int64_t depth, float* out) 
 }
 
 // out [rows, kPanel] = left [rows, depth] x panel [depth, kPanel]
-template <int Rows = kRows>
-void multiply(Strided left, int64_t rows, const float* panel, int64_t depth, float* out) {
+template <int Rows = kRows, class Operand>
+void multiply(Operand left, int64_t rows, const float* panel, float* out, Ahead (&next)[2]) {
   for (; rows >= Rows; rows -= Rows, left.data += Rows * left.row_stride, out += Rows * kPanel) {
-    multiply_rows<Rows>(left, panel, depth, out);
+    multiply_rows<Rows>(left, panel, out, next);
   }
-  if constexpr (Rows > 1) multiply<(Rows > 4 ? 4 : 1)>(left, rows, panel, depth, out);
+  if constexpr (Rows > 1) multiply<(Rows > 4 ? 4 : 1)>(left, rows, panel, out, next);
 }
 
 }  // namespace detkit
