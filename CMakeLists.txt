@@ -36,6 +36,10 @@ function(add_kernels name)
     target_sources(${name} PRIVATE ${dir}/conv3x3.cpp)  # it needs the vector types of GCC and Clang
     target_compile_options(${name} PRIVATE -O3 -fno-trapping-math -Wall -Wextra)
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 8)
+    # That pass turns RoIAlign's vector loop over channels into a scalar one.
+    target_compile_options(${name} PRIVATE -fno-loop-unroll-and-jam)
+  endif()
   if(DETKIT_SANITIZE)
     set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
     target_compile_options(${name} PRIVATE ${checks} -g -O1)
