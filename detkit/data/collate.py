@@ -38,7 +38,10 @@ def _stack(arrays: Sequence[np.ndarray], steps: Sequence[int]) -> Tensor:
     shape = np.max([array.shape for array in arrays], axis=0)
     for axis, step in enumerate(steps):
         shape[axis] = max(1, -(-shape[axis] // step)) * step
-    stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
+    stacked = np.empty((len(arrays), *shape), arrays[0].dtype)
     for slot, array in zip(stacked, arrays, strict=True):
-        slot[tuple(map(slice, array.shape))] = array
+        inside = tuple(map(slice, array.shape))
+        slot[inside] = array
+        for axis, end in enumerate(array.shape):
+            slot[(*inside[:axis], slice(end, None))] = 0
     return torch.from_numpy(stacked)

@@ -40,8 +40,9 @@ def load_example(
     boxes = (corners * np.tile(np.divide(image.size, frame[::-1]), 2)).astype(np.float32)
     objects, side = objects[ordinary], MASK_SIDE if with_masks else 0
     masks = np.zeros((len(objects), side, side), np.uint8)
-    for at in np.flatnonzero(objects["has_mask"] & with_masks):
-        masks[at] = split.shapes.in_box(objects["row"][at], corners[ordinary][at])
+    rows, frames = objects["row"].tolist(), corners[ordinary]
+    for at in np.flatnonzero(objects["has_mask"] & with_masks).tolist():
+        masks[at] = split.shapes.in_box(rows[at], frames[at])
     labels = objects["label"].astype(np.int64)
     example = Example(image, boxes[ordinary], labels, masks, objects["has_mask"], boxes[~ordinary])
     if split.keypoints is None:

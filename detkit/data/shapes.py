@@ -21,6 +21,7 @@ from detkit.structures import MASK_SIDE
 MAX_RING_POINTS = 1_000_000
 MAX_COORDINATE = 1e6
 _FINE_SIDE = 2 * MASK_SIDE  # polygons are drawn at this size, then averaged
+_QUARTERS = np.array([0, 64, 128, 191, 255], np.uint8)
 
 Report = Callable[[str], None]  # takes a kind of problem
 
@@ -162,15 +163,17 @@ class Shapes:
         scale = _FINE_SIDE / (box[2:] - box[:2])
         rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
         rle = encode(_bounded(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
-        fine = Image.fromarray(coco_mask.decode(rle).T * np.uint8(255))  # column-major
-        return np.asarray(fine.reduce(2)).T
+        columns = coco_mask.decode(rle).T  # as they lie in memory
+        pairs = columns[0::2] + columns[1::2]
+        return _QUARTERS.take(pairs[:, 0::2] + pairs[:, 1::2]).T
 
 
 def encode(segmentation: Any, height: int, width: int) -> dict[str, Any]:
     """A checked polygon or RLE, as RLE."""
     if isinstance(segmentation, dict):
         return segmentation
-    return coco_mask.merge(coco_mask.frPyObjects(segmentation, height, width))
+    rings = coco_mask.frPyObjects(segmentation, height, width)
+    return rings[0] if len(rings) == 1 else coco_mask.merge(rings)
 
 
 def _bounded(rings: list[np.ndarray], height: int, width: int) -> list[list[float]]:

@@ -106,9 +106,9 @@ def _resize(image: Image.Image, size: Size) -> Image.Image:
     pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
     pixels = pixels.reshape(1, image.height, image.width, 4).permute(0, 3, 1, 2)
     pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
-    return Image.frombytes(
-        "RGB", size[::-1], pixels.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX"
-    )
+    resized = Image.new("RGB", size[::-1], color=None)  # not cleared first
+    resized.frombytes(pixels.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX")
+    return resized
 
 
 def _clip(example: Example) -> Example:
