@@ -17,7 +17,14 @@ from detkit.ops.cpu import library
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pycocotools", "cuda-bindings")
-_FAILED = "FAILED"
+
+
+class _Failure(str):
+    """A line of the report that tells of a failed self-test."""
+
+
+def _verdict(test: str, fault: str | None) -> str:
+    return _Failure(f"  {test}: FAILED, {fault}") if fault else f"  {test}: passed"
 
 
 def run() -> bool:
@@ -25,7 +32,7 @@ def run() -> bool:
     is_well = True
     for line in _report():
         log.info("%s", line)
-        is_well &= _FAILED not in line
+        is_well &= not isinstance(line, _Failure)
     return is_well
 
 
@@ -41,8 +48,7 @@ def _report() -> Iterator[str]:
     build = f"C++, {next(iter(library.runnable_builds()), 'no')} build"
     yield from _describe(choice, build)
     faults = selftest.find_faults(choice.kernels, cpu)
-    verdict = f"{_FAILED}, wrong answers from {abridge(faults)}" if faults else "passed"
-    yield f"  self-test: {verdict}"
+    yield _verdict("self-test", f"wrong answers from {abridge(faults)}" if faults else None)
 
     if not torch.cuda.is_available():
         built = f"is built for CUDA {torch.version.cuda}, but finds no card"
@@ -64,7 +70,7 @@ def _report_card(device: torch.device) -> Iterator[str]:
         )
         # Afresh, so that a failure that has been mended is forgotten.
         fault = loading.self_test(device.index, renew=True)
-        yield f"  self-test of the native kernels: {f'{_FAILED}, {fault}' if fault else 'passed'}"
+        yield _verdict("self-test of the native kernels", fault)
     except (OSError, RuntimeError) as error:
         yield f"  self-test of the native kernels: not run, {error}"
     yield from _describe(backends.choose(device), "CUDA")

@@ -41,8 +41,8 @@ struct Left {
   int64_t runs, run, jump;
 };
 
-// Memory that the next product reads, fetched bit by bit during this one. Without that, a third
-// of the time goes in waiting for the outer cache. Fetching a wrong address does no harm.
+// Memory that the next product reads, fetched bit by bit during this one. The operands outgrow
+// the core's own cache. Fetching a wrong address does no harm.
 class Ahead {
  public:
   Ahead(const float* data, int64_t size, int64_t turns)
