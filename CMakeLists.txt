@@ -6,17 +6,17 @@ option(DETKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitiz
 find_package(Threads REQUIRED)
 set(dir detkit/ops/cpu)
 
-# The digest that library.py works out too.
-file(GLOB sources ${dir}/*.cpp ${dir}/*.h)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
-set(digests "")
-foreach(source IN LISTS sources)
-  file(SHA256 ${source} digest)
-  list(APPEND digests ${digest})
+# Each library lists its sources as name=digest, so that library.py can tell when it is out of date.
+string(REGEX REPLACE "([][*?])" "[\\1]" root "${CMAKE_CURRENT_SOURCE_DIR}")  # no pattern, to GLOB
+file(GLOB names RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/${dir}" "${root}/${dir}/*")
+list(FILTER names INCLUDE REGEX "^[a-z0-9_]+[.](cpp|h)$")
+set(stamp "")
+foreach(name IN LISTS names)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${dir}/${name})
+  file(SHA256 "${CMAKE_CURRENT_SOURCE_DIR}/${dir}/${name}" digest)
+  string(APPEND stamp "${name}=${digest},")
 endforeach()
-list(SORT digests)
-string(SHA256 digest "${digests}")
-set_source_files_properties(${dir}/stamp.cpp PROPERTIES COMPILE_DEFINITIONS DETKIT_SOURCES="${digest}")
+set_source_files_properties(${dir}/stamp.cpp PROPERTIES COMPILE_DEFINITIONS DETKIT_SOURCES="${stamp}")
 
 if(NOT MSVC)
   # A fused multiply-add rounds once where other back ends round twice, and IoU must agree exactly.

@@ -32,7 +32,7 @@ class FPN(nn.Module):
             merged = self.laterals[index](features[index])
             if above is not None:
                 factor = self.specs[index + 1].stride / self.specs[index].stride
-                merged += nn.functional.interpolate(above, scale_factor=factor)
+                merged = nn.functional.interpolate(above, scale_factor=factor).add_(merged)
             levels.insert(0, self.outputs[index](merged))
             above = merged
         return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]

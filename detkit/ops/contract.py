@@ -64,12 +64,6 @@ class Backend(Protocol):
         """
 
 
-def is_eager_on_cpu(tensor: Tensor) -> bool:
-    """Whether C++ may read it directly: nothing traces the call, and its values are in memory."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not is_traced and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
-
-
 def is_channels_last(tensor: Tensor) -> bool:
     return tensor.is_contiguous(memory_format=torch.channels_last)
 

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from detkit.ops import backends
-from detkit.ops.contract import is_eager_on_cpu
 from detkit.ops.cpu import library
 from detkit.ops.cpu.conv3x3 import CHANNEL_STEP, Conv3x3
 
@@ -60,9 +59,11 @@ def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
 
 def _is_eager_fp32_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Shapes that do not fit are left to PyTorch, which names them."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
     tensors = [x, weight] if bias is None else [x, weight, bias]
     return (
-        all(is_eager_on_cpu(tensor) and tensor.dtype == torch.float32 for tensor in tensors)
+        not is_traced
+        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
         and not torch.is_autocast_enabled("cpu")
         and (x.ndim == 4 and x.shape[1] == weight.shape[1])
         and (bias is None or bias.shape == weight.shape[:1])

@@ -9,7 +9,7 @@ from torch import Tensor
 from detkit.ops import backends, primitives
 from detkit.ops.boxes import box_iou, sides_above
 from detkit.ops.checks import check_corners, check_shape, may_be_broken, refuse_rows
-from detkit.ops.contract import geometry_dtype, is_eager_on_cpu
+from detkit.ops.contract import geometry_dtype
 from detkit.ops.cpu import kernels
 from detkit.ops.padded import is_exporting, is_exporting_onnx, take_rows, top_rows
 
@@ -85,7 +85,7 @@ def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: f
 def _suits_one_call(boxes: Tensor, scores: Tensor, groups: Tensor | None) -> bool:
     """On the CPU, PyTorch's sorting, indexing and dispatch would take longer than the kernel."""
     return (
-        all(is_eager_on_cpu(given) for given in (boxes, scores, groups) if given is not None)
+        kernels.can_read(boxes, scores, *([] if groups is None else [groups]))
         and scores.dtype == torch.float32
         and scores.shape[0] < 2**32
         and backends.choose(boxes.device).kernels is kernels

@@ -1,5 +1,6 @@
 """What is particular to the C++ kernels: their builds, their threads and their memory safety."""
 
+import hashlib
 import shutil
 import subprocess
 import sys
@@ -38,12 +39,28 @@ def test_a_build_is_refused_once_its_sources_change(tmp_path, monkeypatch, chang
     folder = shutil.copytree(Path(library.__file__).parent, tmp_path / "cpu")
     monkeypatch.setattr(library, "__file__", str(folder / "library.py"))
     if changed is None:
+        (folder / "nms copy.cpp").write_text("// a stray file")
         assert library.load.__wrapped__().detkit_nms
         return
     with (folder / changed).open("a") as file:
         file.write("// newer\n")
     with pytest.raises(OSError, match="built from other sources; run `make install`"):
         library.load.__wrapped__()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="makes a symbolic link, and reads Makefiles")
+def test_sources_are_stamped_in_any_folder_and_beside_an_editors_files(tmp_path):
+    root, part = tmp_path / "my code [1]", "detkit/ops/cpu"
+    folder = shutil.copytree(sanitizers.ROOT / part, root / part)
+    (folder / ".#nms.cpp").symlink_to("nowhere")
+    shutil.copy(sanitizers.ROOT / "CMakeLists.txt", root)
+    if not (cmake := shutil.which("cmake")):
+        pytest.skip("needs cmake")
+    subprocess.run(
+        [cmake, "-S", root, "-B", tmp_path / "build", "-G", "Unix Makefiles"], check=True
+    )
+    flags = (tmp_path / "build/CMakeFiles/baseline.dir/flags.make").read_text()
+    assert f"nms.cpp={hashlib.sha256((folder / 'nms.cpp').read_bytes()).hexdigest()}" in flags
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

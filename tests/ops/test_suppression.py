@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torchvision
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from detkit import ops
 from tests.ops import cases
@@ -122,3 +123,21 @@ def test_views_with_gaps_and_gradients_are_read_as_their_values(device):
 def test_a_bad_box_of_no_area_is_named_too(device, corners):
     with pytest.raises(ValueError, match="boxes row 1 has a corner"):
         survivors(device, [[0, 0, 9, 9], corners], [2, 1], 0.5)
+
+
+def test_functionalized_calls_read_the_real_values():
+    classes = torch.arange(300) % 4
+    kept = torch.func.functionalize(ops.batched_nms)(BOXES, SCORES, classes, 0.5)
+    assert kept.tolist() == class_by_class(BOXES, SCORES, classes, 0.5)
+
+
+def test_a_traced_call_follows_new_boxes():
+    trace = make_fx(lambda *given: ops.nms(*given, 0.5), _error_on_data_dependent_ops=False)
+    traced = trace(BOXES, SCORES)
+    assert traced(BOXES, -SCORES).tolist() == torchvision.ops.nms(BOXES, -SCORES, 0.5).tolist()
+
+
+def test_lazily_negated_scores_are_ranked_by_their_values():
+    scores = torch.complex(SCORES, SCORES).conj().imag
+    assert scores.is_neg()
+    assert ops.nms(BOXES, scores, 0.5).tolist() == torchvision.ops.nms(BOXES, -SCORES, 0.5).tolist()

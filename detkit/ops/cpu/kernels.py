@@ -63,6 +63,23 @@ def call(kernel: str, layout: type[ctypes.Structure], dtype: torch.dtype, **fiel
         raise MemoryError(f"{kernel} ran out of memory")
 
 
+def can_read(*tensors: Tensor) -> bool:
+    """Whether a kernel may be called past PyTorch's dispatcher.
+
+    Nothing may be recording or transforming the call, and memory must hold the very values.
+    """
+    is_watched = (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    )
+    return not is_watched and all(
+        type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr()
+        for tensor in tensors
+    )
+
+
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The [N, C, H, W] tensor in one of the two layouts that the kernel reads."""
     tensor = tensor.to(dtype)
@@ -166,7 +183,7 @@ def nms_by_score(
         limit=count,
         threshold=threshold,
     )
-    return kept[: tally.kept], bool(tally.is_finite)
+    return kept.narrow_copy(0, 0, tally.kept), bool(tally.is_finite)
 
 
 def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import re
 import sys
 from pathlib import Path
 
@@ -28,18 +29,17 @@ def runnable_builds() -> dict[str, Path]:
     }
 
 
-def digest_of_sources(folder: Path) -> bytes | None:
-    """As CMakeLists.txt works it out. None where an application was packed without the sources."""
-    sources = [*folder.glob("*.cpp"), *folder.glob("*.h")]
-    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
-    return hashlib.sha256(";".join(digests).encode()).hexdigest().encode() if sources else None
-
-
-def _digest_of_build(build: ctypes.CDLL) -> bytes | None:
+def _is_current(build: ctypes.CDLL) -> bool:
+    """After an update of a checkout, the old build would misread its arguments and crash."""
     if not hasattr(build, "detkit_sources"):
-        return None
+        return False
     build.detkit_sources.restype = ctypes.c_char_p
-    return build.detkit_sources()
+    digests = re.findall(r"([\w.]+)=(\w+)", build.detkit_sources().decode())
+    return all(
+        hashlib.sha256(source.read_bytes()).hexdigest() == digest
+        for name, digest in digests
+        if (source := Path(__file__).with_name(name)).is_file()  # a packed application has none
+    )
 
 
 @functools.cache
@@ -49,7 +49,6 @@ def load() -> ctypes.CDLL:
     if not builds:
         raise OSError("they were not built; install a C++ compiler, then install detkit again")
     build = ctypes.CDLL(str(next(iter(builds.values()))))
-    # After an update of a checkout, the old build would misread its arguments and crash.
-    if digest_of_sources(Path(__file__).parent) not in (None, _digest_of_build(build)):
+    if not _is_current(build):
         raise OSError("they were built from other sources; run `make install`, or pip again")
     return build
