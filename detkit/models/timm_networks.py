@@ -72,7 +72,7 @@ def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module
                 f"with {', '.join(options)}: {first_line(error)}"
             ) from error
         raise InputError(
-            f"The ImageNet weights of {name} could not be had: {first_line(error)}\n"
+            f"The pretrained weights of {name} could not be had: {first_line(error)}\n"
             f"Fetch model.safetensors from huggingface.co/timm/{name} and pass "
             "model.backbone.pretrained=FILE, or start at random with "
             "model.backbone.pretrained=false."
