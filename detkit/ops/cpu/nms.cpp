@@ -7,7 +7,7 @@
 #include "box_block.h"
 #include "ranking.h"
 
-#ifdef __AVX512F__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -39,10 +39,17 @@ template <class T>
 inline bool any_above(const BoxBlock<T, kLanes>& block, const Box<T>& box, T threshold) {
   T ious[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) ious[lane] = block.iou(lane, box);
-#ifdef __AVX512F__
-  // The compiler would add the lanes up, which takes as long as the IoU does.
+  // Left to itself, the compiler adds the lanes up, which takes as long as the IoU does.
+#if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm512_cmp_ps_mask(_mm512_loadu_ps(ious), _mm512_set1_ps(threshold), _CMP_GT_OQ);
+  }
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, float>) {
+    const auto above = [&](int first) {
+      return _mm256_cmp_ps(_mm256_loadu_ps(ious + first), _mm256_set1_ps(threshold), _CMP_GT_OQ);
+    };
+    return _mm256_movemask_ps(_mm256_or_ps(above(0), above(8)));
   }
 #endif
   int hits = 0;
