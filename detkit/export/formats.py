@@ -1,6 +1,7 @@
 """How each format is written, and opened again for its check."""
 
 import contextlib
+import io
 import json
 import logging
 import warnings
@@ -34,7 +35,8 @@ def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # A trace that fails prints its whole graph, which would bury the error.
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -124,6 +124,17 @@ def test_mistakes_are_refused_before_any_work(word, message, export, tmp_path, m
     assert not (tmp_path / "out").exists()
 
 
+def test_a_trace_that_fails_does_not_print_its_graph(export, monkeypatch, messages, capsys):
+    class Branching(torch.nn.Module):
+        def forward(self, values):
+            return values if values.sum().item() > 0 else -values
+
+    write_with(monkeypatch, lambda *_: torch.export.export(Branching(), (torch.ones(2),)))
+    assert export() == 2
+    assert "data-dependent" in messages()
+    assert "def forward" not in capsys.readouterr().err
+
+
 def test_an_exporter_that_gives_up_is_explained(export, monkeypatch, messages, tmp_path):
     def give_up(graph, description, path):
         raise RuntimeError("cannot guard on this size")
