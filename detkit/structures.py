@@ -56,6 +56,7 @@ class Foreground(NamedTuple):
     boxes: Tensor  # [B, F, 4]
     objects: Tensor  # int64 [B, F]: rows of the targets
     valid: Tensor  # bool [B, F]
+    budgeted: Tensor | None = None  # int64 [R]: under a row budget, the flat rows that train
 
 
 class Detections(NamedTuple):

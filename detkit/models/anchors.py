@@ -20,6 +20,8 @@ class Places(NamedTuple):
     row: Tensor
     column: Tensor
     slot: Tensor  # which of the cell's anchors
+    height: Tensor  # of the level's map
+    width: Tensor
 
 
 class AnchorGenerator(Sealed):
@@ -60,29 +62,33 @@ class AnchorGenerator(Sealed):
         shapes = self.shapes.to(geometry_dtype(features[0])).split(self.counts)
         anchors = []
         for level, cell, stride in zip(features, shapes, self.strides, strict=True):
-            rows, columns = (torch.arange(side, device=cell.device) for side in level.shape[2:])
+            rows, columns = (
+                torch.arange(side, dtype=cell.dtype, device=cell.device) for side in level.shape[2:]
+            )
             down = across = stride
             if self.fitted:
                 down = features[0].shape[2] * self.strides[0] // level.shape[2]
                 across = features[0].shape[3] * self.strides[0] // level.shape[3]
             y, x = torch.meshgrid(rows * down, columns * across, indexing="ij")
-            centres = torch.stack([x, y, x, y], dim=2).to(cell.dtype)
+            centres = torch.stack([x, y, x, y], dim=2)
             anchors.append((centres[:, :, None] + cell).reshape(-1, 4))
         return anchors
 
     def locate(self, index: Tensor, features: Sequence[Tensor]) -> Places:
         """The places of anchors, given by their `index` among those of all levels."""
-        level, start, count, width = (torch.zeros_like(index) for _ in range(4))
+        level, start, count, height, width = index.new_zeros((5, *index.shape))
         first = 0
         for number, (feature, per_cell) in enumerate(zip(features, self.counts, strict=True)):
             reached = index >= first
-            level = torch.where(reached, number, level)
-            start = torch.where(reached, first, start)
-            count = torch.where(reached, per_cell, count)
-            width = torch.where(reached, feature.shape[3], width)
+            level = level.masked_fill(reached, number)
+            start = start.masked_fill(reached, first)
+            count = count.masked_fill(reached, per_cell)
+            height = height.masked_fill(reached, feature.shape[2])
+            width = width.masked_fill(reached, feature.shape[3])
             first += feature.shape[2] * feature.shape[3] * per_cell
-        cell = (index - start) // count
-        return Places(level, cell // width, cell % width, (index - start) % count)
+        within = index - start
+        cell = within // count
+        return Places(level, cell // width, cell % width, within % count, height, width)
 
 
 def _cell(sizes: Sequence[float], ratios: Sequence[float], by_size: bool) -> list[list[float]]:

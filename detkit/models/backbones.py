@@ -16,11 +16,12 @@ from detkit.errors import InputError, first_line
 from detkit.models.backbone_files import load_file
 from detkit.models.custom_network import create_custom_network
 from detkit.models.feature_maps import as_list, find_reader, own_strides, used_strides
-from detkit.models.frozen_norm import freeze_norm
+from detkit.models.frozen_norm import FrozenNorm, freeze_norm, precompute_norms
 from detkit.models.recompute import recompute_blocks
 from detkit.models.strided_conv import mend_strided_convolutions
 from detkit.models.timm_networks import create_timm_network, describe
 from detkit.models.wiring import Wiring, parameters_behind
+from detkit.ops.padded import is_accelerated
 from detkit.settings import BackboneSettings, PreprocessSettings
 from detkit.structures import FeatureSpec
 
@@ -56,6 +57,7 @@ class Backbone(nn.Module):
                 parameter.requires_grad_(False)
         self._below_top = {name: layer.below_top for name, layer in layers.items()}
         _settle_norms(self.body, wiring, settings)
+        self._frozen_norms = _like_norms(self.body)
         if settings.gradient_checkpointing:
             self._recompute()
         self.body.train()
@@ -74,7 +76,10 @@ class Backbone(nn.Module):
         return _has_last_stage(self.body, len(self.specs))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self.reader(self.body, images)
+        if not (self._frozen_norms and is_accelerated(images)) or torch.compiler.is_compiling():
+            return self.reader(self.body, images)
+        with precompute_norms(self._frozen_norms):
+            return self.reader(self.body, images)
 
     def layers_below_top(self) -> dict[nn.Parameter, int]:
         """For layer-wise rate decay: 1 for the last block or stage, 2 for the one before."""
@@ -91,6 +96,7 @@ class Backbone(nn.Module):
         for name in names[names.index(ends[before.output]) + 1 :]:
             stage.add_module(name, self.body.pop(name))
             self.body.return_layers.pop(name, None)
+        self._frozen_norms = _like_norms(self.body)
         side = self.multiple if self.multiple > last.stride else before.stride
         self.reader = self.reader._replace(levels=[before], unit=side, multiple=side)
         if last.channels_last:
@@ -202,6 +208,12 @@ def _block_numbers(body: nn.Module) -> dict[str, int]:
             number = int(found[1]) + 1
         numbers[name] = number
     return numbers
+
+
+def _like_norms(body: nn.Module) -> list[FrozenNorm]:
+    """The frozen norms that can be worked out together: those with the epsilon of the last."""
+    norms = [module for module in body.modules() if isinstance(module, FrozenNorm)]
+    return [norm for norm in norms if norm.eps == norms[-1].eps]
 
 
 def _settle_norms(body: nn.Module, wiring: Wiring, settings: BackboneSettings) -> None:

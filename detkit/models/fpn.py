@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from detkit.models.conv import Conv
 from detkit.models.init import init_linear
+from detkit.ops.padded import is_accelerated
 from detkit.settings import FpnSettings
 from detkit.structures import FeatureSpec
 
@@ -31,8 +32,18 @@ class FPN(nn.Module):
         for index in reversed(range(len(features))):
             merged = self.laterals[index](features[index])
             if above is not None:
-                factor = self.specs[index + 1].stride / self.specs[index].stride
-                merged = nn.functional.interpolate(above, scale_factor=factor).add_(merged)
+                factor = self.specs[index + 1].stride // self.specs[index].stride
+                merged = _add_upsampled(merged, above, factor)
             levels.insert(0, self.outputs[index](merged))
             above = merged
         return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]
+
+
+def _add_upsampled(fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
+    """`fine` plus `coarse`, enlarged `factor` times by nearest-neighbour upsampling."""
+    if not is_accelerated(fine):
+        return nn.functional.interpolate(coarse, scale_factor=float(factor)).add_(fine)
+    # Broadcasting makes no enlarged copy, and CUDA's autocast would make that copy in float32.
+    blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))
+    total = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]  # [B, h, f, w, f, C]
+    return total.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)

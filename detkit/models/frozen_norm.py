@@ -3,6 +3,9 @@
 Both layers keep the names and shapes of those they replace, so a state dict fits either form.
 """
 
+import contextlib
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -20,11 +23,14 @@ class FrozenNorm(nn.Module):
         for name, tensor in norm.state_dict().items():
             if "." not in name:
                 self.register_buffer(name, tensor)
-        self.eps = norm.eps
+        self.width, self.eps = norm.num_features, norm.eps
         self.folded = folded
         self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include it
+        self.precomputed: tuple[Tensor, Tensor] | None = None  # during `precompute_norms` only
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        if precomputed := self.precomputed:
+            return precomputed
         scale = self.weight * torch.rsqrt(self.running_var + self.eps)
         return scale, self.bias - self.running_mean * scale
 
@@ -49,6 +55,28 @@ class FoldedConv(nn.Module):
         scale, shift = self.following[0].scale_and_shift()
         bias = shift if self.bias is None else shift + self.bias * scale
         return conv2d(x, self.weight * scale[:, None, None, None], bias, *self.geometry)
+
+
+@contextlib.contextmanager
+def precompute_norms(norms: Sequence[FrozenNorm]) -> Iterator[None]:
+    """Works out the scales and shifts of all `norms` at once: 9 launches in place of 5 for each.
+
+    Nothing is kept after the block, so a change to a norm's buffers always takes effect.
+    """
+    weight, bias, mean, variance = (
+        torch.cat([norm._buffers[name] for norm in norms])  # type: ignore[misc]
+        for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    scale = weight * torch.rsqrt(variance + norms[0].eps)
+    widths = [norm.width for norm in norms]
+    pairs = zip(scale.split(widths), (bias - mean * scale).split(widths), strict=True)
+    try:
+        for norm, pair in zip(norms, pairs, strict=True):
+            vars(norm)["precomputed"] = pair  # Module.__setattr__ would cost as much as a launch
+        yield
+    finally:
+        for norm in norms:
+            vars(norm)["precomputed"] = None
 
 
 def freeze_norm(network: nn.Module, norm_name: str, conv_name: str | None) -> None:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from detkit.ops import primitives
-from detkit.ops.boxes import box_area, box_overlap
 from detkit.structures import Targets
 
 
@@ -32,14 +31,6 @@ class Matcher(NamedTuple):
         if self.keep_best:
             positive = positive | is_best
         negative = (iou < self.negative_iou) & ~positive
-        if targets.crowds is not None:
-            negative = negative & ~_in_crowd(candidates, targets.crowds)
+        if targets.crowds is not None:  # which hide unlabelled objects
+            negative = negative & ~primitives.in_crowd(candidates, targets.crowds)
         return Matches(objects, positive, negative)
-
-
-def _in_crowd(candidates: Tensor, crowds: Tensor) -> Tensor:
-    """[B, N]: over half of the candidate lies in one crowd, which hides unlabelled objects."""
-    covered = candidates.new_zeros(())
-    for regions in crowds.split(8, dim=1):  # bounds the memory
-        covered = torch.maximum(covered, box_overlap(regions, candidates).amax(1))
-    return covered > box_area(candidates) / 2

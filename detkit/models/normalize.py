@@ -30,7 +30,7 @@ class Normalize(nn.Module):
             pixels = pixels * 255
         elif pixels.dtype != torch.uint8:
             raise ValueError(f"Images.pixels must be uint8, from 0 to 255, not {pixels.dtype}")
-        height, width = (self._round_up(side) for side in pixels.shape[2:])
+        height, width = (self.round_up(side) for side in pixels.shape[2:])
         pixels = nn.functional.pad(
             pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2])
         )
@@ -41,5 +41,5 @@ class Normalize(nn.Module):
         x = x.flip(1) if self.reverses_colours else x
         return x.contiguous(memory_format=torch.channels_last)
 
-    def _round_up(self, side: int) -> int:
+    def round_up(self, side: int) -> int:
         return (side + self.multiple - 1) // self.multiple * self.multiple

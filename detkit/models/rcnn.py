@@ -1,5 +1,7 @@
 """The whole detector."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from detkit.models.backbones import Backbone
@@ -8,6 +10,8 @@ from detkit.models.normalize import Normalize
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn import RPN
 from detkit.models.sealed import Sealed
+from detkit.ops.padded import is_eager_cpu
+from detkit.ops.pyramid import share_gradient
 from detkit.structures import Detections, Images, Targets
 
 
@@ -31,12 +35,22 @@ class RCNN(Sealed):
         """[B, C, H / stride, W / stride] for each pyramid level, finest first."""
         return self.neck(self.backbone(self.normalize(images)))
 
-    def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
-        """Scalars by name, to be summed. The names are the same for every batch."""
-        features = self.features(images)
-        proposals = self.rpn.train_proposals(features, images.sizes)
-        return self.rpn.losses(features, targets) | self.roi_heads.losses(
-            features, proposals, targets, images.sizes
+    def losses(
+        self, images: Images, targets: Targets, slots: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Scalars by name, to be summed. The names are the same for every batch.
+
+        `slots` is the trainer's row budget, as `arange(R)`. With it the mask and keypoint heads
+        run on R rows: all foreground RoIs if they fit, and a random R of them if not. The result
+        then also holds their number as `foreground_rois`, which is not a loss.
+        """
+        features: Sequence[Tensor] = self.features(images)
+        if not is_eager_cpu(features[0]):
+            features = share_gradient(features)
+        anchors = self.rpn.anchor_generator(features)
+        proposals = self.rpn.train_proposals(features, images.sizes, anchors)
+        return self.rpn.losses(features, targets, anchors) | self.roi_heads.losses(
+            features, proposals, targets, images.sizes, slots
         )
 
     def predict(self, images: Images) -> Detections:
@@ -44,6 +58,6 @@ class RCNN(Sealed):
         proposals = self.rpn.test_proposals(features, images.sizes)
         return self.roi_heads.predict(features, proposals, images.sizes)
 
-    def forward(self, images: Images, targets: Targets) -> dict[str, Tensor]:
+    def forward(self, images: Images, targets: Targets, *slots: Tensor) -> dict[str, Tensor]:
         """`losses`, under the name that DistributedDataParallel and `compile` wrap."""
-        return self.losses(images, targets)
+        return self.losses(images, targets, *slots)

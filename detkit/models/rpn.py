@@ -35,8 +35,11 @@ class RPN(Sealed):
             1.0, 1.0, settings.box_loss_beta, settings.box_loss, settings.box_loss_weight
         )
 
-    def losses(self, features: Sequence[Tensor], targets: Targets) -> dict[str, Tensor]:
-        anchors = torch.cat(self.anchor_generator(features))  # [A, 4]
+    def losses(
+        self, features: Sequence[Tensor], targets: Targets, by_level: list[Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """The objectness and box losses. `by_level` are the anchors, if the caller has them."""
+        anchors = torch.cat(by_level or self.anchor_generator(features))  # [A, 4]
         matches = self.matcher(anchors[None], targets)
         sample = self.sampler(matches.positive, matches.negative)
         logits, deltas = self.head.at(features, self.anchor_generator.locate(sample.rows, features))
@@ -52,11 +55,12 @@ class RPN(Sealed):
             "loss_rpn_box": distance / count,
         }
 
-    def train_proposals(self, features: Sequence[Tensor], sizes: Tensor) -> Proposals:
+    def train_proposals(
+        self, features: Sequence[Tensor], sizes: Tensor, by_level: list[Tensor] | None = None
+    ) -> Proposals:
+        candidates, limit = self.settings.train_candidates, self.settings.train_proposals
         with torch.no_grad():
-            return self._propose(
-                features, sizes, self.settings.train_candidates, self.settings.train_proposals
-            )
+            return self._propose(features, sizes, candidates, limit, by_level)
 
     def test_proposals(self, features: Sequence[Tensor], sizes: Tensor) -> Proposals:
         return self._propose(
@@ -64,11 +68,16 @@ class RPN(Sealed):
         )
 
     def _propose(
-        self, features: Sequence[Tensor], sizes: Tensor, candidates: int, limit: int
+        self,
+        features: Sequence[Tensor],
+        sizes: Tensor,
+        candidates: int,
+        limit: int,
+        by_level: list[Tensor] | None = None,
     ) -> Proposals:
         """The best `limit` boxes an image, from the best `candidates` anchors of each level."""
         parts = []
-        outputs = zip(self.head(features), self.anchor_generator(features), strict=True)
+        outputs = zip(self.head(features), by_level or self.anchor_generator(features), strict=True)
         for level, ((logits, deltas), anchors) in enumerate(outputs):
             rows = top_rows(logits, at_most(max(candidates, limit), logits.shape[1]))
             logits = logits.gather(1, rows)

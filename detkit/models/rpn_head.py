@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from detkit.models.anchors import Places
 from detkit.models.init import init_small
 from detkit.models.sealed import Sealed
-from detkit.ops import primitives
 from detkit.ops.contract import geometry_dtype
-from detkit.ops.padded import take_rows
+from detkit.ops.padded import is_accelerated, take_rows
+from detkit.ops.pooling import pool_levels
 
 
 class RPNHead(Sealed):
@@ -32,15 +32,27 @@ class RPNHead(Sealed):
 
     def forward(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each level, the logits [B, A] and the deltas [B, A, 4] of its A anchors."""
-        outputs = []
+        outputs, read_out = [], self._joined_outputs() if is_accelerated(features[0]) else None
         for x, (start, end) in zip(features, self.slots, strict=True):
             for conv in self.convs:
                 x = conv(x).relu_()
-            logits = self.objectness(x).permute(0, 2, 3, 1)[..., start:end]
-            deltas = self.deltas(x).permute(0, 2, 3, 1)[..., 4 * start : 4 * end]
+            if read_out:
+                logits = F.conv2d(x, *read_out).permute(0, 2, 3, 1)
+                deltas = logits[..., self.objectness.out_channels :]
+            else:
+                logits = self.objectness(x).permute(0, 2, 3, 1)
+                deltas = self.deltas(x).permute(0, 2, 3, 1)
+            logits, deltas = logits[..., start:end], deltas[..., 4 * start : 4 * end]
             # In two steps: AOTInductor compiles a single reshape wrongly for free image sizes.
             outputs.append((logits.flatten(1), deltas.unflatten(3, (-1, 4)).flatten(1, 3)))
         return outputs
+
+    def _joined_outputs(self) -> tuple[Tensor, Tensor]:
+        """Both output layers as one, which reads a map once. Tensor cores need rows in eights."""
+        weight = torch.cat([self.objectness.weight, self.deltas.weight])
+        bias = torch.cat([self.objectness.bias, self.deltas.bias])  # type: ignore[list-item]
+        missing = -len(bias) % 8
+        return F.pad(weight, (0, 0) * 3 + (0, missing)), F.pad(bias, (0, missing))
 
     def at(self, features: Sequence[Tensor], places: Places) -> tuple[Tensor, Tensor]:
         """What `forward` gives at `places` [B, S]: logits [B, S] and deltas [B, S, 4].
@@ -75,12 +87,9 @@ def _patches(features: Sequence[Tensor], places: Places, radius: int) -> tuple[T
     # RoIAlign with one sample on each pixel's centre copies pixels, from all levels at once.
     rois = torch.stack([image, left, top, left + side, top + side], dim=1)
     rois, scales = rois.to(geometry_dtype(features[0])), [1.0] * len(features)
-    patches = primitives.roi_align(list(features), rois, level, scales, side, side, 1, True, True)
+    patches = pool_levels(features, rois, level, scales, side, side, 1, True, True)
 
-    height, width = torch.zeros_like(level), torch.zeros_like(level)
-    for number, feature in enumerate(features):
-        height = torch.where(level == number, feature.shape[2], height)
-        width = torch.where(level == number, feature.shape[3], width)
+    height, width = places.height.flatten(), places.width.flatten()
     steps = torch.arange(side, device=level.device)
     y, x = top[:, None] + steps, left[:, None] + steps
     on_rows, on_columns = (y >= 0) & (y < height[:, None]), (x >= 0) & (x < width[:, None])

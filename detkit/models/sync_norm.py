@@ -23,6 +23,11 @@ class SyncedBatchNorm(PaddedBatchNorm):
     def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
         if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
             return self.act(super().forward(input, valid))
+        if input.is_cuda and len(input) and not torch.compiler.is_compiling():
+            return self.act(self._fused(input, valid))
+        return self.act(self._plain(input, valid))
+
+    def _plain(self, input: Tensor, valid: Tensor | None) -> Tensor:
         if valid is None:
             valid = input.new_ones(len(input), dtype=torch.bool)
         kept = valid[:, None, None, None]
@@ -30,7 +35,26 @@ class SyncedBatchNorm(PaddedBatchNorm):
             count, mean, variance = _shared_moments(input.to(self.weight.dtype), kept)
             self.track(count, mean, variance)
         spread = torch.rsqrt(variance + self.eps)
-        return self.act(_Normalise.apply(input, self.weight, self.bias, kept, count, mean, spread))
+        return _Normalise.apply(input, self.weight, self.bias, kept, count, mean, spread)
+
+    def _fused(self, input: Tensor, valid: Tensor | None) -> Tensor:
+        """The same from PyTorch's CUDA kernels, which read half precision as it is."""
+        kept = None if valid is None else valid[:, None, None, None]
+        x = _zero_padding(input, kept)
+        with torch.no_grad():
+            cells = x.numel() // x.shape[1]
+            centre, spread = (part.double() for part in torch.batch_norm_stats(x, self.eps))
+            # Rows of zeros add nothing to either sum, so only the count must leave them out.
+            own = torch.full_like(centre, cells)
+            own = own if valid is None else own * valid.double().mean()
+            squares = cells * (spread**-2 - self.eps + centre**2)
+            count, mean, variance = _exchange(
+                own.round(), cells * centre, squares, self.weight.dtype
+            )
+            self.track(count, mean, variance)
+        spread = torch.rsqrt(variance + self.eps)
+        output = _FusedNormalise.apply(x, self.weight, self.bias, count, mean, spread, self.eps)
+        return _zero_padding(output, kept)
 
 
 def synchronise_norms(model: nn.Module) -> None:
@@ -45,12 +69,23 @@ def _shared_moments(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     own = kept.sum() * x.shape[2] * x.shape[3]
     centre = torch.where(kept, x, 0).sum(_OTHER_AXES) / own.clamp(min=1)
     scatter = torch.where(kept, x - centre[:, None, None], 0).square().sum(_OTHER_AXES)
-    # Raw second moments cancel badly, so they travel in float64.
     centre = centre.double()
-    sums = torch.stack([own.double().expand_as(centre), own * centre, scatter + own * centre**2])
+    counts = own.double().expand_as(centre)
+    return _exchange(counts, own * centre, scatter + own * centre**2, x.dtype)
+
+
+def _exchange(
+    counts: Tensor, totals: Tensor, squares: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each argument is [C] in float64, because raw second moments cancel badly."""
+    sums = torch.stack([counts, totals, squares])
     dist.all_reduce(sums)
     mean, square = sums[1:] / sums[0].clamp(min=1)
-    return sums[0, 0].to(x.dtype), mean.to(x.dtype), (square - mean**2).clamp(min=0).to(x.dtype)
+    return sums[0, 0].to(dtype), mean.to(dtype), (square - mean**2).clamp(min=0).to(dtype)
+
+
+def _zero_padding(x: Tensor, kept: Tensor | None) -> Tensor:
+    return x if kept is None else torch.where(kept, x, 0)
 
 
 def _standardise(x: Tensor, kept: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
@@ -78,3 +113,25 @@ class _Normalise(torch.autograd.Function):
         slope, offset = shared[:, :, None, None] / count.clamp(min=1)
         of_x = (gradient - offset - standard * slope) * (weight * spread)[:, None, None]
         return torch.where(kept, of_x, 0).to(x.dtype), of_weight, of_bias, None, None, None, None
+
+
+class _FusedNormalise(torch.autograd.Function):
+    """`_Normalise` on a GPU. The caller zeroes the padded rows of the input and the output."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Any) -> Tensor:
+        count, mean, spread, eps = statistics
+        x = x.contiguous(memory_format=torch.channels_last)
+        ctx.save_for_backward(x, weight, count, mean, spread)
+        return torch.batch_norm_elemt(x, weight, bias, mean, spread, eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, count, mean, spread = ctx.saved_tensors
+        inputs = (gradient.contiguous(memory_format=torch.channels_last), x, mean, spread, weight)
+        *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(*inputs, True, True, True)
+        shared = torch.stack(sums)
+        dist.all_reduce(shared)
+        counts = count.clamp(min=1).int()[None]
+        of_x = torch.batch_norm_backward_elemt(*inputs, shared[0], shared[1], counts)
+        return of_x, of_weight, of_bias, None, None, None, None

@@ -1,6 +1,6 @@
 """What every back end provides, and the few helpers that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -49,6 +49,11 @@ class Backend(Protocol):
     ) -> list[Tensor]:
         """The gradient of `roi_align` for each level."""
 
+    def roi_align_accumulate(
+        self, totals: Sequence[Tensor], grad: Tensor, rois: Tensor, levels: Tensor, pooling: Pooling
+    ) -> None:
+        """Adds that gradient to `totals`, which are channels-last and of the boxes' dtype."""
+
     def nms(self, boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
         """The first `limit` rows [B, limit] that survive in each image, then -1.
 
@@ -62,6 +67,23 @@ class Backend(Protocol):
         Returns three [B, N]: the highest IoU, the first object that has it, and whether the
         candidate is among some object's best, at an IoU above 0.
         """
+
+    def in_crowd(self, candidates: Tensor, crowds: Tensor) -> Tensor:
+        """[B, N]: whether over half of each of `candidates` lies in one of `crowds` [B, R, 4]."""
+
+
+def accumulate_with(
+    backward: Callable[..., list[Tensor]],
+    totals: Sequence[Tensor],
+    grad: Tensor,
+    rois: Tensor,
+    levels: Tensor,
+    pooling: Pooling,
+) -> None:
+    """`Backend.roi_align_accumulate`, from a `roi_align_backward` that makes maps of its own."""
+    maps = backward(grad, [total.shape for total in totals], rois, levels, pooling, True)
+    for total, level in zip(totals, maps, strict=True):
+        total += level
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -1,15 +1,16 @@
 """torchvision's kernels, for where ours cannot run. They see only rows that are safe for them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 import torchvision
 from torch import Tensor
 
 from detkit.ops import reference
-from detkit.ops.contract import Pooling
+from detkit.ops.contract import Pooling, accumulate_with
 
-match = reference.match
+match, in_crowd = reference.match, reference.in_crowd
 
 # torchvision visits every sample of a box, on the map or not. Boxes that reach further than this
 # many times the map's size go to the reference instead.
@@ -78,6 +79,9 @@ def roi_align_backward(
             pooling.aligned,
         )
     return maps
+
+
+roi_align_accumulate = partial(accumulate_with, roi_align_backward)
 
 
 def _without(levels: Tensor, taken: list[tuple[int, Tensor]]) -> Tensor:

@@ -21,6 +21,16 @@ def is_exporting_onnx() -> bool:
     return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
+def is_eager_cpu(tensor: Tensor) -> bool:
+    """Whether reading a value is free, and a shape may depend on it."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def is_accelerated(tensor: Tensor) -> bool:
+    """Whether each operator on `tensor` is a launch, so that few large ones are the fastest."""
+    return not (tensor.is_cpu or is_exporting())
+
+
 def at_most(count: int, size: int) -> int:
     """`min` for a `size` that may be traced. PyTorch 2.11 cannot compile `sym_min` of two ints."""
     return cast(int, torch.sym_min(count, size)) if is_exporting() else min(count, size)
@@ -33,12 +43,21 @@ def top_rows(scores: Tensor, count: int) -> Tensor:
     """
     if is_exporting_onnx():  # whose TopK is stable
         return scores.topk(count).indices
-    if scores.dtype == torch.float64:
+    if scores.dtype == torch.float64 or is_accelerated(scores):
         return scores.argsort(dim=1, descending=True, stable=True).narrow(1, 0, count)
     bits = scores.detach().float().view(torch.int32)
     rank = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # a float is a sign and a magnitude
     keys = rank.long() * 2**32 - torch.arange(scores.shape[1], device=scores.device)
     return keys.topk(count).indices
+
+
+def draw_rows(valid: Tensor, slots: Tensor) -> Tensor:
+    """[S]: distinct flat rows of `valid` [B, R], the valid ones first and in a random order.
+
+    `slots` is `arange(S)`: as a tensor's length, S can change without a new compilation.
+    """
+    noise = torch.rand(valid.numel(), device=valid.device, dtype=torch.float32)
+    return torch.where(valid.flatten(), noise, -1).argsort(descending=True)[slots]
 
 
 def pack_rows(valid: Tensor) -> Tensor:
@@ -53,6 +72,6 @@ def pack_rows(valid: Tensor) -> Tensor:
         rows = (valid.flatten() | is_first).nonzero()[:, 0]
         torch._check(rows.shape[0] > 0)
         return rows
-    if valid.device.type == "cpu" and not torch.compiler.is_compiling():
+    if is_eager_cpu(valid):
         return valid.flatten().nonzero()[:, 0]
     return torch.arange(valid.numel(), device=valid.device)

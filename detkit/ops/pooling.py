@@ -13,6 +13,7 @@ from detkit.ops.boxes import box_area
 from detkit.ops.checks import check_corners, check_shape, refuse_rows
 from detkit.ops.contract import Pooling, geometry_dtype
 from detkit.ops.padded import is_exporting, is_exporting_onnx
+from detkit.ops.pyramid import SharedPyramid
 
 
 def roi_align(
@@ -53,6 +54,8 @@ def multilevel_roi_align(
     """
     if len(features) == 0 or any(level.ndim != 4 for level in features):
         raise ValueError(f"features must be [N, C, H, W], not {[list(f.shape) for f in features]}")
+    if len(spatial_scales) != len(features):
+        raise ValueError("give one spatial scale for each feature map")
     if not all(0 < scale < math.inf for scale in spatial_scales):
         raise ValueError(f"a spatial scale must be a positive number: {list(spatial_scales)}")
     if any(fine <= coarse for fine, coarse in itertools.pairwise(spatial_scales)):
@@ -145,11 +148,17 @@ def _batch_note(images: int) -> str:
     return "" if torch.compiler.is_compiling() else f" of {images}"
 
 
-def pool_levels(features: list[Tensor], rois: Tensor, levels: Tensor, *options: Any) -> Tensor:
-    """`primitives.roi_align`, or in an export the same from standard operators."""
+def pool_levels(features: Sequence[Tensor], rois: Tensor, levels: Tensor, *options: Any) -> Tensor:
+    """`primitives.roi_align`, or in an export the same from standard operators.
+
+    Of a `SharedPyramid` or a longer list, it reads as many levels as there are scales.
+    """
+    pooling = Pooling(*options[:-1])
+    if isinstance(features, SharedPyramid):
+        return features.pool(rois, levels, pooling, options[-1])
+    features = list(features[: len(pooling.scales)])
     if not is_exporting():
         return primitives.roi_align(features, rois, levels, *options)
-    pooling = Pooling(*options[:-1])
     image, sides = rois[:, 0], rois[:, 3:] - rois[:, 1:3]
     valid = (image >= 0) & (image < features[0].shape[0]) & (sides.abs() < math.inf).all(1)
     if pooling.aligned and not pooling.sampling_ratio:  # an empty box then has no samples

@@ -140,6 +140,36 @@ def _(
     return [empty_map(grad, shape, channels_last) for shape in _level_shapes(grad, images, sizes)]
 
 
+@torch.library.custom_op("detkit::roi_align_accumulate", mutates_args=["totals"])
+def roi_align_accumulate(
+    totals: Sequence[Tensor],
+    grad: Tensor,
+    rois: Tensor,
+    levels: Tensor,
+    scales: Sequence[float],
+    sampling_ratio: int,
+    aligned: bool,
+) -> None:
+    """Adds RoIAlign's gradient to `totals`: [N, H, W, C] for each level, in the boxes' dtype."""
+    _check_boxes(rois, 2, 5, levels, grad, *totals)
+    _require(grad.ndim == 4 and len(grad) == len(rois), "the gradient must be [K, C, H, W]")
+    _require(
+        all(t.ndim == 4 and t.shape[3] == grad.shape[1] and t.dtype == rois.dtype for t in totals),
+        "totals must be [N, H, W, C], in the dtype of the boxes",
+    )
+    pooling = Pooling(scales, grad.shape[2], grad.shape[3], sampling_ratio, aligned)
+    maps = [total.permute(0, 3, 1, 2) for total in totals]
+    _check_pooling([level.shape for level in maps], rois, levels, pooling)
+    kernels = backends.choose(rois.device).kernels
+    with torch.autocast(rois.device.type, enabled=False):
+        kernels.roi_align_accumulate(maps, grad, rois, levels, pooling)
+
+
+@roi_align_accumulate.register_fake
+def _(*arguments: Any) -> None:
+    return None
+
+
 def _remember_pooling(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, rois, levels, scales, _, _, sampling_ratio, aligned, _ = inputs
     sizes = [side for level in features for side in level.shape[2:]]
@@ -184,3 +214,16 @@ def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     iou = candidates.new_empty((objects.shape[0], candidates.shape[1]))
     return iou, torch.empty_like(iou, dtype=torch.int64), torch.empty_like(iou, dtype=torch.bool)
+
+
+@torch.library.custom_op("detkit::in_crowd", mutates_args=())
+def in_crowd(candidates: Tensor, crowds: Tensor) -> Tensor:
+    _check_boxes(candidates, 3, 4, crowds)
+    _check_boxes(crowds, 3, 4)
+    _require(len(candidates) in (1, len(crowds)), "candidates must be shared or given per image")
+    return backends.choose(crowds.device).kernels.in_crowd(candidates, crowds.to(candidates.dtype))
+
+
+@in_crowd.register_fake
+def _(candidates: Tensor, crowds: Tensor) -> Tensor:
+    return candidates.new_empty((crowds.shape[0], candidates.shape[1]), dtype=torch.bool)

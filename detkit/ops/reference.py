@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from detkit.ops.boxes import box_iou
-from detkit.ops.contract import Pooling
+from detkit.ops.boxes import box_area, box_iou, box_overlap
+from detkit.ops.contract import Pooling, accumulate_with
 
 _MATCH_CHUNK = 1 << 22  # IoU values held at once
+_CROWD_CHUNK = 8  # regions compared at once
 
 
 def _axis_weights(edges: Tensor, size: int, bins: int, pooling: Pooling) -> Tensor:
@@ -78,6 +80,9 @@ def roi_align_backward(
     return maps
 
 
+roi_align_accumulate = partial(accumulate_with, roi_align_backward)
+
+
 def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     kept = groups.new_full((len(boxes), limit), -1)
     for image in range(len(boxes)):
@@ -108,3 +113,13 @@ def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         best_index = torch.where(chunk_iou > best_iou, chunk_index + first, best_index)
         best_iou = torch.maximum(best_iou, chunk_iou)
     return best_iou, best_index, is_best
+
+
+def in_crowd(candidates: Tensor, crowds: Tensor) -> Tensor:
+    found = crowds.new_zeros((len(crowds), candidates.shape[1]), dtype=torch.bool)
+    half = box_area(candidates)[:, None] / 2
+    crowds = crowds[:, (box_area(crowds) > 0).any(0)]  # most rows are padding
+    for regions in crowds.split(_CROWD_CHUNK, dim=1):
+        overlap = box_overlap(regions, candidates)  # [B, chunk, N]
+        found |= ((overlap > half) & (overlap > 0)).any(1)
+    return found

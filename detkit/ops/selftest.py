@@ -38,6 +38,7 @@ def _trials() -> Iterator[tuple[str, Trial, float]]:
         for title, deterministic in (("backward", False), ("deterministic backward", True)):
             trial = functools.partial(_pool_backward, dtype, deterministic)
             yield f"RoIAlign's {title} in {name}", trial, tolerance
+        yield f"RoIAlign's summed backward in {name}", functools.partial(_sum, dtype), tolerance
         if dtype.itemsize >= 4:
             yield f"NMS in {name}", functools.partial(_suppress, dtype), 0
             yield f"matching in {name}", functools.partial(_match, dtype), 0
@@ -90,6 +91,14 @@ def _pool_backward(
         torch.use_deterministic_algorithms(**before)
 
 
+def _sum(dtype: torch.dtype, kernels: Backend, device: torch.device) -> list[Tensor]:
+    grad = _random(16, _SHAPES[0][1], 3, 4).to(device, dtype)
+    rois, levels = _rois(grad)
+    totals = [_random(*shape).to(rois, memory_format=torch.channels_last) for shape in _SHAPES]
+    kernels.roi_align_accumulate(totals, grad, rois, levels, _POOLINGS[0])
+    return totals
+
+
 def _suppress(dtype: torch.dtype, kernels: Backend, device: torch.device) -> list[Tensor]:
     # More boxes than the CUDA kernels take in one chunk.
     boxes = _boxes(2, 4400).to(device, dtype)
@@ -98,4 +107,5 @@ def _suppress(dtype: torch.dtype, kernels: Backend, device: torch.device) -> lis
 
 
 def _match(dtype: torch.dtype, kernels: Backend, device: torch.device) -> Sequence[Tensor]:
-    return kernels.match(_boxes(1, 700).to(device, dtype), _boxes(2, 12).to(device, dtype))
+    candidates, objects = _boxes(1, 700).to(device, dtype), _boxes(2, 12).to(device, dtype)
+    return *kernels.match(candidates, objects), kernels.in_crowd(candidates, objects)

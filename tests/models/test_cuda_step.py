@@ -144,7 +144,7 @@ def test_cuda_training_step_never_waits_for_the_device(request, overrides):
     assert {"loss", "loss_mask", "grad_norm"} <= set(report)
     assert all(value.is_meta and value.shape == () for value in report.values())
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
-    step = {"detkit.roi_align_backward", f"aten._fused_{settings.optim.name}_"}
+    step = {"detkit.roi_align_accumulate", f"aten._fused_{settings.optim.name}_"}
     assert OUR_OPERATORS | step <= watch.seen
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from detkit.models.roi_heads.box_head import BoxHead, Regions
 from detkit.models.sealed import Sealed
 from detkit.ops.boxes import clip_boxes, sides_above
+from detkit.ops.pyramid import SharedPyramid
 from detkit.settings import BoxHeadSettings, CascadeSettings
 from detkit.structures import Foreground, Proposals, Targets
 
@@ -39,7 +40,10 @@ class Cascade(Sealed):
         self, features: Sequence[Tensor], proposals: Proposals, targets: Targets, sizes: Tensor
     ) -> tuple[dict[str, Tensor], Foreground]:
         # Together the stages pull on the features as hard as a single head does.
-        features = [_ScaleGradient.apply(level, 1 / len(self.stages)) for level in features]
+        if isinstance(features, SharedPyramid):
+            features = features.with_gradient_scale(1 / len(self.stages))
+        else:
+            features = [_ScaleGradient.apply(level, 1 / len(self.stages)) for level in features]
         regions, foreground = self.stages[0].sample(proposals, targets)
         losses: dict[str, Tensor] = {}
         for number, stage in enumerate(self.stages, 1):

@@ -9,8 +9,11 @@ from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.cascade import Cascade
 from detkit.models.roi_heads.detection import select_detections
 from detkit.models.sealed import Sealed
+from detkit.ops.padded import draw_rows
 from detkit.settings import DetectionSettings
 from detkit.structures import Detections, Foreground, Proposals, Targets
+
+FOREGROUND_COUNT = "foreground_rois"
 
 
 class Branch(Protocol):
@@ -33,9 +36,18 @@ class RoIHeads(Sealed):
         self.branches = nn.ModuleDict(branches)
 
     def losses(
-        self, features: Sequence[Tensor], proposals: Proposals, targets: Targets, sizes: Tensor
+        self,
+        features: Sequence[Tensor],
+        proposals: Proposals,
+        targets: Targets,
+        sizes: Tensor,
+        slots: Tensor | None = None,
     ) -> dict[str, Tensor]:
+        """The losses by name. `RCNN.losses` describes `slots`."""
         losses, foreground = self.box.losses(features, proposals, targets, sizes)
+        if slots is not None:
+            foreground = foreground._replace(budgeted=draw_rows(foreground.valid, slots))
+            losses[FOREGROUND_COUNT] = foreground.valid.sum()
         for branch in self.branches.values():
             losses.update(cast(Branch, branch).losses(features, foreground, targets))
         return losses

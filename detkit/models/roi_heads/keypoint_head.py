@@ -73,7 +73,7 @@ class KeypointHead(Sealed):
             (torch.where(wanted[..., None], place, 0) * self.side).long().clamp(max=self.side - 1)
         )
 
-        rows = pack_rows(wanted.any(2))
+        rows = pack_rows(wanted.any(2)) if foreground.budgeted is None else foreground.budgeted
         wanted, cell = wanted.flatten(0, 1)[rows], cell.flatten(0, 1)[rows]
         logits = self(features, foreground.boxes, rows, wanted.any(1)).flatten(2).flatten(0, 1)
         answer = (cell[..., 1] * self.side + cell[..., 0]).flatten()

@@ -71,7 +71,7 @@ class MaskHead(Sealed):
         valid = foreground.valid
         if targets.has_mask is not None:
             valid = valid & targets.has_mask.gather(1, foreground.objects)
-        rows = pack_rows(valid)
+        rows = pack_rows(valid) if foreground.budgeted is None else foreground.budgeted
         image, objects = rows // valid.shape[1], foreground.objects.flatten()[rows]
         valid = valid.flatten()[rows]
 

@@ -33,7 +33,7 @@ class Pooler:
         rois = torch.cat([image[:, None, None].expand(-1, boxes.shape[1], 1), boxes], dim=2)
         rois = rois.flatten(0, 1) if rows is None else rois.flatten(0, 1)[rows]
         return pool_levels(
-            list(features[: len(self.scales)]),
+            features,
             rois,
             choose_levels(rois[:, 1:], self.scales),
             self.scales,

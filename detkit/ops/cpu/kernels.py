@@ -6,12 +6,14 @@ The structures mirror those of the same names in the .cpp files, field for field
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from detkit.ops.contract import Pooling, empty_map, is_channels_last
+from detkit.ops import reference
+from detkit.ops.contract import Pooling, accumulate_with, empty_map, is_channels_last
 from detkit.ops.cpu import library
 
 
@@ -140,6 +142,10 @@ def roi_align_backward(
     maps = [empty_map(rois, shape, channels_last) for shape in shapes]
     _run_roi_align(maps, _dense(grad, rois.dtype), rois, levels, pooling, backward=True)
     return maps
+
+
+roi_align_accumulate = partial(accumulate_with, roi_align_backward)
+in_crowd = reference.in_crowd
 
 
 def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:

@@ -14,5 +14,7 @@ class Kernels:
         module = driver.Module(image, NAMES, index)
         self.roi_align = partial(pooling.roi_align, module)
         self.roi_align_backward = partial(pooling.roi_align_backward, module)
+        self.roi_align_accumulate = partial(pooling.roi_align_accumulate, module)
         self.nms = partial(suppression.nms, module)
         self.match = partial(matching.match, module)
+        self.in_crowd = partial(matching.in_crowd, module)

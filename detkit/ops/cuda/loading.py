@@ -26,7 +26,7 @@ def load(index: int, forced: bool) -> Kernels:
 
     `forced` accepts kernels that could not be tested, but never kernels that failed.
     """
-    if torch.cuda.is_current_stream_capturing():
+    if _is_capturing(index):
         raise RuntimeError(
             "detkit's kernels cannot be loaded while a CUDA graph is captured. "
             "Run the code once before capturing it."
@@ -41,6 +41,12 @@ def load(index: int, forced: bool) -> Kernels:
         return Kernels(compiler.build(torch.cuda.get_device_capability(index)), index)
     except driver.DriverError as error:
         raise OSError(str(error)) from error
+
+
+def _is_capturing(index: int) -> bool:
+    # The question goes to the current card, where it would open a context.
+    is_other_card = torch.cuda.is_initialized() and torch.cuda.current_device() != index
+    return not is_other_card and torch.cuda.is_current_stream_capturing()
 
 
 def self_test(index: int, renew: bool = False) -> str:

@@ -70,6 +70,23 @@ DEVICE void mark_best_candidates(const Sizes& sizes, const Box<T>* candidates,
   });
 }
 
+// The objects are crowd regions here.
+template <class T>
+DEVICE void mark_in_crowd(const Sizes& sizes, const Box<T>* candidates, const Box<T>* crowds,
+                          bool* in_crowd) {
+  for_candidates(sizes, candidates, [&](i64 image, i64 row, const Box<T>& box) {
+    const i64 first = image * sizes.object_count;
+    bool found = false;
+#pragma unroll 1
+    for (i64 crowd = first; crowd < first + sizes.object_count; ++crowd) {
+      if (!(crowds[crowd].area() > 0)) continue;
+      const T overlap = box.overlap(crowds[crowd]);
+      found |= overlap > 0 && overlap > box.area() / 2;
+    }
+    if (row < sizes.count) in_crowd[image * sizes.count + row] = found;
+  });
+}
+
 #define MATCH_KERNELS(dtype, T)                                                                 \
   KERNEL match_objects_##dtype(const Sizes sizes, const Box<T>* __restrict__ candidates,        \
                                const Box<T>* __restrict__ objects, u64* peaks, T* best_ious,    \
@@ -80,6 +97,10 @@ DEVICE void mark_best_candidates(const Sizes& sizes, const Box<T>* candidates,
                                   const Box<T>* __restrict__ objects, const u64* peaks,         \
                                   bool* is_best) {                                              \
     mark_best_candidates(sizes, candidates, objects, peaks, is_best);                           \
+  }                                                                                             \
+  KERNEL match_crowds_##dtype(const Sizes sizes, const Box<T>* __restrict__ candidates,         \
+                              const Box<T>* __restrict__ crowds, bool* in_crowd) {              \
+    mark_in_crowd(sizes, candidates, crowds, in_crowd);                                         \
   }
 
 MATCH_KERNELS(float32, float)

@@ -10,7 +10,7 @@ from detkit.ops.cuda.driver import THREADS, Module, blocks_for, kernel_name
 
 KERNELS = [
     kernel_name(stem, dtype)
-    for stem in ("match_objects", "match_candidates")
+    for stem in ("match_objects", "match_candidates", "match_crowds")
     for dtype in (torch.float32, torch.float64)
 ]
 
@@ -22,14 +22,27 @@ class Sizes(ctypes.Structure):
 
 
 def match(module: Module, candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    images, count = len(objects), candidates.shape[1]
-    iou = candidates.new_empty((images, count))
+    iou = candidates.new_empty((len(objects), candidates.shape[1]))
     index = torch.empty_like(iou, dtype=torch.int64)
     is_best = torch.empty_like(iou, dtype=torch.bool)
     peaks = index.new_zeros(objects.shape[:2])
-    sizes = Sizes(images, count, objects.shape[1], 0 if len(candidates) == 1 else count)
+    sizes, grid = _lay_out(candidates, objects)
     inputs = (sizes, candidates.contiguous(), objects.contiguous(), peaks)
-    grid = (blocks_for(images * math.ceil(count / THREADS)),)
     module.launch(kernel_name("match_objects", iou.dtype), grid, (THREADS,), *inputs, iou, index)
     module.launch(kernel_name("match_candidates", iou.dtype), grid, (THREADS,), *inputs, is_best)
     return iou, index, is_best
+
+
+def in_crowd(module: Module, candidates: Tensor, crowds: Tensor) -> Tensor:
+    found = candidates.new_empty((len(crowds), candidates.shape[1]), dtype=torch.bool)
+    sizes, grid = _lay_out(candidates, crowds)
+    inputs = (sizes, candidates.contiguous(), crowds.contiguous())
+    module.launch(kernel_name("match_crowds", crowds.dtype), grid, (THREADS,), *inputs, found)
+    return found
+
+
+def _lay_out(candidates: Tensor, objects: Tensor) -> tuple[Sizes, tuple[int]]:
+    """The kernels' sizes and their grid."""
+    images, count = len(objects), candidates.shape[1]
+    sizes = Sizes(images, count, objects.shape[1], 0 if len(candidates) == 1 else count)
+    return sizes, (blocks_for(images * math.ceil(count / THREADS)),)

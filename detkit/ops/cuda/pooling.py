@@ -4,11 +4,12 @@ import ctypes
 import math
 from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from detkit.ops.contract import Pooling, empty_map, is_channels_last
+from detkit.ops.contract import Pooling, accumulate_with, empty_map, is_channels_last
 from detkit.ops.cuda.driver import THREADS, WARP, Module, blocks_for, kernel_name
 
 MAX_LEVELS = 8  # in one launch; kMaxLevels in sampling.cuh
@@ -85,6 +86,25 @@ def roi_align_backward(
     return [level[:, : grad.shape[1]] for level in maps]
 
 
+def roi_align_accumulate(
+    module: Module,
+    totals: Sequence[Tensor],
+    grad: Tensor,
+    rois: Tensor,
+    levels: Tensor,
+    pooling: Pooling,
+) -> None:
+    if (
+        torch.are_deterministic_algorithms_enabled()
+        or len(totals) > MAX_LEVELS
+        or grad.shape[1] * grad.itemsize % VECTOR_BYTES
+        or not all(map(_is_in_vectors, totals))
+    ):
+        accumulate_with(partial(roi_align_backward, module), totals, grad, rois, levels, pooling)
+    else:
+        _launch(module, "scatter", totals, _vectors(grad, rois.dtype), rois, levels, pooling)
+
+
 def _split(
     per_level: Sequence, levels: Tensor, pooling: Pooling
 ) -> list[tuple[Sequence, Tensor, Pooling]]:
@@ -95,14 +115,19 @@ def _split(
     ]
 
 
+def _is_in_vectors(tensor: Tensor) -> bool:
+    has_whole_vectors = tensor.shape[1] * tensor.itemsize % VECTOR_BYTES == 0
+    return has_whole_vectors and is_channels_last(tensor) and tensor.data_ptr() % VECTOR_BYTES == 0
+
+
 def _vectors(tensor: Tensor, geometry: torch.dtype) -> Tensor:
     """[N, C, H, W] as the kernels read it: channels-last, each pixel a row of aligned vectors."""
     is_half = tensor.dtype in (torch.float16, torch.bfloat16) and geometry == torch.float32
     tensor = tensor if is_half else tensor.to(geometry)
+    if _is_in_vectors(tensor):
+        return tensor
     images, channels, height, width = tensor.shape
     missing = -channels % (VECTOR_BYTES // tensor.itemsize)
-    if not missing and is_channels_last(tensor) and tensor.data_ptr() % VECTOR_BYTES == 0:
-        return tensor
     padded = empty_map(tensor, (images, channels + missing, height, width), True)
     padded[:, :channels].copy_(tensor)
     padded[:, channels:].zero_()

@@ -1,0 +1,98 @@
+"""A feature pyramid whose RoIAlign calls share one gradient buffer.
+
+Left to autograd, each call's backward pass zeroes float32 maps of the whole pyramid, converts them
+and adds them to the others'. Here a chain of empty tensors runs through the calls. Its gradient is
+the one buffer, which each call adds to and hands on.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detkit.ops import primitives
+from detkit.ops.contract import Pooling, geometry_dtype
+
+
+class SharedPyramid(Sequence[Tensor]):
+    """The maps [B, C, H, W] of each level. Only what goes through `pool` shares the buffer."""
+
+    def __init__(self, maps: Sequence[Tensor], links: list[Tensor], gradient_scale: float) -> None:
+        self.maps, self.links, self.gradient_scale = maps, links, gradient_scale
+
+    def __len__(self) -> int:
+        return len(self.maps)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.maps[index]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.maps)
+
+    def with_gradient_scale(self, factor: float) -> "SharedPyramid":
+        """The same pyramid and buffer, to which `pool` adds `factor` times the gradient."""
+        return SharedPyramid(self.maps, self.links, self.gradient_scale * factor)
+
+    def pool(self, rois: Tensor, levels: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
+        """`primitives.roi_align` on the first `len(pooling.scales)` levels."""
+        count = len(pooling.scales)
+        maps = [level.detach() for level in self.maps[:count]]
+        pooled, *links = _Pool.apply(
+            pooling, channels_last, self.gradient_scale, rois, levels, *maps, *self.links[:count]
+        )
+        self.links[:count] = links
+        return pooled
+
+
+def share_gradient(maps: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return `maps` as a `SharedPyramid`, or as they are if one of them needs no gradient."""
+    if not all(level.requires_grad for level in maps):
+        return maps
+    return SharedPyramid(maps, [_StartChain.apply(level) for level in maps], 1.0)
+
+
+def _link(level: Tensor) -> Tensor:
+    """[B, H, W, C] in one value's memory. Autograd gives the last link a gradient of zeros."""
+    images, channels, height, width = level.shape
+    return level.new_empty((), dtype=geometry_dtype(level)).expand(images, height, width, channels)
+
+
+class _StartChain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, level: Tensor) -> Tensor:
+        ctx.dtype = level.dtype
+        return _link(level)
+
+    @staticmethod
+    def backward(ctx: Any, total: Tensor) -> Tensor:
+        return total.permute(0, 3, 1, 2).to(ctx.dtype)
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        pooling: Pooling,
+        channels_last: bool,
+        gradient_scale: float,
+        rois: Tensor,
+        levels: Tensor,
+        *maps_and_links: Tensor,
+    ) -> tuple[Tensor, ...]:
+        maps = list(maps_and_links[: len(pooling.scales)])
+        ctx.save_for_backward(rois, levels)
+        ctx.pooling, ctx.gradient_scale = pooling, gradient_scale
+        pooled = primitives.roi_align(maps, rois, levels, *pooling, channels_last)
+        return pooled, *[_link(level) for level in maps]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
+        scales, _, _, sampling_ratio, aligned = ctx.pooling
+        rois, levels = ctx.saved_tensors
+        grad = grad if ctx.gradient_scale == 1 else grad * ctx.gradient_scale
+        # In place, which is safe because each link has one reader.
+        primitives.roi_align_accumulate(
+            list(totals), grad, rois, levels, scales, sampling_ratio, aligned
+        )
+        return *[None] * (5 + len(totals)), *totals
