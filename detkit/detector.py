@@ -1,7 +1,7 @@
-"""Runs a model on one image: resizing on the way in, and the original's pixels on the way out."""
+"""Runs a model on images: resizing on the way in, and the original's pixels on the way out."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,16 +12,16 @@ from torch import Tensor
 from detkit import schema
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.reading import read_checkpoint
-from detkit.devices import choose_device
+from detkit.devices import autocast, choose_device, to_device
 from detkit.errors import InputError
 from detkit.export.description import exported_settings, from_metadata
 from detkit.export.runtimes import Runner, open_onnx
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.detection import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
-from detkit.preprocess import Size, resize, to_tensor
+from detkit.preprocess import Size, input_size, resize, to_tensor
 from detkit.restore import prediction_settings, restore_model
-from detkit.settings import Settings
+from detkit.settings import PreprocessSettings, Settings
 from detkit.structures import Category, Images, Objects
 from detkit.tiling import detect_in_tiles
 
@@ -33,35 +33,72 @@ class Detector(Protocol):
         """All detections in an RGB image."""
 
 
+class Resized(NamedTuple):
+    """Images that are ready for the model, on the CPU."""
+
+    images: Images
+    originals: Tensor  # int64 [B, 2]: height and width before resizing
+
+    @property
+    def factors(self) -> Tensor:
+        """[B, 4]: what takes each image's boxes back to the original's pixels."""
+        return (self.originals.double() / self.images.sizes).flip(1).repeat(1, 2).float()
+
+
+def resize_images(pictures: Sequence[Image.Image], settings: PreprocessSettings) -> Resized:
+    """Resize RGB images, and pad them to the largest."""
+    resized = [resize(picture, settings) for picture in pictures]
+    sizes = torch.tensor([own.shape[1:] for own in resized])
+    pixels = resized[0][None]
+    if len(resized) > 1:
+        pixels = pixels.new_zeros((len(resized), *sizes.amax(0).tolist(), 3)).permute(0, 3, 1, 2)
+        for slot, own in zip(pixels, resized, strict=True):
+            slot[:, : own.shape[1], : own.shape[2]] = own
+    originals = torch.tensor([picture.size[::-1] for picture in pictures])
+    return Resized(Images(pixels, sizes), originals)
+
+
 class ModelDetector:
-    """Takes images singly, because shared padding would make a result depend on its companions."""
+    """A model on its device, computing in `dtype`."""
 
-    def __init__(self, model: RCNN, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: RCNN,
+        settings: Settings,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self._model, self._preprocess, self._device = model, settings.preprocess, device
-        self._paste = settings.model.mask_head.paste
+        self._paste, self._dtype = settings.model.mask_head.paste, dtype
 
-    def _prepare(self, image: Image.Image) -> tuple[Images, Tensor]:
-        """A batch of one, and the factors [4] that take its boxes back to `image`."""
-        pixels = resize(image, self._preprocess)
-        height, width = pixels.shape[1:]
-        sizes = torch.tensor([[height, width]], device=self._device)
-        back = torch.tensor([image.width / width, image.height / height] * 2)
-        return Images(pixels[None].to(self._device), sizes), back
+    def canvas(self, size: Size) -> Size:
+        """What the model pads an image of that original size to."""
+        height, width = map(self._model.normalize.round_up, input_size(size, self._preprocess))
+        return height, width
+
+    def __call__(self, image: Image.Image) -> Objects:
+        return self.detect_batch(resize_images([image], self._preprocess))[0]
 
     @torch.no_grad()
-    def __call__(self, image: Image.Image) -> Objects:
-        images, back = self._prepare(image)
-        size = torch.tensor([[image.height, image.width]], device=self._device)
-        found = rescale_detections(self._model.predict(images), back[None].to(self._device), size)
-        fields = {k: v[0].cpu() for k, v in found._asdict().items() if v is not None}
-        valid = fields.pop("valid")
-        return _with_frames(Objects(**fields).select(valid), self._paste)
+    def detect_batch(self, batch: Resized) -> list[Objects]:
+        """Each image's detections. Only images of one `canvas` give what they would singly."""
+        with autocast(self._device, self._dtype):
+            found = self._model.predict(to_device(batch.images, self._device))
+        found = rescale_detections(
+            found, batch.factors.to(self._device), batch.originals.to(self._device)
+        )
+        fields = {k: v.cpu() for k, v in found._asdict().items() if v is not None}
+        return [
+            _with_frames(Objects(**{k: v[at] for k, v in fields.items()}).select(own), self._paste)
+            for at, own in enumerate(fields.pop("valid"))
+        ]
 
     @torch.no_grad()
     def region_features(self, image: Image.Image, boxes: Tensor) -> Tensor:
-        images, back = self._prepare(image)
-        resized = (boxes / back)[None].to(self._device)
-        return self._model.roi_heads.box.embed(self._model.features(images), resized).cpu()
+        batch = resize_images([image], self._preprocess)
+        features = self._model.features(to_device(batch.images, self._device))
+        resized = (boxes / batch.factors)[None].to(self._device)
+        return self._model.roi_heads.box.embed(features, resized).cpu()
 
 
 class ExportedDetector:

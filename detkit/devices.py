@@ -1,10 +1,15 @@
 """Choosing the device and the precision."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from detkit.errors import InputError, first_line
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -38,6 +43,40 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    """Mixed precision in `dtype`, or nothing for float32."""
+    return (
+        contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    )
+
+
+@contextlib.contextmanager
+def tuned_convolutions() -> Iterator[None]:
+    """Lets cuDNN time its algorithms on each new shape, unless results must repeat exactly."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark
+    cudnn.benchmark = before or not (
+        cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    )
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
+
+
+def to_device(fields: Fields, device: torch.device) -> Fields:
+    """Moves a named tuple of tensors; from pinned memory the copy runs in the background."""
+    moved: Any = (None if part is None else part.to(device, non_blocking=True) for part in fields)
+    return type(fields)(*moved)
+
+
+def send_scalars(values: list[float], device: torch.device) -> torch.Tensor:
+    """[N] on `device`, with no wait. The CPU keeps all the digits; GPU kernels take float32."""
+    dtype = torch.float64 if device.type == "cpu" else torch.float32
+    staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+    return staged.to(device, non_blocking=True)
 
 
 def describe_device(device: torch.device) -> str:

@@ -139,15 +139,21 @@ def to_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
+def input_size(size: Size, settings: PreprocessSettings) -> Size:
+    """The size that `resize` gives an image of `size`."""
+    if settings.resize != "plain":
+        return resized_size(size, settings)
+    factor = float(resize_factor(np.array(size), settings))
+    return max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
+
+
 def resize(image: Image.Image, settings: PreprocessSettings) -> Tensor:
     """[3, h, w]: an RGB image as the model is to see it.
 
     Bytes, or floats from 0 to 1 under `preprocess.resize=plain`, whose values are never rounded.
     """
+    height, width = input_size((image.height, image.width), settings)
     if settings.resize == "plain":
-        factor = float(resize_factor(np.array(image.size), settings))
-        size = [max(1, int(side * factor)) for side in (image.height, image.width)]
         pixels = to_tensor(image)[None] / 255
-        return torch.nn.functional.interpolate(pixels, size, mode="bilinear")[0]
-    height, width = resized_size((image.height, image.width), settings)
+        return torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear")[0]
     return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))

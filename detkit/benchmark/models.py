@@ -7,35 +7,23 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from detkit import schema
+from detkit.benchmark.batches import OBJECTS, draw_images, draw_targets, peer_step
 from detkit.benchmark.timing import Case, Work, compare, matmul_gflops, peak_bytes
 from detkit.benchmark.twins import Twins, make_twins
 from detkit.data.loader import Part
 from detkit.detector import ModelDetector
 from detkit.devices import choose_dtype
 from detkit.engine.stepper import Stepper, to_device
-from detkit.ops.boxes import box_iou
-from detkit.ops.masks import paste_mask
 from detkit.prediction import make_prediction
 from detkit.settings import Settings
-from detkit.structures import MASK_SIDE, Category, Images, Targets
+from detkit.structures import Category, Images, Targets
 
 _MODELS = {"r18": ("resnet18", (384, 512)), "r50": ("resnet50", (800, 1088))}
-# About what a model that is trained on COCO has in each image.
-_OBJECTS, _FOREGROUND, _DETECTIONS = 7, 32, 30
+_DETECTIONS = 30  # about what a model that is trained on COCO finds in an image
 _PEERS = ("torchvision", "torchvision, channels last")
-
-
-def _pixels(size: tuple[int, int]) -> Tensor:
-    """uint8 [2, 3, H, W]: clouds with detail at every scale, as photographs have."""
-    octaves = [
-        F.interpolate(torch.randn(2, 3, n, n), size, mode="bilinear") for n in (4, 16, 64, 256)
-    ]
-    pixels = (128 + 35 * torch.stack(octaves).sum(0)).clamp(0, 255).to(torch.uint8)
-    return pixels.contiguous(memory_format=torch.channels_last)
 
 
 def _prepare(
@@ -45,7 +33,7 @@ def _prepare(
     backbone, size = _MODELS[name]
     own = {"train.precision": settings.train.precision, "train.compile": settings.train.compile}
     twins = make_twins(backbone, size[0], own)
-    images = Images(_pixels(size), torch.tensor([size] * 2))
+    images = draw_images(2, size)
     first = to_device(Images(images.pixels[:1], images.sizes[:1]), device)
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     with torch.no_grad():
@@ -58,59 +46,6 @@ def _prepare(
         raise AssertionError(f"only {agreement:.0%} of the {name} models' detections agree")
     peers = [twins.theirs, copy.deepcopy(twins.theirs).to(memory_format=torch.channels_last)]
     return twins, peers, images
-
-
-@torch.no_grad()
-def _targets(twins: Twins, images: Images, device: torch.device) -> tuple[Targets, int]:
-    """Objects that lie where the RPN's proposals cluster, and their foreground RoIs."""
-    on_device = to_device(images, device)
-    proposals = twins.ours.rpn.train_proposals(twins.ours.features(on_device), on_device.sizes)
-    boxes, foreground = [], 0
-    for own in proposals.boxes.cpu():
-        near = box_iou(own, own) >= 0.5
-        misfit = (near.sum(1) + 1 - _FOREGROUND / _OBJECTS).abs() + torch.rand(len(own))
-        misfit += 100 * (own[:, 2:] - own[:, :2] < 16).any(1)
-        chosen = misfit.argsort()[:_OBJECTS]
-        boxes.append(own[chosen])
-        foreground += int(near[chosen].any(0).sum()) + _OBJECTS
-    steps = torch.linspace(-1, 1, MASK_SIDE)
-    disc = 255 * (steps[:, None].hypot(steps) < 1).to(torch.uint8)
-    labels = torch.randint(90, (2, _OBJECTS))
-    masks = disc.expand(2, _OBJECTS, -1, -1).contiguous()
-    return Targets(torch.stack(boxes), labels, labels >= 0, masks), foreground
-
-
-def _peer_step(
-    model: Any, images: Images, targets: Targets, dtype: torch.dtype, device: torch.device
-) -> Work:
-    size = images.pixels.shape[2:]
-    pictures = [picture.contiguous() / 255 for picture in images.pixels]
-    assert targets.masks is not None
-    labelled = []
-    for boxes, labels, grids in zip(targets.boxes, targets.labels, targets.masks, strict=True):
-        patches = (
-            paste_mask(grid / 255, box, *size) for grid, box in zip(grids, boxes, strict=True)
-        )
-        masks = torch.stack([torch.from_numpy(patch.to_full(*size)) for patch in patches])
-        labelled.append({"boxes": boxes, "labels": labels + 1, "masks": masks.to(torch.uint8)})
-    learning = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(learning, lr=0, momentum=0.9, weight_decay=1e-4)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        moved = [{key: value.to(device) for key, value in own.items()} for own in labelled]
-        with (
-            torch.autocast(device.type, enabled=False)
-            if dtype == torch.float32
-            else torch.autocast(device.type, dtype)
-        ):
-            losses = model([picture.to(device) for picture in pictures], moved)
-        scaler.scale(torch.stack(list(losses.values())).sum()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-
-    return step
 
 
 def _add_costs(
@@ -130,7 +65,7 @@ def _add_costs(
 
 def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterator[Case]:
     twins, peers, images = _prepare(name, settings, device)
-    targets, foreground = _targets(twins, images, device)
+    targets, foreground = draw_targets(twins.ours, images, device)
     dtype, rounds = (
         choose_dtype(settings.train.precision, device),
         3 if device.type == "cpu" else 15,
@@ -141,7 +76,7 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
     def step(own: Targets = targets) -> None:
         stepper([Part(images, own, seed=0)], rate=0)
 
-    steps = [_peer_step(peer, images, targets, dtype, device) for peer in peers]
+    steps = [peer_step(peer, images, targets, dtype, device) for peer in peers]
     case = compare(
         f"train_step_{name}", step, dict(zip(_PEERS, steps, strict=True)), device, rounds
     )
@@ -157,9 +92,7 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
             make_twins("resnet18", 384, cap).ours.to(device).train(), twins.settings, device
         )
         many = Targets._make(None if f is None else f.repeat_interleave(10, 1) for f in targets)
-        many = many._replace(
-            boxes=many.boxes * torch.linspace(1, 0.5, 10).repeat(_OBJECTS)[:, None]
-        )
+        many = many._replace(boxes=many.boxes * torch.linspace(1, 0.5, 10).repeat(OBJECTS)[:, None])
         few = {"detkit, a tenth of the objects": step}
         case = compare("train_step_r18_crowded", lambda: step(many), few, device, rounds)
         yield case | {

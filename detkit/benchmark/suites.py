@@ -10,7 +10,7 @@ import torch
 import torchvision
 
 import detkit
-from detkit.benchmark import data, finetune, models, ops
+from detkit.benchmark import data, finetune, models, ops, throughput
 from detkit.benchmark.timing import Case
 from detkit.config.compose import Config
 from detkit.devices import choose_device, describe_device
@@ -38,6 +38,7 @@ def run(config: Config) -> None:
     suites = {
         "ops": lambda: ops.run_ops(device),
         "train": lambda: models.run_train(settings, device),
+        "throughput": lambda: throughput.run_throughput(settings, device),
         "infer": lambda: models.run_infer(settings, device),
         "data": lambda: data.run_data(settings),
         "annotations": data.run_annotations,

@@ -36,6 +36,7 @@ def compare(
     device: torch.device,
     rounds: int,
     warm_up: bool = True,
+    round_seconds: float = 0.05,
 ) -> Case:
     """Medians, and spreads: the range of the rounds over their median. The first peer counts."""
     sides = {"detkit": ours, **peers}
@@ -43,7 +44,7 @@ def compare(
     for side, work in sides.items() if warm_up else ():
         for _ in range(0 if device.type == "cpu" else 5):  # compiling, and cuDNN's search
             work()
-        repeats[side] = max(1, int(0.05 / seconds_of(work, device)))
+        repeats[side] = max(1, int(round_seconds / seconds_of(work, device)))
     times: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds):
         for side, work in sides.items():

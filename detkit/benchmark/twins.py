@@ -65,7 +65,7 @@ def make_twins(backbone: str, short_side: int, changes: dict[str, Any]) -> Twins
 
     def make() -> nn.Module:
         body = resnet_fpn_backbone(backbone_name=backbone, weights=None, trainable_layers=3)
-        return MaskRCNN(body, 91, min_size=short_side)
+        return MaskRCNN(body, 91, min_size=short_side, max_size=2 * short_side)
 
     theirs = seed_weights(make)
     theirs.roi_heads.box_predictor.cls_score.weight.data *= 0.35

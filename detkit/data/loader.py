@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from detkit.data.collate import collate
 from detkit.data.dataset import BatchStyle, TrainingSet
 from detkit.data.images import skip_budget
+from detkit.data.padding import Padding, plan_padding
 from detkit.data.sampler import BatchSampler, repeat_factors
 from detkit.data.split import Split
 from detkit.data.transforms import Transform
@@ -20,8 +21,7 @@ from detkit.preprocess import DamagedImage
 from detkit.settings import Settings
 from detkit.structures import Images, Targets
 
-# On a GPU each new shape costs a search for kernels and fresh memory, so shapes are made few.
-_GPU_CANVAS_STEP, _GPU_ROW_STEP = 64, 32
+_MOST_GPU_WORKERS = 16
 
 
 class Part(NamedTuple):
@@ -51,7 +51,9 @@ class _Batches(Dataset[Batch]):
         )
         parts = np.arange(settings.train.batch_size).reshape(world, settings.train.accumulate, -1)
         self._slots = parts[rank].tolist()
-        self._padding = (_GPU_CANVAS_STEP, _GPU_ROW_STEP) if is_gpu else (1, 1)
+        self._padding = Padding()
+        if is_gpu or settings.train.compile:
+            self._padding = plan_padding(dataset.split, settings, self._sampler, parts.shape[2])
 
     def __getitem__(self, step: int) -> Batch:
         shared = np.random.default_rng([self._seed, step, 0, 1])
@@ -85,7 +87,7 @@ def count_workers(setting: int | str, device: torch.device) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # On a CPU, a worker takes its core from the model.
-    return share // 8 if device.type == "cpu" else min(8, share - 1) if share > 1 else 0
+    return share // 8 if device.type == "cpu" else min(_MOST_GPU_WORKERS, max(share - 1, 0))
 
 
 def leave_signals_to_parent(worker: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageStat
 from torchvision.transforms.v2 import functional as vision
 
 from detkit.ops.masks import reframe_masks
@@ -160,8 +160,18 @@ def _tighten(masks: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 def change_colors(example: Example, color: float, hue: float, rng: np.random.Generator) -> Example:
     image = example.image
     if color:
-        for adjust in (vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation):
-            image = adjust(image, rng.uniform(1 - color, 1 + color))
+        brightness, contrast, saturation = rng.uniform(1 - color, 1 + color, 3)
+        image = _spread_levels(image, 0, brightness)
+        mean = ImageStat.Stat(image.convert("L")).mean[0]
+        image = _spread_levels(image, int(mean + 0.5), contrast)
+        image = vision.adjust_saturation(image, saturation)
     if hue:
         image = vision.adjust_hue(image, rng.uniform(-hue, hue))
     return example._replace(image=image)
+
+
+def _spread_levels(image: Image.Image, grey: int, factor: float) -> Image.Image:
+    """Pillow's blend with a flat `grey`, through a lookup table, which is faster."""
+    levels = Image.frombytes("L", (256, 1), bytes(range(256)))
+    table = Image.blend(Image.new("L", levels.size, grey), levels, factor)
+    return image.point(list(table.tobytes()) * 3)

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from detkit.devices import send_scalars
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -21,7 +23,14 @@ class MovingAverage(Generic[Model]):
     def update(self, step: int) -> None:
         # Early on it forgets faster, or a short run would end near its first weights.
         decay = min(self._decay, (1 + step) / (10 + step))
-        torch._foreach_lerp_(self._own, self._followed, 1 - decay)
+        weight = send_scalars([1 - decay], self._own[0].device)[0]
+        if weight.is_cpu:
+            torch._foreach_lerp_(self._own, self._followed, [weight] * len(self._own))
+            return
+        # On a GPU that call would be a launch for each tensor.
+        changes = torch._foreach_sub(self._followed, self._own)
+        torch._foreach_mul_(changes, weight)
+        torch._foreach_add_(self._own, changes)
 
 
 def _changing(model: nn.Module) -> list[Tensor]:

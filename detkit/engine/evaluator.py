@@ -1,9 +1,10 @@
 """Runs a model over a split. With several processes, each image is seen by exactly one."""
 
+import collections
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,28 +17,46 @@ from detkit.data.dataset import load_example
 from detkit.data.loader import count_workers, leave_signals_to_parent, unchanged
 from detkit.data.split import Split
 from detkit.data.transforms import resize_and_crop
-from detkit.detector import Detector
+from detkit.detector import Detector, ModelDetector, Resized, resize_images
+from detkit.devices import autocast, choose_dtype, to_device
 from detkit.engine.distributed import Team
-from detkit.engine.stepper import seed_device, to_device
+from detkit.engine.encoding import ResultEncoder
+from detkit.engine.stepper import seed_device
 from detkit.models.rcnn import RCNN
-from detkit.prediction import Prediction, make_prediction, to_results
-from detkit.preprocess import DamagedImage, read_image, resized_size
-from detkit.settings import Settings
+from detkit.preprocess import DamagedImage, Size, read_image, resized_size
+from detkit.settings import PreprocessSettings, Settings
+from detkit.structures import Images, Objects
 
 log = logging.getLogger(__name__)
 
 
-class _Images(Dataset[Image.Image | str]):
-    """Gives the message in place of a damaged image."""
+_GPU_BATCH_PIXELS, _MOST_IN_BATCH = 9_000_000, 16
+# Starting a process takes about as long as reading, or encoding, this many images.
+_IMAGES_PER_READER, _IMAGES_PER_ENCODER = 8, 32
 
-    def __init__(self, split: Split, white_level: float | None) -> None:
-        self._split, self._white_level = split, white_level
 
-    def __getitem__(self, index: int) -> Image.Image | str:
-        try:
-            return read_labelled_image(self._split, index, self._white_level)
-        except DamagedImage as error:
-            return str(error)
+class _Loaded(NamedTuple):
+    indices: list[int]  # of the images that could be read
+    images: Resized | list[Image.Image]
+    damaged: list[str]  # a message for each of the others
+
+
+class _Batches(Dataset[_Loaded]):
+    """Reads the images of a list of indices, and with `resizes` makes a batch of them."""
+
+    def __init__(self, split: Split, settings: PreprocessSettings, resizes: bool) -> None:
+        self._split, self._settings, self._resizes = split, settings, resizes
+
+    def __getitem__(self, indices: list[int]) -> _Loaded:
+        images, damaged = {}, []
+        for index in indices:
+            try:
+                images[index] = read_labelled_image(self._split, index, self._settings.white_level)
+            except DamagedImage as error:
+                damaged.append(str(error))
+        pictures = list(images.values())
+        ready = resize_images(pictures, self._settings) if pictures and self._resizes else pictures
+        return _Loaded(list(images), ready, damaged)
 
 
 def read_labelled_image(split: Split, index: int, white_level: float | None) -> Image.Image:
@@ -55,35 +74,77 @@ def predict_split(
     settings: Settings,
     device: torch.device,
     team: Team,
-    watch: Callable[[int, Image.Image, Prediction], None] | None = None,
+    watch: Callable[[int, Objects], None] | None = None,
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Results, numbered as `Split.to_coco` is, and a message for each damaged image.
 
-    `watch` is shown each of this process's images with its prediction.
+    `watch` is shown the index of each of this process's images with its detections, in any order.
     """
     share = range(team.rank, len(split), team.size)
+    workers = count_workers(settings.data.workers, device)
+    batches = [[index] for index in share]
+    if isinstance(detector, ModelDetector):
+        batches = batches_of_equal_canvas(
+            {index: detector.canvas(split.frame_of(index)) for index in share},
+            batch_pixels(device),
+        )
     loader = DataLoader(
-        _Images(split, settings.preprocess.white_level),
+        _Batches(split, settings.preprocess, isinstance(detector, ModelDetector)),
         batch_size=None,
-        sampler=share,
-        num_workers=min(count_workers(settings.data.workers, device), len(share) // 8),
+        sampler=batches,
+        num_workers=min(workers, len(share) // _IMAGES_PER_READER, len(batches)),
         collate_fn=unchanged,
+        pin_memory=device.type == "cuda",
         worker_init_fn=leave_signals_to_parent,
     )
-    results, damaged = [], []
-    with Progress("Predicting") as progress:
-        for index, image in zip(share, loader, strict=True):
-            progress.update(index / len(split))
-            if isinstance(image, str):
-                damaged.append(image)
-                continue
-            found = make_prediction(detector(image), split.classes, split.size_of(index))
-            results += to_results(found, index + 1, range(1, len(split.classes) + 1))
-            if watch:
-                watch(index, image, found)
-    shares = team.gather((results, damaged))
+    encoders = min(workers, len(share) // _IMAGES_PER_ENCODER)
+    damaged = []
+    with Progress("Predicting") as progress, ResultEncoder(split.classes, encoders) as encoder:
+        for done, batch in enumerate(loader):
+            progress.update(done / len(batches))
+            damaged += batch.damaged
+            for index, objects in zip(batch.indices, _detect(detector, batch.images), strict=True):
+                encoder.add(objects, index + 1, split.size_of(index))
+                if watch:
+                    watch(index, objects)
+        shares = team.gather((encoder.finish(), damaged))
     results = sorted((entry for part, _ in shares for entry in part), key=lambda e: e["image_id"])
     return results, [message for _, part in shares for message in part]
+
+
+def batch_pixels(device: torch.device) -> int:
+    """How many pixels a batch may hold. A CPU gains nothing from batches."""
+    return 0 if device.type == "cpu" else _GPU_BATCH_PIXELS
+
+
+def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[list[int]]:
+    """Group images by their canvas, as other padding would make a result depend on its batch."""
+    groups = collections.defaultdict(list)
+    for index, canvas in canvases.items():
+        groups[canvas].append(index)
+    batches = []
+    for (height, width), indices in groups.items():
+        size = min(max(1, pixels // (height * width)), _MOST_IN_BATCH)
+        batches += [indices[first : first + size] for first in range(0, len(indices), size)]
+    return sorted(batches)
+
+
+def _detect(detector: Detector, batch: Resized | list[Image.Image]) -> list[Objects]:
+    if not isinstance(batch, Resized):
+        return [detector(image) for image in batch]
+    assert isinstance(detector, ModelDetector)
+    try:
+        return detector.detect_batch(batch)
+    except torch.OutOfMemoryError:
+        if len(batch.originals) == 1:
+            raise
+    # Outside the handler, whose traceback holds on to the failed pass's tensors.
+    halves = zip(*(field.chunk(2) for field in (*batch.images, batch.originals)), strict=True)
+    return [
+        objects
+        for pixels, sizes, originals in halves
+        for objects in _detect(detector, Resized(Images(pixels, sizes), originals))
+    ]
 
 
 @torch.no_grad()
@@ -113,5 +174,6 @@ def _losses(
         corner = ((size[0] - height) // 2, (size[1] - width) // 2)
         images, targets = collate([resize_and_crop(example, size, corner, (height, width))])
         seed_device(index, device)
-        losses = model.losses(to_device(images, device), to_device(targets, device))
+        with autocast(device, choose_dtype(settings.train.precision, device)):
+            losses = model.losses(to_device(images, device), to_device(targets, device))
         yield {name: loss.item() for name, loss in losses.items()}

@@ -4,27 +4,23 @@ import contextlib
 import inspect
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from detkit.data.loader import Part
-from detkit.devices import choose_dtype
+from detkit.devices import autocast, choose_dtype, send_scalars, to_device, tuned_convolutions
+from detkit.engine.compiling import CompiledLosses
 from detkit.engine.optim import make_optimizer
+from detkit.engine.row_budget import RowBudget
+from detkit.models.rcnn import RCNN
+from detkit.models.roi_heads.heads import FOREGROUND_COUNT
 from detkit.settings import Settings
-
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 _FIRST_FP16_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_SCALE = 2000
-
-
-def to_device(fields: Fields, device: torch.device) -> Fields:
-    """Moves a named tuple of tensors; from pinned memory the copy runs in the background."""
-    moved: Any = (None if part is None else part.to(device, non_blocking=True) for part in fields)
-    return type(fields)(*moved)
 
 
 def seed_device(seed: int, device: torch.device) -> None:
@@ -56,41 +52,57 @@ class Stepper:
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self.optimizer = make_optimizer(model, settings.optim)
+        self.budget = None
+        has_branches = isinstance(model, RCNN) and len(model.roi_heads.branches) > 0
+        if has_branches and (device.type != "cpu" or settings.train.compile):
+            self.budget = RowBudget(settings)
+        # SyncBN's exchanges have not been tried inside a CUDA graph.
+        exchanges = distributed and settings.model.sync_batch_norm
+        self._has_cuda_graphs = settings.train.compile and device.type == "cuda" and not exchanges
+        if settings.train.compile:
+            model = CompiledLosses(model, self._has_cuda_graphs)
         self._shared = _share(model) if distributed else None
         self._losses: Any = self._shared or model
-        if settings.train.compile:
-            self._losses = torch.compile(self._losses)
         first_scale = _FIRST_FP16_SCALE if self._dtype == torch.float16 else 1.0
         self._scale = torch.full((), first_scale, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def __call__(self, parts: Sequence[Part], rate: float) -> dict[str, Tensor]:
         """The loss, its terms and the gradient's norm, as scalars that stay on the device."""
-        self.optimizer.zero_grad()
+        self._clear_gradients(keep_memory=self._has_cuda_graphs and len(parts) > 1)
+        rows = self.budget.rows(len(parts[0].images.pixels)) if self.budget else None
         report: dict[str, Any] = {}
+        counts = []
         for number, part in enumerate(parts, 1):
             is_last = self._shared is None or number == len(parts)
-            with contextlib.nullcontext() if is_last else self._shared.no_sync():  # type: ignore[union-attr]
-                for name, value in self._accumulate(part, 1 / len(parts)).items():
-                    report[name] = report.get(name, 0) + value
+            syncing = contextlib.nullcontext() if is_last else self._shared.no_sync()  # type: ignore[union-attr]
+            with syncing, tuned_convolutions():
+                terms = self._forward(part, rows)
+                if rows:
+                    counts.append(terms.pop(FOREGROUND_COUNT).clone())
+                loss = torch.stack(list(terms.values())).sum()
+                self.backward(loss * (1 / len(parts)))
+            for name, value in {"loss": loss, **terms}.items():
+                report[name] = report.get(name, 0) + value.detach() * (1 / len(parts))
+        if self.budget and rows:
+            self.budget.note(counts, rows)
         return report | {"grad_norm": self.update(rate)}
 
-    def _accumulate(self, part: Part, weight: float) -> dict[str, Tensor]:
+    def _clear_gradients(self, keep_memory: bool) -> None:
+        # A gradient that lies in a CUDA graph's memory would not outlive the next pass.
+        for parameter in self._parameters if keep_memory else []:
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+        self.optimizer.zero_grad(set_to_none=not keep_memory)
+
+    def _forward(self, part: Part, rows: int | None) -> dict[str, Tensor]:
         # Seeded by its place in the run, so that neither resuming nor more processes change it.
         seed_device(part.seed, self._device)
-        images, targets = (
-            to_device(part.images, self._device),
-            to_device(part.targets, self._device),
-        )
-        with (
-            torch.autocast(self._device.type, self._dtype)
-            if self._dtype != torch.float32
-            else contextlib.nullcontext()
-        ):
-            terms = self._losses(images, targets)
-        loss = torch.stack(list(terms.values())).sum()
-        self.backward(loss * weight)
-        return {name: value.detach() * weight for name, value in {"loss": loss, **terms}.items()}
+        inputs: list[Any] = [to_device(own, self._device) for own in (part.images, part.targets)]
+        if rows:
+            inputs.append(torch.arange(rows, device=self._device))
+        with autocast(self._device, self._dtype):
+            return self._losses(*inputs)
 
     def backward(self, loss: Tensor) -> None:
         # Through the gradient, a bad loss reaches the other processes too.
@@ -102,17 +114,19 @@ class Stepper:
         norm = nn.utils.get_total_norm(gradients, foreach=True).float() / self._scale
         is_good = norm.isfinite()
         excess = (norm / self._clip_norm).clamp(min=1) if self._clip_norm else 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group.get("lr_scale", 1)
+        groups = self.optimizer.param_groups
+        rates = send_scalars([rate * group.get("lr_scale", 1) for group in groups], self._device)
+        for group, own in zip(groups, rates, strict=True):
+            group["lr"] = own
         # GradScaler's protocol: a fused optimiser divides by the one and obeys the other, so
         # unscaling and clipping cost no pass of their own.
         self.optimizer.grad_scale = self._scale * excess  # type: ignore[attr-defined]
         self.optimizer.found_inf = (~is_good).float()  # type: ignore[attr-defined]
         self.optimizer.step()
         if self._dtype == torch.float16:
-            self._good_steps = (self._good_steps + 1) * is_good
+            self._good_steps.add_(1).mul_(is_good)
             growth = torch.where(self._good_steps % _STEPS_TO_DOUBLE_SCALE == 0, 2.0, 1.0)
-            self._scale = self._scale * torch.where(is_good, growth, 0.5)
+            self._scale.mul_(torch.where(is_good, growth, 0.5))
         return norm
 
     def state_dict(self) -> dict[str, Any]:

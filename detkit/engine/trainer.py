@@ -119,9 +119,14 @@ class Trainer:
         progress, number = self.team.highest(own if self.team.is_first else 0, stop.number)
         if number:
             self._save()
+            self._announce_dropped_rois()
             message = f"Saved at step {self.state.step:,}. Go on with "
             raise Interrupted(int(number), f"{message}resume=true output_dir={self.folder.path}")
         return progress
+
+    def _announce_dropped_rois(self) -> None:
+        if self.stepper.budget:
+            self.stepper.budget.announce()
 
     def _is_out_of_patience(self) -> bool:
         patience = self.settings.train.patience
@@ -139,8 +144,10 @@ class Trainer:
         ).cpu()
         shares = self.team.gather((own, [batch.names for *_, batch in unread]))
         means = torch.stack([values for values, _ in shares]).mean(0).tolist()
+        counts = self.stepper.budget.read(self.team) if self.stepper.budget else [{}] * len(unread)
         for at, (facts, report, _) in enumerate(unread):
             record = {"step": facts["step"], **dict(zip(report, means[at], strict=True)), **facts}
+            record |= counts[at]
             for hook in self._hooks:
                 hook.on_step(record)
             self.watchdog.note_step(record, [name for _, names in shares for name in names[at]])
@@ -148,6 +155,7 @@ class Trainer:
     def _validate(self, progress: float) -> None:
         state, start = self.state, time.monotonic()
         self._save()  # first, so that a validation that fails or is killed costs no training
+        self._announce_dropped_rois()
         if self.team.size > 1:
             for buffer in self._scored_model.buffers():
                 torch.distributed.broadcast(buffer, 0)

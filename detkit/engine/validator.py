@@ -1,6 +1,7 @@
 """Validation during training: the metrics, the losses, and pictures for TensorBoard."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,18 +12,20 @@ from PIL import Image
 
 from detkit.data.split import Split
 from detkit.detector import ModelDetector, with_tiles
+from detkit.devices import choose_dtype
 from detkit.engine.distributed import Team
-from detkit.engine.evaluator import predict_split, validation_losses
+from detkit.engine.evaluator import predict_split, read_labelled_image, validation_losses
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.models.rcnn import RCNN
-from detkit.prediction import Prediction
+from detkit.prediction import make_prediction
 from detkit.settings import Settings
+from detkit.structures import Objects
 from detkit.visualize import draw_prediction
 
 log = logging.getLogger(__name__)
 
 _PICTURES, _PICTURE_SIDE = 4, 640
-_TRIAL_IMAGES = 3
+_TRIAL_IMAGES = (0, 1, 0)  # an image's first pass also sets up kernels for its size
 
 
 class Validation(NamedTuple):
@@ -38,10 +41,13 @@ class Validator:
     def __call__(self, model: RCNN) -> Validation:
         pictures: list[Image.Image] = []
 
-        def draw(index: int, image: Image.Image, found: Prediction) -> None:
+        def draw(index: int, objects: Objects) -> None:
             if self._team.is_first and len(pictures) < _PICTURES:
-                shown = found.above(self._settings.predict.score_threshold)
-                edges = self._settings.model.keypoint_head.edge_rows
+                split, settings = self._split, self._settings
+                image = read_labelled_image(split, index, settings.preprocess.white_level)
+                found = make_prediction(objects, split.classes, split.size_of(index))
+                shown = found.above(settings.predict.score_threshold)
+                edges = settings.model.keypoint_head.edge_rows
                 pictures.append(draw_prediction(image, shown, _PICTURE_SIDE, edges))
 
         results, damaged = self._predict(model, self._split, self._team, draw)
@@ -53,7 +59,8 @@ class Validator:
     def _predict(
         self, model: RCNN, split: Split, team: Team, watch: Callable[..., None] | None = None
     ) -> tuple[list[dict[str, Any]], list[str]]:
-        detector = ModelDetector(model.eval(), self._settings, self._device)
+        dtype = choose_dtype(self._settings.train.precision, self._device)
+        detector = ModelDetector(model.eval(), self._settings, self._device, dtype)
         detector = with_tiles(detector, self._settings)  # type: ignore[assignment]
         return predict_split(detector, split, self._settings, self._device, team, watch)
 
@@ -65,10 +72,10 @@ class Validator:
     def estimate_seconds(self, model: RCNN) -> float:
         """From a few images. An untrained model finds too much, so this errs on the long side."""
         count = len(self._split)
-        moments: list[float] = []
-        trial = self._split.subset(np.arange(count) < _TRIAL_IMAGES)
-        start = time.monotonic()
-        self._predict(model, trial, Team(), lambda *_: moments.append(time.monotonic()))
-        per_image = np.diff([start, *moments]).min() if moments else 0  # the first warms up
+        per_image = math.inf
+        for index in _TRIAL_IMAGES:
+            start = time.monotonic()
+            self._predict(model, self._split.subset(np.arange(count) == index % count), Team())
+            per_image = min(per_image, time.monotonic() - start)
         passes = count + min(count, self._settings.train.validation_loss_images)
-        return 1 + float(per_image) * passes / self._team.size
+        return 1 + per_image * passes / self._team.size

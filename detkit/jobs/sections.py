@@ -20,6 +20,6 @@ SECTIONS = {
     "predict": ("checkpoint", "input", *_COMMON, "predict", *_MODEL),
     "export": ("checkpoint", "format", "export", "input", *_COMMON, "predict", *_MODEL),
     "check_data": (*_COMMON, "data", "auto", *_MODEL),
-    "benchmark": ("suite", *_COMMON, "data", "train"),
+    "benchmark": ("suite", *_COMMON, "data", "train", "preprocess.short_side"),
     "doctor": (),
 }

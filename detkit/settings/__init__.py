@@ -93,5 +93,7 @@ class Settings:
     format: Literal["onnx", "pt2", "aoti"] = "onnx"
     """What `export` writes: ONNX, a torch.export program, or an AOTInductor package."""
     export: ExportSettings = ExportSettings()
-    suite: Literal["ops", "train", "infer", "data", "annotations", "eval", "finetune"] = "ops"
+    suite: Literal[
+        "ops", "train", "throughput", "infer", "data", "annotations", "eval", "finetune"
+    ] = "ops"
     """What to benchmark."""

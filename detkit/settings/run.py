@@ -37,7 +37,7 @@ class DataSettings:
     repeat_threshold: Fraction = 0.0
     """Images are drawn more often if they hold a class that is in less than this share of them."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
-    """Loader processes. `auto`: up to 8 for a GPU, and one for every 8 cores on a CPU."""
+    """Loader processes. `auto`: a core each, up to 16, for a GPU; one for 8 cores on a CPU."""
     cache_megabytes: NonNegativeInt = 1024
     """A set whose decoded images fit into this much memory is decoded once only."""
 
@@ -131,7 +131,9 @@ class TrainSettings:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
     compile: bool = False
-    """Run the losses through `torch.compile`. Each new image size compiles again."""
+    """Run the step through `torch.compile`, and on a GPU as CUDA graphs: at most 6 of them."""
+    foreground_rows: Literal["auto", "all"] = "auto"
+    """On a GPU, the mask and keypoint heads make room for the recent most RoIs, or for `all`."""
     profile: bool = False
     """Print where the first steps' time goes, and write `trace.json`."""
     hooks: list[dict[str, Any]] = listed()

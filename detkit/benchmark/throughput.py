@@ -1,0 +1,83 @@
+"""Images per second of Mask R-CNN R50's training step, at COCO's largest canvas."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from detkit.benchmark.batches import draw_images, draw_targets, peer_step, pinned
+from detkit.benchmark.timing import Case, Work, compare, peak_bytes
+from detkit.benchmark.twins import make_twins
+from detkit.data.loader import Part
+from detkit.data.padding import round_up
+from detkit.devices import choose_dtype
+from detkit.engine.distributed import Team
+from detkit.engine.row_budget import LEAST_STEPS
+from detkit.engine.stepper import Stepper
+from detkit.settings import Settings, TrainSettings
+
+_ROUNDS = 3
+_ROUND_SECONDS = 0.7  # several steps, so that the host runs ahead of the device as in training
+
+
+class Steps(NamedTuple):
+    """detkit's training step and torchvision's, on the same weights and batch."""
+
+    ours: Work
+    theirs: Work
+    train: TrainSettings
+    facts: Case
+
+
+def run_throughput(settings: Settings, device: torch.device) -> Iterator[Case]:
+    yield measure(prepare(settings, device), device)
+
+
+def prepare(settings: Settings, device: torch.device) -> Steps:
+    """Build both steps, and compile ours if asked to."""
+    train, short = settings.train, round_up(settings.preprocess.short_side or 800, 32)
+    keys = ("precision", "compile", "foreground_rows")
+    twins = make_twins("resnet50", short, {f"train.{key}": getattr(train, key) for key in keys})
+    canvas = (short, round_up(short * 1333 // 800, 32))
+    images = draw_images(train.batch_size, canvas)
+    targets, _ = draw_targets(twins.ours.to(device).train(), images, device)
+    part = Part(pinned(images, device), pinned(targets, device), seed=0)
+    stepper, dtype = (
+        Stepper(twins.ours, twins.settings, device),
+        choose_dtype(train.precision, device),
+    )
+
+    # At a rate of zero the weights stay the same, and so does the work.
+    if not stepper([part], rate=0)["grad_norm"].isfinite():
+        raise AssertionError("the step's gradient is not finite")
+    facts: Case = {"canvas": "{} x {}".format(*canvas), "precision": str(dtype).partition(".")[2]}
+    if budget := stepper.budget:
+        count = budget.read(Team())[0]["foreground_rois"]
+        for _ in range(LEAST_STEPS):  # to where a run of such batches settles
+            budget.adapt(count)
+        facts["foreground_per_image"] = count / train.batch_size
+        facts["mask_rows_per_image"] = budget.rows(train.batch_size) / train.batch_size
+    peer = twins.theirs.to(device, memory_format=torch.channels_last)
+    theirs = peer_step(peer, images, targets, dtype, device)
+    return Steps(lambda: stepper([part], rate=0), theirs, train, facts)
+
+
+def measure(steps: Steps, device: torch.device) -> Case:
+    ours, theirs, train, facts = steps
+    name = f"step_r50_batch_{train.batch_size}" + "_compiled" * train.compile
+    peers = {"torchvision, channels last": theirs}
+    case = compare(name, ours, peers, device, _ROUNDS, round_seconds=_ROUND_SECONDS)
+    is_graphed = train.compile and device.type == "cuda"
+    figures = {
+        "images_per_second": train.batch_size / case["seconds"],
+        "peer_images_per_second": train.batch_size / case["peer_seconds"],
+        "peak_bytes": _graph_bytes() if is_graphed else peak_bytes(ours, device),
+        "peer_peak_bytes": peak_bytes(theirs, device),
+    }
+    return case | figures | facts
+
+
+def _graph_bytes() -> int:
+    """What CUDA graphs have set aside. A replay allocates nothing, so it has no peak to measure."""
+    segments = torch.cuda.memory_snapshot()
+    return sum(own["total_size"] for own in segments if any(own["segment_pool_id"]))
