@@ -5,7 +5,7 @@ QUICK := runs/quickstart
 # The tests' models are too small to share out over threads, so each core takes tests of its own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install quickstart test test-all test-gpu lint docs
+.PHONY: install quickstart test test-all test-gpu gpu-kit lint docs
 
 install: $(INSTALLED)
 
@@ -27,22 +27,11 @@ test: $(INSTALLED)
 test-all: $(INSTALLED)
 	$(PYTEST) -m 'slow or not slow'
 
-# Every part runs even if an earlier one fails, so that one report holds all that a card can tell.
-test-gpu: SHELL := bash
-test-gpu: GPU := runs/gpu
 test-gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no CUDA card.")'
-	@mkdir -p $(GPU); set -o pipefail; { \
-	  failed=0; \
-	  part() { echo; echo "== python $$*"; $(BIN)/python "$$@" || { echo "== FAILED"; failed=1; }; }; \
-	  part tools/doctor.py; \
-	  part -m pytest -q -rfEs -m gpu; \
-	  part tools/train.py config=quickstart device=cuda train.max_minutes=1 output_dir=$(GPU)/train overwrite=true; \
-	  part tools/benchmark.py suite=ops device=cuda output_dir=$(GPU)/benchmark-ops overwrite=true; \
-	  part tools/benchmark.py suite=train device=cuda output_dir=$(GPU)/benchmark-train overwrite=true; \
-	  echo; echo "== $$SECONDS seconds in all. This report is $(GPU)/report.txt"; \
-	  exit $$failed; \
-	} 2>&1 | tee $(GPU)/report.txt
+	$(BIN)/python tools/gpu_check.py
+
+gpu-kit: $(INSTALLED)
+	$(BIN)/python tools/pack_gpu_kit.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""The jobs of the GPU check. Each is a function that raises if detkit fails it."""

@@ -1,0 +1,23 @@
+"""`python -m gpu_kit.jobs FUNCTION [ARGUMENT ...]`, as the check starts a job."""
+
+import sys
+from collections.abc import Callable
+
+from detkit.console import start_logging
+from gpu_kit.jobs import distributed, learning, speed
+
+_FUNCTIONS: list[Callable[..., None]] = [
+    speed.self_test,
+    speed.speed,
+    speed.compiled_speed,
+    speed.trainer,
+    learning.fine_tune,
+    learning.compiled_fine_tune,
+    learning.life_cycle,
+    learning.variants,
+    distributed.distributed,
+]
+
+if __name__ == "__main__":
+    start_logging()
+    {function.__name__: function for function in _FUNCTIONS}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,98 @@
+"""The job that each process of a `torchrun` runs."""
+
+import copy
+import os
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import detkit
+from detkit.benchmark.batches import draw_images, draw_targets
+from detkit.config.auto import resolve
+from detkit.config.compose import Config
+from detkit.data.loader import Part
+from detkit.engine.stepper import Stepper
+from detkit.models.builder import build_rcnn
+from detkit.models.sync_norm import SyncedBatchNorm
+from gpu_kit.jobs.common import DEVICE, IS_GPU, WORK, logged_steps, report, require
+
+
+def distributed(backend: str) -> None:
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else DEVICE
+    if IS_GPU:
+        torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = False
+    dist.init_process_group(backend)
+    _compare_step(device)
+    if dist.get_world_size() > 1:
+        for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 3e-2)):
+            _compare_sync_norm(device, dtype, tolerance)
+    _train(device)
+    if dist.get_rank() == 0:
+        report(backend=backend, processes=dist.get_world_size())
+    dist.destroy_process_group()
+
+
+def _compare_step(device: torch.device) -> None:
+    """The processes together must find the gradient that one finds on all their batches."""
+    keys = {"train.precision": "fp32", "model.backbone.norm": "frozen"}
+    settings, _ = resolve(Config("quickstart", keys), train=None)
+    torch.manual_seed(0)
+    model = build_rcnn(settings.model, settings.preprocess, num_classes=90).to(device)
+    parts = []
+    for seed in range(dist.get_world_size()):
+        images = draw_images(2, (128, 160))
+        parts.append(Part(images, draw_targets(model, images, device)[0], seed))
+    alone = copy.deepcopy(model)
+    Stepper(alone, settings, device)(parts, rate=0)
+    Stepper(model, settings, device, distributed=True)([parts[dist.get_rank()]], rate=0)
+    found, wanted = (
+        torch.cat([p.grad.flatten() for p in own.parameters() if p.grad is not None])
+        for own in (model, alone)
+    )
+    error = float((found - wanted).norm() / wanted.norm())
+    require(error < 1e-3, f"the shared gradient is off by {error:.2g} of its norm")
+
+
+def _compare_sync_norm(device: torch.device, dtype: torch.dtype, tolerance: float) -> None:
+    """SyncBN must act as one BatchNorm on the rows of all processes that are not padding."""
+    torch.manual_seed(0)
+    rank, world = dist.get_rank(), dist.get_world_size()
+    values, grads = (torch.randn(2, world, 6, 16, 5, 7) + 1).to(device, dtype)
+    for valid in (None, torch.arange(6, device=device) < 4 * rank):
+        counts = [6 if valid is None else min(6, 4 * other) for other in range(world)]
+        whole = nn.BatchNorm2d(16).to(device)
+        nn.init.normal_(whole.weight)
+        synced = SyncedBatchNorm(copy.deepcopy(whole))
+        x = values[rank].contiguous(memory_format=torch.channels_last).requires_grad_()
+        output = synced(x, valid)
+        output.backward(grads[rank])
+        assert x.grad is not None and synced.weight.grad is not None
+        dist.all_reduce(synced.weight.grad)
+
+        rows = [own[:n].float().requires_grad_() for own, n in zip(values, counts, strict=True)]
+        wanted = whole(torch.cat(rows))
+        wanted.backward(torch.cat([own[:n] for own, n in zip(grads, counts, strict=True)]).float())
+        assert_close(
+            [
+                output[: counts[rank]],
+                x.grad[: counts[rank]],
+                synced.weight.grad,
+                synced.running_var,
+            ],
+            [wanted.split(counts)[rank], rows[rank].grad, whole.weight.grad, whole.running_var],
+            atol=tolerance,
+            rtol=tolerance,
+            check_dtype=False,
+        )
+        require(not x.grad[counts[rank] :].any(), "padded rows have a gradient")
+
+
+def _train(device: torch.device) -> None:
+    keys = {"model.sync_batch_norm": True, "model.mask_head.norm": "batch", "train.validations": 1}
+    run = {"train.max_steps": 60 if IS_GPU else 16, "data.workers": 0, "device": str(device)}
+    path = detkit.train("quickstart", {**keys, **run, "output_dir": WORK / "run"}).output_dir
+    losses = [step["loss"] for step in logged_steps(path)]
+    require(sum(losses[-3:]) < sum(losses[:3]), "the loss did not fall")

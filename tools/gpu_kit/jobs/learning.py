@@ -1,0 +1,149 @@
+"""The jobs that train: each must learn, and what it leaves must evaluate and predict."""
+
+import contextlib
+import json
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import detkit
+from detkit.cli import main
+from detkit.data.synthetic import generate_shapes
+from gpu_kit.jobs.common import (
+    DEVICE,
+    IS_GPU,
+    WORK,
+    backbone,
+    logged_steps,
+    real_or_drawn,
+    report,
+    require,
+    wait_for_turn,
+)
+
+LEAST_AP = 0.65  # of boxes and of masks, after `_STEPS`
+_STEPS = 400
+_AP_TOLERANCE = 0.03  # between two precisions, on a few validation images
+
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "Faster R-CNN": {"model.mask_head.enabled": False},
+    "Cascade Mask R-CNN": {"model.cascade.enabled": True, "train.precision": "bf16"},
+    "Keypoint R-CNN": {"model.keypoint_head.enabled": True, "model.keypoint_head.flip_pairs": []},
+    "C4": {"model.fpn.enabled": False, "model.mask_head.enabled": False},
+    "BatchNorm, SGD, EMA and accumulation": {
+        "model.fpn.norm": "batch",
+        "model.mask_head.norm": "batch",
+        "optim.name": "sgd",
+        "optim.lr": 0.01,
+        "train.ema": 0.9,
+        "train.accumulate": 2,
+    },
+    "ViT with gradient checkpointing": {
+        "model.backbone.name": "vit_tiny_patch16_224",
+        "model.backbone.attention_window": 4,
+        "model.backbone.gradient_checkpointing": True,
+        "model.fpn.norm": "layer",
+    },
+    "crops, copy-paste and tiles": {"data.crop_size": 96, "augment.copy_paste": 0.5},
+    "fp32": {"train.precision": "fp32"},
+}
+
+
+def _keys(root: Path, name: str, steps: int) -> dict[str, Any]:
+    run = {"train.max_steps": steps, "train.validations": 1, "data.workers": int(IS_GPU)}
+    return run | {"data.root": str(root), "device": str(DEVICE), "output_dir": WORK / name}
+
+
+def _ap(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {f"{task}_AP": own["AP"] for task, own in metrics.items()}
+
+
+def fine_tune(precision: str, changes: Mapping[str, Any] | None = None) -> None:
+    root = real_or_drawn("nuts", (192, 256))
+    keys = _keys(root, "run", _STEPS) | backbone() | {"train.precision": precision}
+    run = detkit.train("finetune_lite", {**keys, **(changes or {})})
+    log, reached = logged_steps(run.output_dir), _ap(run.metrics)
+    skipped = sum(step["grad_norm"] is None for step in log)
+    dropped = sum(step.get("foreground_rois_dropped", 0) for step in log)
+    report(data=root.name, **reached, least=LEAST_AP, skipped_steps=skipped, dropped_rois=dropped)
+    require(min(reached["bbox_AP"], reached["segm_AP"]) >= LEAST_AP, "the AP is too low")
+
+
+def compiled_fine_tune() -> None:
+    """With all that could upset a CUDA graph: two canvases, two passes, and validations between."""
+    changes = {"train.compile": True, "train.batch_size": 4, "train.accumulate": 2}
+    changes |= {"augment.quarter_turn": 0.5, "model.cascade.enabled": False}  # type: ignore[dict-item]
+    fine_tune("auto", changes | {"train.validations": 2, "train.ema": 0.9})
+    counters = torch._dynamo.utils.counters
+    report(graphs=counters["stats"]["unique_graphs"])
+    require(not counters["inductor"]["cudagraph_skips"], "the step is not a CUDA graph")
+    wait_for_turn()
+
+
+class _Stop(detkit.Hook):
+    def on_step(self, record: Mapping[str, Any]) -> None:
+        if record["step"] == 40:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def life_cycle() -> None:
+    """Stop a run, resume it, and see that the device and the CPU agree on its checkpoint."""
+    root, steps = generate_shapes(WORK / "shapes", 64, 40, (96, 128)), 200
+    keys = _keys(root, "run", steps) | backbone() | {"preprocess.short_side": 96}
+    with contextlib.suppress(KeyboardInterrupt):
+        detkit.train("quickstart", keys, hooks=[_Stop()])
+    require(len(logged_steps(WORK / "run")) == 40, "the run did not stop")
+    run = detkit.train("quickstart", keys | {"resume": True})
+    require(
+        [s["step"] for s in logged_steps(run.output_dir)] == [*range(1, steps + 1)],
+        "steps are lost",
+    )
+
+    scores = {"validation": _ap(run.metrics)}
+    for device in {str(DEVICE), "cpu"}:
+        where = {"data.root": root, "device": device, "output_dir": WORK / f"eval-{device}"}
+        scores[device] = _ap(detkit.evaluate(run.best_checkpoint, where))
+    for name, own in scores.items():
+        report(scored_in=name, **own)
+    figures = np.array([list(own.values()) for own in scores.values()])
+    require(figures.min() > 0.3, "the resumed run has not learnt")
+    require(np.ptp(figures, axis=0).max() < _AP_TOLERANCE, "the figures disagree")
+
+    words = [
+        f"checkpoint={run.best_checkpoint}",
+        f"input={root}/images/val_00*",
+        f"device={DEVICE}",
+    ]
+    require(main(["predict", *words, f"output_dir={WORK / 'predict'}"]) == 0, "predict failed")
+    rows = (WORK / "predict/predictions.csv").read_text("utf-8").count("\n") - 1
+    require(rows > 0, "predict found nothing")
+
+
+def variants(first: str, stride: str) -> None:
+    root = _with_keypoints(generate_shapes(WORK / "shapes", 32, 4))
+    for name, changes in list(_VARIANTS.items())[int(first) :: int(stride)]:
+        # On a GPU, long enough for the row budget to shrink.
+        run = detkit.train("quickstart", _keys(root, name, 60 if IS_GPU else 16) | changes)
+        losses = [step["loss"] for step in logged_steps(run.output_dir)]
+        require(None not in losses, f"{name}: a loss is not finite")
+        before, after = float(np.mean(losses[:3])), float(np.mean(losses[-3:]))
+        found = detkit.Predictor(run.best_checkpoint, 0, device=DEVICE)(root / "images/val_001.jpg")
+        report(variant=name, first_loss=before, last_loss=after, detections=len(found))
+        require(after < before, f"{name}: the loss did not fall")
+        require(len(found) and found.boxes.isfinite().all(), f"{name}: no sound detections")
+
+
+def _with_keypoints(root: Path) -> Path:
+    for path in root.glob("*.json"):
+        content = json.loads(path.read_text())
+        for category in content["categories"]:
+            category["keypoints"] = ["centre"]
+        for own in content["annotations"]:
+            x, y, width, height = own["bbox"]
+            own["keypoints"] = [x + width / 2, y + height / 2, 2]
+        path.write_text(json.dumps(content))
+    return root

@@ -1,0 +1,147 @@
+"""The self-test, and the jobs that measure speed. The rehearsal runs them at toy sizes."""
+
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import detkit
+from detkit import doctor, schema
+from detkit.benchmark import throughput
+from detkit.config import presets
+from detkit.data.loader import count_workers, training_batches
+from detkit.data.sets import load_training_data
+from detkit.devices import describe_device
+from detkit.ops import backends
+from detkit.settings import Settings
+from gpu_kit.jobs.common import (
+    DEVICE,
+    IS_GPU,
+    WORK,
+    logged_steps,
+    real_or_drawn,
+    report,
+    require,
+    wait_for_turn,
+)
+
+_SHORT_SIDE = 800 if IS_GPU else 64
+
+
+def self_test() -> None:
+    require(doctor.run(), "a self-test failed")
+    kernels = backends.choose(DEVICE).name
+    report(device=describe_device(DEVICE), kernels=kernels, torch=torch.__version__)
+
+
+def speed(*batches: str) -> None:
+    for batch in batches:
+        _report_case(next(throughput.run_throughput(_step_settings(batch, False), DEVICE)))
+
+
+def compiled_speed(batch: str) -> None:
+    start = time.monotonic()
+    step = throughput.prepare(_step_settings(batch, True), DEVICE)
+    report(seconds_to_build_and_compile=round(time.monotonic() - start))
+    wait_for_turn()
+    _report_case(throughput.measure(step, DEVICE))
+    counters = torch._dynamo.utils.counters
+    require(counters["stats"]["unique_graphs"] == 1, f"the step is not one graph: {counters}")
+    require(not counters["inductor"]["cudagraph_skips"], "the step is not a CUDA graph")
+
+
+def _step_settings(batch: str, compiled: bool) -> Settings:
+    keys = {"train.batch_size": int(batch), "train.compile": compiled}
+    return schema.to_settings(keys | {"preprocess.short_side": _SHORT_SIDE})
+
+
+def _report_case(case: Mapping[str, Any]) -> None:
+    figures = {key: value for key, value in case.items() if not key.endswith(("seconds", "bytes"))}
+    sizes = {key: value for key, value in case.items() if key.endswith("bytes")}
+    report(**figures, **{key.replace("bytes", "MB"): value >> 20 for key, value in sizes.items()})
+
+
+def trainer() -> None:
+    """The COCO recipe from JPEG files, with no cache, from random weights."""
+    root, data = real_or_drawn("coco_tiny", (480, 640)), dict[str, Any]()
+    for split, count in (("train", 2400), ("val", 400)) if IS_GPU else (("train", 50), ("val", 4)):
+        data[f"data.{split}.annotations"] = str(_repeat(root / f"{split}.json", count))
+        data[f"data.{split}.images"] = str(root / "images")
+    data["data.cache_megabytes"] = 0
+    _time_loader(data)
+
+    steps, window, batch = (160, 20, 16) if IS_GPU else (4, 1, 2)
+    watch = _ValidationWatch()
+    run = {"train.max_steps": steps, "train.batch_size": batch, "train.validations": 1}
+    keys = {
+        "model.backbone.pretrained": False,
+        "model.backbone.norm": "frozen",
+        "model.backbone.frozen_stages": 2,
+        "model.detections.score_threshold": 0,  # so that each image has 100 masks to encode
+        "optim.lr": 2e-3,
+        "preprocess.short_side": _SHORT_SIDE,
+        "train.validation_loss_images": 0,
+        "device": str(DEVICE),
+        "output_dir": WORK / "run",
+    }
+    log = logged_steps(
+        detkit.train("mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[watch]).output_dir
+    )
+    require(all(step["grad_norm"] is not None for step in log), "a step was skipped")
+    late = log[steps // 2 - 1 :]  # by then most canvases have been met
+    seconds = np.diff([step["seconds"] for step in late[::window]])
+    report(
+        name="trainer",
+        images_per_second=batch * window / float(np.median(seconds)),
+        share_waiting_for_data=sum(step["data_seconds"] for step in late[1:]) / seconds.sum(),
+        seconds_of_first_half=late[0]["seconds"],
+        foreground_rois=sum(step.get("foreground_rois", 0) for step in log),
+        dropped=sum(step.get("foreground_rois_dropped", 0) for step in log),
+        seconds_to_save_and_validate=watch.seconds,
+    )
+
+
+class _ValidationWatch(detkit.Hook):
+    seconds = _last_step = 0.0
+
+    def on_step(self, record: Mapping[str, Any]) -> None:
+        self._last_step = time.monotonic()
+
+    def on_validation(self, *_: Any) -> None:
+        self.seconds = time.monotonic() - self._last_step
+
+
+def _repeat(labels: Path, count: int) -> Path:
+    """A label file that lists the same images again and again, `count` in all."""
+    content = json.loads(labels.read_text("utf-8"))
+    images = list(itertools.islice(itertools.cycle(content["images"]), count))
+    objects = [
+        own | {"image_id": number}
+        for number, image in enumerate(images)
+        for own in content["annotations"]
+        if own["image_id"] == image["id"]
+    ]
+    content["images"] = [image | {"id": number} for number, image in enumerate(images)]
+    content["annotations"] = [own | {"id": number} for number, own in enumerate(objects, 1)]
+    (path := WORK / labels.name).write_text(json.dumps(content))
+    return path
+
+
+def _time_loader(data: Mapping[str, Any]) -> None:
+    """With the fine-tuning presets' zoom and colour jitter, at a short side of 1024."""
+    keys = {**data, **presets.compose("augment/jitter"), "train.batch_size": 4}
+    keys |= {"preprocess.short_side": 1024, "preprocess.max_long_side": 1707}
+    split = load_training_data(schema.to_settings(keys).data, seed=0).train
+    for workers in sorted({1, max(1, count_workers("auto", DEVICE))}):
+        settings = schema.to_settings(keys | {"data.workers": workers})
+        with contextlib.closing(training_batches(split, settings, DEVICE)) as batches:
+            moments = [time.monotonic() for _ in itertools.islice(batches, 15 * workers + 1)]
+        timed = moments[3 * workers :]  # once what the workers had fetched ahead is used up
+        rate = settings.train.batch_size * (len(timed) - 1) / (timed[-1] - timed[0])
+        report(name="loader", workers=workers, images_per_second=rate)
