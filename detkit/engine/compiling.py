@@ -37,9 +37,9 @@ class CompiledLosses(nn.Module):
             try:
                 return self._compiled(images, targets, *slots)
             except torch._dynamo.exc.BackendCompilerFailed as error:
+                cause = first_line(error.inner_exception)
                 raise InputError(
-                    f"PyTorch cannot compile the step here: {first_line(error)}\n"
-                    "Set train.compile=false."
+                    f"PyTorch cannot compile the step here: {cause}\nSet train.compile=false."
                 ) from error
 
     def _admit(self, shape: Any, images: Images) -> bool:

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from torchvision.transforms.v2 import functional as vision
 
 from detkit import schema
+from detkit.data import transforms
 from detkit.data.dataset import BatchStyle, TrainingSet
 from detkit.data.loader import training_batches
 from detkit.data.sampler import BatchSampler, repeat_factors
@@ -175,3 +177,14 @@ def test_annotations_are_not_python_objects(shapes):
     split, _ = prepare(shapes)
     arrays = [v for v in {**vars(split), **vars(split.shapes)}.values() if hasattr(v, "dtype")]
     assert len(arrays) > 8 and not any(array.dtype == object for array in arrays)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_colour_jitter_gives_torchvisions_pixels(seed):
+    pixels = np.random.default_rng(seed).integers(256, size=(40, 50, 3), dtype=np.uint8)
+    wanted, rng = Image.fromarray(pixels), np.random.default_rng(seed)
+    example = transforms.Example(wanted, *[None] * 5)
+    for adjust in (vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation):
+        wanted = adjust(wanted, rng.uniform(0.5, 1.5))
+    found = transforms.change_colors(example, 0.5, 0, np.random.default_rng(seed)).image
+    assert found.tobytes() == wanted.tobytes()

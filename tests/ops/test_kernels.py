@@ -154,3 +154,25 @@ def test_match_in_the_reference_does_not_depend_on_the_chunk(monkeypatch):
     monkeypatch.setattr(reference, "_MATCH_CHUNK", 1)
     case = cases.MATCHING["tied-objects"]
     assert_close(reference.match(*case), dense_match(*case), rtol=0, atol=0)
+
+
+@each(cases.MATCHING)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_match_to_crowds_is_identical_to_the_dense_matrix(device, case, dtype):
+    candidates, crowds = (boxes.to(dtype) for boxes in case)
+    a, b = crowds[:, :, None], candidates[:, None]
+    sides = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
+    overlap, area = sides.clamp(min=0).prod(3), (b[..., 2:] - b[..., :2]).prod(3)
+    found = primitives.in_crowd(candidates.to(device), crowds.to(device))
+    assert torch.equal(found.cpu(), ((overlap > area / 2) & (overlap > 0)).any(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["7x7", "107-channels"])
+def test_roi_align_adds_its_gradient_to_given_maps(device, either_backward, name, dtype):
+    case = cases.POOLING[name]
+    totals = [torch.ones(x.permute(0, 2, 3, 1).shape, device=device) for x in case.features]
+    scales, _, _, ratio, aligned = case.pooling
+    given = (case.gradient().to(device, dtype), case.rois.to(device), case.levels.to(device))
+    primitives.roi_align_accumulate(totals, *given, scales, ratio, aligned)
+    assert_near([total.cpu().permute(0, 3, 1, 2) - 1 for total in totals], exact(name, dtype)[1:])

@@ -94,6 +94,7 @@ def trainer() -> None:
         detkit.train("mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[watch]).output_dir
     )
     require(all(step["grad_norm"] is not None for step in log), "a step was skipped")
+    print([step["seconds"] for step in log[::10]])
     late = log[steps // 2 - 1 :]  # by then most canvases have been met
     seconds = np.diff([step["seconds"] for step in late[::window]])
     report(
