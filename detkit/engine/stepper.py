@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from detkit.data.loader import Part
-from detkit.devices import autocast, choose_dtype, send_scalars, to_device, tuned_convolutions
+from detkit.devices import (
+    Fields,
+    autocast,
+    choose_dtype,
+    send_scalars,
+    to_device,
+    tuned_convolutions,
+)
 from detkit.engine.compiling import CompiledLosses
 from detkit.engine.optim import make_optimizer
 from detkit.engine.row_budget import RowBudget
@@ -52,6 +59,7 @@ class Stepper:
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self.optimizer = make_optimizer(model, settings.optim)
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.budget = None
         has_branches = isinstance(model, RCNN) and len(model.roi_heads.branches) > 0
         if has_branches and (device.type != "cpu" or settings.train.compile):
@@ -98,11 +106,24 @@ class Stepper:
     def _forward(self, part: Part, rows: int | None) -> dict[str, Tensor]:
         # Seeded by its place in the run, so that neither resuming nor more processes change it.
         seed_device(part.seed, self._device)
-        inputs: list[Any] = [to_device(own, self._device) for own in (part.images, part.targets)]
+        inputs: list[Any] = [self._upload(part.images), self._upload(part.targets)]
         if rows:
             inputs.append(torch.arange(rows, device=self._device))
         with autocast(self._device, self._dtype):
             return self._losses(*inputs)
+
+    def _upload(self, fields: Fields) -> Fields:
+        """On a GPU the copy has a stream of its own, so it runs beside the step before."""
+        if self._copy_stream is None:
+            return to_device(fields, self._device)
+        with torch.cuda.stream(self._copy_stream):
+            moved = to_device(fields, self._device)
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_stream(self._copy_stream)
+        for tensor in moved:
+            if tensor is not None:
+                tensor.record_stream(stream)
+        return moved
 
     def backward(self, loss: Tensor) -> None:
         # Through the gradient, a bad loss reaches the other processes too.
