@@ -53,13 +53,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
 
 
 @contextlib.contextmanager
-def tuned_convolutions() -> Iterator[None]:
+def tuned_convolutions(wanted: bool = True) -> Iterator[None]:
     """Lets cuDNN time its algorithms on each new shape, unless results must repeat exactly."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark
-    cudnn.benchmark = before or not (
-        cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    )
+    must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = before or (wanted and not must_repeat)
     try:
         yield
     finally:

@@ -11,7 +11,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from detkit.engine.stepper import Stepper, to_device
+from detkit.devices import to_device
+from detkit.engine import fast_path_check
+from detkit.engine.stepper import Stepper
 from detkit.ops import backends, primitives, reference
 from tests.models.test_cuda_step import make_model, make_part
 from tests.ops import cases
@@ -28,6 +30,11 @@ CARD = torch.device("cuda", 0)
 def native(monkeypatch):
     """Without this, a failed self-test would let torchvision's kernels pass in place of ours."""
     monkeypatch.setenv(backends.VARIABLE, "native")
+    fast_path_check.enable_fast_paths(CARD)
+
+
+def test_the_fast_paths_pass_their_self_test():
+    assert fast_path_check.find_fault(CARD) == ""
 
 
 def test_the_self_test_passes_in_its_child():
@@ -152,6 +159,10 @@ def test_a_step_never_synchronises(overrides):
 def test_compute_sanitizer_is_silent(tool):
     probe = backends.cuda_loading().probe
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    sanitizer += [
+        "--report-api-errors",
+        "no",
+    ]  # CUDA's libraries probe for functions that are missing
     child = subprocess.run(
         [*sanitizer, sys.executable, "-m", probe.__name__, "0"],
         # Each tensor gets its own allocation, so that an access just past it is an error.

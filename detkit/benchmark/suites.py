@@ -14,6 +14,7 @@ from detkit.benchmark import data, finetune, models, ops, throughput
 from detkit.benchmark.timing import Case
 from detkit.config.compose import Config
 from detkit.devices import choose_device, describe_device
+from detkit.engine.fast_path_check import enable_fast_paths
 from detkit.files import make_folder, write_json
 from detkit.jobs.output import choose_output
 from detkit.ops import backends
@@ -47,6 +48,7 @@ def run(config: Config) -> None:
     }
     machine = _describe_machine(device)
     log.info(", ".join(f"{name} {value}" for name, value in machine.items()))
+    enable_fast_paths(device)
     torch.manual_seed(settings.seed)
     cases = []
     for case in suites[settings.suite]():

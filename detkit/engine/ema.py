@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detkit.devices import send_scalars
+from detkit.ops import fast_paths
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,13 +24,13 @@ class MovingAverage(Generic[Model]):
     def update(self, step: int) -> None:
         # Early on it forgets faster, or a short run would end near its first weights.
         decay = min(self._decay, (1 + step) / (10 + step))
-        weight = send_scalars([1 - decay], self._own[0].device)[0]
-        if weight.is_cpu:
-            torch._foreach_lerp_(self._own, self._followed, [weight] * len(self._own))
+        device = self._own[0].device
+        if not fast_paths.are_on(device):
+            torch._foreach_lerp_(self._own, self._followed, 1 - decay)
             return
-        # On a GPU that call would be a launch for each tensor.
+        # The same with the weight as a tensor, so that every step launches the same kernels.
         changes = torch._foreach_sub(self._followed, self._own)
-        torch._foreach_mul_(changes, weight)
+        torch._foreach_mul_(changes, send_scalars([1 - decay], device)[0])
         torch._foreach_add_(self._own, changes)
 
 

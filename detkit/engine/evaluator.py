@@ -23,6 +23,7 @@ from detkit.engine.distributed import Team
 from detkit.engine.encoding import ResultEncoder
 from detkit.engine.stepper import seed_device
 from detkit.models.rcnn import RCNN
+from detkit.ops import fast_paths
 from detkit.preprocess import DamagedImage, Size, read_image, resized_size
 from detkit.settings import PreprocessSettings, Settings
 from detkit.structures import Images, Objects
@@ -114,7 +115,7 @@ def predict_split(
 
 def batch_pixels(device: torch.device) -> int:
     """How many pixels a batch may hold. A CPU gains nothing from batches."""
-    return 0 if device.type == "cpu" else _GPU_BATCH_PIXELS
+    return _GPU_BATCH_PIXELS if fast_paths.are_on(device) else 0
 
 
 def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[list[int]]:

@@ -24,6 +24,7 @@ from detkit.engine.optim import make_optimizer
 from detkit.engine.row_budget import RowBudget
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.heads import FOREGROUND_COUNT
+from detkit.ops import fast_paths
 from detkit.settings import Settings
 
 _FIRST_FP16_SCALE = 2.0**12
@@ -59,10 +60,12 @@ class Stepper:
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self.optimizer = make_optimizer(model, settings.optim)
-        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._is_fast = fast_paths.are_on(device) or settings.train.compile
+        has_streams = self._is_fast and device.type == "cuda"
+        self._copy_stream = torch.cuda.Stream(device) if has_streams else None
         self.budget = None
         has_branches = isinstance(model, RCNN) and len(model.roi_heads.branches) > 0
-        if has_branches and (device.type != "cpu" or settings.train.compile):
+        if has_branches and self._is_fast:
             self.budget = RowBudget(settings)
         # SyncBN's exchanges have not been tried inside a CUDA graph.
         exchanges = distributed and settings.model.sync_batch_norm
@@ -84,7 +87,7 @@ class Stepper:
         for number, part in enumerate(parts, 1):
             is_last = self._shared is None or number == len(parts)
             syncing = contextlib.nullcontext() if is_last else self._shared.no_sync()  # type: ignore[union-attr]
-            with syncing, tuned_convolutions():
+            with syncing, tuned_convolutions(self._is_fast):
                 terms = self._forward(part, rows)
                 if rows:
                     counts.append(terms.pop(FOREGROUND_COUNT).clone())
@@ -136,7 +139,8 @@ class Stepper:
         is_good = norm.isfinite()
         excess = (norm / self._clip_norm).clamp(min=1) if self._clip_norm else 1
         groups = self.optimizer.param_groups
-        rates = send_scalars([rate * group.get("lr_scale", 1) for group in groups], self._device)
+        rates: Any = [rate * group.get("lr_scale", 1) for group in groups]
+        rates = send_scalars(rates, self._device) if self._is_fast else rates
         for group, own in zip(groups, rates, strict=True):
             group["lr"] = own
         # GradScaler's protocol: a fused optimiser divides by the one and obeys the other, so

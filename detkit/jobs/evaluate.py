@@ -15,6 +15,7 @@ from detkit.detector import load_detector, with_tiles
 from detkit.devices import choose_device
 from detkit.engine.distributed import Team, join_team
 from detkit.engine.evaluator import predict_split
+from detkit.engine.fast_path_check import enable_fast_paths
 from detkit.errors import InputError
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.evaluation.table import print_metrics
@@ -66,6 +67,7 @@ def _predict(config: Config, team: Team) -> tuple[Split, list[dict[str, Any]], S
     split = adopt_keypoints(adopt_classes(split, classes, problems), head, head.points, problems)
     problems.announce()
     device = choose_device(settings.device)
+    enable_fast_paths(device)
     results, damaged = predict_split(with_tiles(detector, settings), split, settings, device, team)
     if damaged:
         mend = f"AP needs every image. Restore them, or remove them from {split.file}."

@@ -19,6 +19,7 @@ from detkit.data.sets import TrainingData, load_training_data
 from detkit.data.synthetic import generate_shapes
 from detkit.devices import choose_device, describe_device
 from detkit.engine.distributed import Team, join_team
+from detkit.engine.fast_path_check import enable_fast_paths
 from detkit.engine.hooks import Hook
 from detkit.engine.memory import explain_out_of_memory
 from detkit.engine.resuming import check_changes
@@ -84,6 +85,7 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
 
         team.on_first(claim)
         _announce(settings, data, device, team, folder)
+        enable_fast_paths(device)
         with explain_out_of_memory(settings):
             trainer = Trainer(
                 model.to(device),

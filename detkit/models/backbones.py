@@ -21,7 +21,7 @@ from detkit.models.recompute import recompute_blocks
 from detkit.models.strided_conv import mend_strided_convolutions
 from detkit.models.timm_networks import create_timm_network, describe
 from detkit.models.wiring import Wiring, parameters_behind
-from detkit.ops.padded import is_accelerated
+from detkit.ops import fast_paths
 from detkit.settings import BackboneSettings, PreprocessSettings
 from detkit.structures import FeatureSpec
 
@@ -76,7 +76,8 @@ class Backbone(nn.Module):
         return _has_last_stage(self.body, len(self.specs))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if not (self._frozen_norms and is_accelerated(images)) or torch.compiler.is_compiling():
+        is_launch_bound = fast_paths.are_on(images.device) and not torch.compiler.is_compiling()
+        if not (is_launch_bound and self._frozen_norms):
             return self.reader(self.body, images)
         with precompute_norms(self._frozen_norms):
             return self.reader(self.body, images)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from detkit.models.conv import Conv
 from detkit.models.init import init_linear
-from detkit.ops.padded import is_accelerated
+from detkit.ops import fast_paths
 from detkit.settings import FpnSettings
 from detkit.structures import FeatureSpec
 
@@ -41,7 +41,7 @@ class FPN(nn.Module):
 
 def _add_upsampled(fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
     """`fine` plus `coarse`, enlarged `factor` times by nearest-neighbour upsampling."""
-    if not is_accelerated(fine):
+    if not fast_paths.are_on(fine.device):
         return nn.functional.interpolate(coarse, scale_factor=float(factor)).add_(fine)
     # Broadcasting makes no enlarged copy, and CUDA's autocast would make that copy in float32.
     blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))

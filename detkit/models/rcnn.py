@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from detkit.models.backbones import Backbone
@@ -10,7 +11,7 @@ from detkit.models.normalize import Normalize
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn import RPN
 from detkit.models.sealed import Sealed
-from detkit.ops.padded import is_eager_cpu
+from detkit.ops import fast_paths
 from detkit.ops.pyramid import share_gradient
 from detkit.structures import Detections, Images, Targets
 
@@ -45,7 +46,7 @@ class RCNN(Sealed):
         then also holds their number as `foreground_rois`, which is not a loss.
         """
         features: Sequence[Tensor] = self.features(images)
-        if not is_eager_cpu(features[0]):
+        if fast_paths.are_on(features[0].device) or torch.compiler.is_compiling():
             features = share_gradient(features)
         anchors = self.rpn.anchor_generator(features)
         proposals = self.rpn.train_proposals(features, images.sizes, anchors)

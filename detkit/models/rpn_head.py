@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from detkit.models.anchors import Places
 from detkit.models.init import init_small
 from detkit.models.sealed import Sealed
+from detkit.ops import fast_paths
 from detkit.ops.contract import geometry_dtype
-from detkit.ops.padded import is_accelerated, take_rows
+from detkit.ops.padded import take_rows
 from detkit.ops.pooling import pool_levels
 
 
@@ -32,7 +33,8 @@ class RPNHead(Sealed):
 
     def forward(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each level, the logits [B, A] and the deltas [B, A, 4] of its A anchors."""
-        outputs, read_out = [], self._joined_outputs() if is_accelerated(features[0]) else None
+        read_out = self._joined_outputs() if fast_paths.are_on(features[0].device) else None
+        outputs = []
         for x, (start, end) in zip(features, self.slots, strict=True):
             for conv in self.convs:
                 x = conv(x).relu_()

@@ -1,5 +1,6 @@
 """BatchNorm over all processes. Unlike PyTorch's, it takes padding and runs on a CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,11 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from detkit.models.conv import PaddedBatchNorm
+from detkit.ops import fast_paths
 
 _OTHER_AXES = (0, 2, 3)
+
+AllReduce = Callable[[Tensor], object]  # sums a tensor over the processes, in place
 
 
 class SyncedBatchNorm(PaddedBatchNorm):
@@ -23,22 +27,23 @@ class SyncedBatchNorm(PaddedBatchNorm):
     def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
         if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
             return self.act(super().forward(input, valid))
-        if input.is_cuda and len(input) and not torch.compiler.is_compiling():
-            return self.act(self._fused(input, valid))
-        return self.act(self._plain(input, valid))
+        can_fuse = input.is_cuda and len(input) > 0 and not torch.compiler.is_compiling()
+        normalise = self.fused if can_fuse and fast_paths.are_on(input.device) else self.plain
+        return self.act(normalise(input, valid, _all_reduce))
 
-    def _plain(self, input: Tensor, valid: Tensor | None) -> Tensor:
+    def plain(self, input: Tensor, valid: Tensor | None, reduce: AllReduce) -> Tensor:
+        """From ordinary operators, in the weights' precision."""
         if valid is None:
             valid = input.new_ones(len(input), dtype=torch.bool)
         kept = valid[:, None, None, None]
         with torch.no_grad():
-            count, mean, variance = _shared_moments(input.to(self.weight.dtype), kept)
+            count, mean, variance = _shared_moments(input.to(self.weight.dtype), kept, reduce)
             self.track(count, mean, variance)
         spread = torch.rsqrt(variance + self.eps)
-        return _Normalise.apply(input, self.weight, self.bias, kept, count, mean, spread)
+        return _Normalise.apply(reduce, input, self.weight, self.bias, kept, count, mean, spread)
 
-    def _fused(self, input: Tensor, valid: Tensor | None) -> Tensor:
-        """The same from PyTorch's CUDA kernels, which read half precision as it is."""
+    def fused(self, input: Tensor, valid: Tensor | None, reduce: AllReduce) -> Tensor:
+        """From PyTorch's CUDA kernels. Its exchanges are `plain`'s, so processes may differ."""
         kept = None if valid is None else valid[:, None, None, None]
         x = _zero_padding(input, kept)
         with torch.no_grad():
@@ -49,11 +54,11 @@ class SyncedBatchNorm(PaddedBatchNorm):
             own = own if valid is None else own * valid.double().mean()
             squares = cells * (spread**-2 - self.eps + centre**2)
             count, mean, variance = _exchange(
-                own.round(), cells * centre, squares, self.weight.dtype
+                own.round(), cells * centre, squares, self.weight.dtype, reduce
             )
             self.track(count, mean, variance)
         spread = torch.rsqrt(variance + self.eps)
-        output = _FusedNormalise.apply(x, self.weight, self.bias, count, mean, spread, self.eps)
+        output = _FusedNormalise.apply(reduce, x, self.weight, self.bias, count, mean, spread)
         return _zero_padding(output, kept)
 
 
@@ -64,22 +69,26 @@ def synchronise_norms(model: nn.Module) -> None:
             model.set_submodule(name, SyncedBatchNorm(norm))
 
 
-def _shared_moments(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _all_reduce(tensor: Tensor) -> None:
+    dist.all_reduce(tensor)
+
+
+def _shared_moments(x: Tensor, kept: Tensor, reduce: AllReduce) -> tuple[Tensor, Tensor, Tensor]:
     """The count, the mean [C] and the variance [C], in one exchange."""
     own = kept.sum() * x.shape[2] * x.shape[3]
     centre = torch.where(kept, x, 0).sum(_OTHER_AXES) / own.clamp(min=1)
     scatter = torch.where(kept, x - centre[:, None, None], 0).square().sum(_OTHER_AXES)
     centre = centre.double()
     counts = own.double().expand_as(centre)
-    return _exchange(counts, own * centre, scatter + own * centre**2, x.dtype)
+    return _exchange(counts, own * centre, scatter + own * centre**2, x.dtype, reduce)
 
 
 def _exchange(
-    counts: Tensor, totals: Tensor, squares: Tensor, dtype: torch.dtype
+    counts: Tensor, totals: Tensor, squares: Tensor, dtype: torch.dtype, reduce: AllReduce
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each argument is [C] in float64, because raw second moments cancel badly."""
     sums = torch.stack([counts, totals, squares])
-    dist.all_reduce(sums)
+    reduce(sums)
     mean, square = sums[1:] / sums[0].clamp(min=1)
     return sums[0, 0].to(dtype), mean.to(dtype), (square - mean**2).clamp(min=0).to(dtype)
 
@@ -96,7 +105,10 @@ class _Normalise(torch.autograd.Function):
     """Keeps only its input for the backward pass, where autograd would keep several copies."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, reduce: AllReduce, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Tensor
+    ) -> Tensor:
+        ctx.reduce = reduce
         kept, _, mean, spread = statistics
         ctx.save_for_backward(x, weight, *statistics)
         standard = _standardise(x, kept, mean, spread)
@@ -109,29 +121,41 @@ class _Normalise(torch.autograd.Function):
         gradient = torch.where(kept, gradient.to(weight.dtype), 0)
         of_weight, of_bias = (gradient * standard).sum(_OTHER_AXES), gradient.sum(_OTHER_AXES)
         shared = torch.stack([of_weight, of_bias])
-        dist.all_reduce(shared)
+        ctx.reduce(shared)
         slope, offset = shared[:, :, None, None] / count.clamp(min=1)
         of_x = (gradient - offset - standard * slope) * (weight * spread)[:, None, None]
-        return torch.where(kept, of_x, 0).to(x.dtype), of_weight, of_bias, None, None, None, None
+        return (
+            None,
+            torch.where(kept, of_x, 0).to(x.dtype),
+            of_weight,
+            of_bias,
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 class _FusedNormalise(torch.autograd.Function):
     """`_Normalise` on a GPU. The caller zeroes the padded rows of the input and the output."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Any) -> Tensor:
-        count, mean, spread, eps = statistics
+    def forward(
+        ctx: Any, reduce: AllReduce, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Tensor
+    ) -> Tensor:
+        ctx.reduce = reduce
+        count, mean, spread = statistics
         x = x.contiguous(memory_format=torch.channels_last)
         ctx.save_for_backward(x, weight, count, mean, spread)
-        return torch.batch_norm_elemt(x, weight, bias, mean, spread, eps)
+        return torch.batch_norm_elemt(x, weight, bias, mean, spread, 0)  # `spread` has the epsilon
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, count, mean, spread = ctx.saved_tensors
         inputs = (gradient.contiguous(memory_format=torch.channels_last), x, mean, spread, weight)
-        *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(*inputs, True, True, True)
-        shared = torch.stack(sums)
-        dist.all_reduce(shared)
+        *_, of_weight, of_bias = torch.batch_norm_backward_reduce(*inputs, True, True, True)
+        shared = torch.stack([of_weight, of_bias])
+        ctx.reduce(shared)
         counts = count.clamp(min=1).int()[None]
-        of_x = torch.batch_norm_backward_elemt(*inputs, shared[0], shared[1], counts)
-        return of_x, of_weight, of_bias, None, None, None, None
+        of_x = torch.batch_norm_backward_elemt(*inputs, shared[1], shared[0] / spread, counts)
+        return None, of_x, of_weight, of_bias, None, None, None

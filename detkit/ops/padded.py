@@ -5,6 +5,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from detkit.ops import fast_paths
+
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     """[B, R, D]: the `rows` [B, R] of each image's `values` [B, N, D]."""
@@ -21,16 +23,6 @@ def is_exporting_onnx() -> bool:
     return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
-def is_eager_cpu(tensor: Tensor) -> bool:
-    """Whether reading a value is free, and a shape may depend on it."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
-
-
-def is_accelerated(tensor: Tensor) -> bool:
-    """Whether each operator on `tensor` is a launch, so that few large ones are the fastest."""
-    return not (tensor.is_cpu or is_exporting())
-
-
 def at_most(count: int, size: int) -> int:
     """`min` for a `size` that may be traced. PyTorch 2.11 cannot compile `sym_min` of two ints."""
     return cast(int, torch.sym_min(count, size)) if is_exporting() else min(count, size)
@@ -43,7 +35,7 @@ def top_rows(scores: Tensor, count: int) -> Tensor:
     """
     if is_exporting_onnx():  # whose TopK is stable
         return scores.topk(count).indices
-    if scores.dtype == torch.float64 or is_accelerated(scores):
+    if scores.dtype == torch.float64 or fast_paths.are_on(scores.device):
         return scores.argsort(dim=1, descending=True, stable=True).narrow(1, 0, count)
     bits = scores.detach().float().view(torch.int32)
     rank = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # a float is a sign and a magnitude
@@ -72,6 +64,6 @@ def pack_rows(valid: Tensor) -> Tensor:
         rows = (valid.flatten() | is_first).nonzero()[:, 0]
         torch._check(rows.shape[0] > 0)
         return rows
-    if is_eager_cpu(valid):
+    if valid.device.type == "cpu" and not torch.compiler.is_compiling():
         return valid.flatten().nonzero()[:, 0]
     return torch.arange(valid.numel(), device=valid.device)

@@ -17,9 +17,8 @@ from detkit.devices import to_device
 from detkit.engine.ema import MovingAverage
 from detkit.engine.row_budget import LEAST_STEPS
 from detkit.engine.stepper import Stepper
-from detkit.models import backbones, fpn, rcnn, rpn_head
 from detkit.models.frozen_norm import FrozenNorm
-from detkit.ops import padded
+from detkit.ops import fast_paths, padded
 from detkit.structures import MASK_SIDE, Images, Targets
 from tests.models import cases
 from tests.models import test_cuda_step as step
@@ -145,9 +144,7 @@ def test_a_bf16_step_gives_every_trainable_parameter_a_gradient(name):
 
 
 def take_gpu_paths(monkeypatch):
-    for module in (backbones, fpn, rpn_head, padded):
-        monkeypatch.setattr(module, "is_accelerated", lambda _: True)
-    monkeypatch.setattr(rcnn, "is_eager_cpu", lambda _: False)
+    monkeypatch.setattr(fast_paths, "_device_types", {"cpu"})
 
 
 @pytest.mark.parametrize(

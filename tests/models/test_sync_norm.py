@@ -1,6 +1,7 @@
 import copy
 import datetime
 
+import pytest
 import torch
 from torch import distributed as dist
 from torch import multiprocessing, nn
@@ -52,3 +53,45 @@ def compare_with_one_batch(rank, store):
 
 def test_two_processes_normalise_as_one_batch(tmp_path):
     multiprocessing.spawn(compare_with_one_batch, (tmp_path / "store",), nprocs=2)
+
+
+def cuda_kernels_on_the_cpu(monkeypatch):
+    """PyTorch's four SyncBN kernels, by their formulas."""
+    axes = (0, 2, 3)
+
+    def wide(*vectors):
+        return [vector[:, None, None] for vector in vectors]
+
+    def stats(x, eps):
+        return x.mean(axes), (x.var(axes, correction=0) + eps).rsqrt()
+
+    def elemt(x, weight, bias, mean, spread, eps):
+        weight, bias, mean, spread = wide(weight, bias, mean, spread)
+        return (x - mean) * spread * weight + bias
+
+    def backward_reduce(grad, x, mean, spread, *_):
+        total, moment = grad.sum(axes), (grad * (x - wide(mean)[0])).sum(axes)
+        return total, moment, moment * spread, total
+
+    def backward_elemt(grad, x, *vectors):
+        (mean, spread, weight, total, moment), count = wide(*vectors[:-1]), vectors[-1].sum()
+        return (grad - total / count - (x - mean) * spread**2 * moment / count) * spread * weight
+
+    for kernel in (stats, elemt, backward_reduce, backward_elemt):
+        monkeypatch.setattr(torch, f"batch_norm_{kernel.__name__}", kernel)
+
+
+@pytest.mark.parametrize("real_rows", [None, 3, 0])
+def test_the_fused_path_exchanges_and_gives_what_the_plain_one_does(monkeypatch, real_rows):
+    cuda_kernels_on_the_cpu(monkeypatch)
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 4, 8, 3, 5, dtype=torch.float64) + 1
+    valid = None if real_rows is None else torch.arange(4) < real_rows
+
+    def run(path):
+        norm, sent = SyncedBatchNorm(nn.BatchNorm2d(8)).double(), []
+        output = getattr(norm, path)(x.requires_grad_(), valid, lambda t: sent.append(t.mul_(2)))
+        gradients = torch.autograd.grad(output, [x, norm.weight, norm.bias], grad)
+        return [output, norm.running_mean, norm.running_var, *gradients, *sent]
+
+    torch.testing.assert_close(run("fused"), run("plain"))

@@ -13,6 +13,7 @@ from detkit.benchmark.batches import draw_images, draw_targets
 from detkit.config.auto import resolve
 from detkit.config.compose import Config
 from detkit.data.loader import Part
+from detkit.engine.fast_path_check import enable_fast_paths
 from detkit.engine.stepper import Stepper
 from detkit.models.builder import build_rcnn
 from detkit.models.sync_norm import SyncedBatchNorm
@@ -25,6 +26,7 @@ def distributed(backend: str) -> None:
         torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group(backend)
+    enable_fast_paths(device)
     _compare_step(device)
     if dist.get_world_size() > 1:
         for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 3e-2)):

@@ -18,7 +18,8 @@ from detkit.config import presets
 from detkit.data.loader import count_workers, training_batches
 from detkit.data.sets import load_training_data
 from detkit.devices import describe_device
-from detkit.ops import backends
+from detkit.engine.fast_path_check import enable_fast_paths
+from detkit.ops import backends, fast_paths
 from detkit.settings import Settings
 from gpu_kit.jobs.common import (
     DEVICE,
@@ -36,16 +37,20 @@ _SHORT_SIDE = 800 if IS_GPU else 64
 
 def self_test() -> None:
     require(doctor.run(), "a self-test failed")
+    enable_fast_paths(DEVICE)
+    require(fast_paths.are_on(DEVICE) == IS_GPU, "the fast paths failed their self-test")
     kernels = backends.choose(DEVICE).name
     report(device=describe_device(DEVICE), kernels=kernels, torch=torch.__version__)
 
 
 def speed(*batches: str) -> None:
+    enable_fast_paths(DEVICE)
     for batch in batches:
         _report_case(next(throughput.run_throughput(_step_settings(batch, False), DEVICE)))
 
 
 def compiled_speed(batch: str) -> None:
+    enable_fast_paths(DEVICE)
     start = time.monotonic()
     step = throughput.prepare(_step_settings(batch, True), DEVICE)
     report(seconds_to_build_and_compile=round(time.monotonic() - start))
@@ -57,6 +62,7 @@ def compiled_speed(batch: str) -> None:
 
 
 def _step_settings(batch: str, compiled: bool) -> Settings:
+    torch.manual_seed(0)
     keys = {"train.batch_size": int(batch), "train.compile": compiled}
     return schema.to_settings(keys | {"preprocess.short_side": _SHORT_SIDE})
 
@@ -94,7 +100,7 @@ def trainer() -> None:
         detkit.train("mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[watch]).output_dir
     )
     require(all(step["grad_norm"] is not None for step in log), "a step was skipped")
-    print([step["seconds"] for step in log[::10]])
+    print("Seconds at every tenth step:", [step["seconds"] for step in log[::10]])
     late = log[steps // 2 - 1 :]  # by then most canvases have been met
     seconds = np.diff([step["seconds"] for step in late[::window]])
     report(
