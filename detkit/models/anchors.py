@@ -1,5 +1,6 @@
 """Anchors: the reference boxes at every cell of every pyramid level."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -65,27 +66,30 @@ class AnchorGenerator(Sealed):
             rows, columns = (
                 torch.arange(side, dtype=cell.dtype, device=cell.device) for side in level.shape[2:]
             )
-            down = across = stride
             if self.fitted:
-                down = features[0].shape[2] * self.strides[0] // level.shape[2]
-                across = features[0].shape[3] * self.strides[0] // level.shape[3]
-            y, x = torch.meshgrid(rows * down, columns * across, indexing="ij")
-            centres = torch.stack([x, y, x, y], dim=2)
-            anchors.append((centres[:, :, None] + cell).reshape(-1, 4))
+                rows = rows * (features[0].shape[2] * self.strides[0] // level.shape[2])
+                columns = columns * (features[0].shape[3] * self.strides[0] // level.shape[3])
+            y, x = torch.meshgrid(rows, columns, indexing="ij")
+            centres = torch.stack([x, y, x, y], dim=2)[:, :, None]
+            anchors.append(cell.add(centres, alpha=1 if self.fitted else stride).reshape(-1, 4))
         return anchors
 
     def locate(self, index: Tensor, features: Sequence[Tensor]) -> Places:
         """The places of anchors, given by their `index` among those of all levels."""
-        level, start, count, height, width = index.new_zeros((5, *index.shape))
-        first = 0
+        # For each level: its number, first anchor, anchors a cell, height and width.
+        rows, first = [], 0
         for number, (feature, per_cell) in enumerate(zip(features, self.counts, strict=True)):
-            reached = index >= first
-            level = level.masked_fill(reached, number)
-            start = start.masked_fill(reached, first)
-            count = count.masked_fill(reached, per_cell)
-            height = height.masked_fill(reached, feature.shape[2])
-            width = width.masked_fill(reached, feature.shape[3])
+            rows.append((number, first, per_cell, *feature.shape[2:]))
             first += feature.shape[2] * feature.shape[3] * per_cell
+        # Filled in level by level, because sending a table to a GPU would make the host wait.
+        facts = [torch.full_like(index, value) for value in rows[0]]
+        for before, row in itertools.pairwise(rows):
+            reached = index >= row[1]
+            facts = [
+                own if value == old else own.masked_fill(reached, value)
+                for own, old, value in zip(facts, before, row, strict=True)
+            ]
+        level, start, count, height, width = facts
         within = index - start
         cell = within // count
         return Places(level, cell // width, cell % width, within % count, height, width)

@@ -52,17 +52,13 @@ def share_gradient(maps: Sequence[Tensor]) -> Sequence[Tensor]:
     return SharedPyramid(maps, [_StartChain.apply(level) for level in maps], 1.0)
 
 
-def _link(level: Tensor) -> Tensor:
-    """[B, H, W, C] in one value's memory. Autograd gives the last link a gradient of zeros."""
-    images, channels, height, width = level.shape
-    return level.new_empty((), dtype=geometry_dtype(level)).expand(images, height, width, channels)
-
-
 class _StartChain(torch.autograd.Function):
+    """Makes a link: [B, H, W, C] in one value's memory. Autograd starts its gradient at zero."""
+
     @staticmethod
     def forward(ctx: Any, level: Tensor) -> Tensor:
         ctx.dtype = level.dtype
-        return _link(level)
+        return level.new_empty((), dtype=geometry_dtype(level)).expand_as(level.permute(0, 2, 3, 1))
 
     @staticmethod
     def backward(ctx: Any, total: Tensor) -> Tensor:
@@ -84,7 +80,7 @@ class _Pool(torch.autograd.Function):
         ctx.save_for_backward(rois, levels)
         ctx.pooling, ctx.gradient_scale = pooling, gradient_scale
         pooled = primitives.roi_align(maps, rois, levels, *pooling, channels_last)
-        return pooled, *[_link(level) for level in maps]
+        return pooled, *[link.view_as(link) for link in maps_and_links[len(maps) :]]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
