@@ -81,7 +81,8 @@ def accumulate_with(
     pooling: Pooling,
 ) -> None:
     """`Backend.roi_align_accumulate`, from a `roi_align_backward` that makes maps of its own."""
-    maps = backward(grad, [total.shape for total in totals], rois, levels, pooling, True)
+    shapes = [total.shape for total in totals]
+    maps = backward(grad.to(rois.dtype), shapes, rois, levels, pooling, True)
     for total, level in zip(totals, maps, strict=True):
         total += level
 

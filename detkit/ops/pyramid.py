@@ -80,7 +80,9 @@ class _Pool(torch.autograd.Function):
         ctx.save_for_backward(rois, levels)
         ctx.pooling, ctx.gradient_scale = pooling, gradient_scale
         pooled = primitives.roi_align(maps, rois, levels, *pooling, channels_last)
-        return pooled, *[link.view_as(link) for link in maps_and_links[len(maps) :]]
+        # New links: the compiler refuses a function that hands on views of its inputs.
+        blank = rois.new_empty(())
+        return pooled, *[blank.expand(link.shape) for link in maps_and_links[len(maps) :]]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
