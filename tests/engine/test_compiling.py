@@ -10,6 +10,7 @@ from detkit.data.padding import MOST_CANVASES
 from detkit.engine.row_budget import LEAST_STEPS
 from detkit.engine.stepper import Stepper
 from detkit.errors import InputError
+from detkit.ops import fast_paths
 from tests.models.test_cuda_step import CPU, make_model, make_part
 
 
@@ -44,9 +45,15 @@ def test_a_compiler_that_fails_names_the_key(monkeypatch):
         stepper([make_part()], 0.0)
 
 
+def scrambled(shape, device, dtype):
+    """Stands in for random numbers, which Inductor draws in its own way and order."""
+    shape = torch.Size([shape] if isinstance(shape, int) else shape)
+    return (torch.arange(shape.numel()) * 7919 % 8191 / 8191).reshape(shape)
+
+
 @pytest.mark.slow
 def test_inductor_gives_the_eager_gradients_from_one_graph_for_any_batch_and_budget(monkeypatch):
-    monkeypatch.setattr(torch._inductor.config, "fallback_random", True)  # the eager draws
+    monkeypatch.setattr(torch, "rand", scrambled)
     # PyTorch's CPU convolutions compile apart for fewer than 16 rows.
     keys = {"model.box_head.samples": 256, "model.cascade.enabled": True}
     model, settings = make_model(keys | {"train.compile": True})
@@ -55,8 +62,11 @@ def test_inductor_gives_the_eager_gradients_from_one_graph_for_any_batch_and_bud
     budgets = set()
     for seed, peak in enumerate([20, 50, 50]):
         parts = [make_part()._replace(seed=seed)]
+        wanted = eager(parts, 0.0)
         budgets.add(compiled.budget.rows(images=2))
-        torch.testing.assert_close(compiled(parts, 0.0), eager(parts, 0.0), rtol=1e-3, atol=1e-5)
+        with monkeypatch.context() as patch:
+            patch.setattr(fast_paths, "_device_types", {"cpu"})  # the graph that a GPU gets
+            torch.testing.assert_close(compiled(parts, 0.0), wanted, rtol=1e-3, atol=1e-5)
         gradients = [[p.grad for p in own.parameters()] for own in (model, plain)]
         torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
         for _ in range(LEAST_STEPS):
