@@ -134,7 +134,7 @@ def test_the_model_finds_on_the_card_what_it_finds_on_the_cpu():
         wanted = model.eval().predict(images)
         found = copy.deepcopy(model).to(CARD).predict(to_device(images, CARD))
     assert wanted.valid.any()
-    assert_close([part.cpu() for part in found], list(wanted), atol=1e-5, rtol=1e-5)
+    assert_close(list(found), list(wanted), atol=1e-5, rtol=1e-5, check_device=False)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,18 @@ def test_a_waiting_job_starts_beside_the_untimed_ones_and_is_timed_after_them(tm
     assert verdict and list(jobs) == ["untimed", "timed"]
 
 
+def test_a_late_compilation_is_ended_before_the_others_are_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_TOTAL_SECONDS", 33)  # the jobs have 3 seconds to get ready
+    codes = {
+        "ready": "print('READY', flush=True); input()",
+        "late": "import time; time.sleep(600)",
+        "ended": "",
+    }
+    _, jobs = run(tmp_path, Part("a", 60, [job(*own, waits=True) for own in codes.items()]))
+    statuses = [(name, entry["status"]) for name, entry in jobs.items()]
+    assert statuses == [("late", "TIMED OUT"), ("ended", "passed"), ("ready", "passed")]
+
+
 def test_tests_that_were_all_skipped_do_not_count_as_passed(tmp_path):
     (tmp_path / "test_none.py").write_text("import pytest\ndef test_it(): pytest.skip()")
     _, jobs = run(tmp_path, Part("a", 60, [Job("tests", ["-m", "pytest", str(tmp_path)])]))

@@ -13,9 +13,11 @@ from detkit.engine.ema import MovingAverage
 from detkit.engine.stepper import Stepper
 from detkit.errors import first_line
 from detkit.models.builder import build_rcnn
+from detkit.models.frozen_norm import FrozenNorm
 from detkit.models.rcnn import RCNN
 from detkit.models.sync_norm import SyncedBatchNorm
 from detkit.ops import fast_paths
+from detkit.ops.padded import top_rows
 from detkit.structures import MASK_SIDE, Images, Targets
 
 log = logging.getLogger(__name__)
@@ -73,23 +75,33 @@ def find_fault(device: torch.device) -> str:
 
 @torch.inference_mode(False)
 def _trial(device: torch.device, fast: bool) -> dict[str, Tensor]:
-    """Two steps and a prediction, in float64 so that rounding reorders no boxes."""
+    """In float64, so that rounding reorders no boxes."""
     fast_paths.switch(device, fast)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)
-        settings = schema.to_settings(_TINY)
-        model = build_rcnn(settings.model, settings.preprocess, 2).to(device, torch.float64)
-        stepper, average = Stepper(model, settings, device), MovingAverage(model, 0.5)
-        start, part = _weights(model), _draw_batch()
-        for step, rate in enumerate((1e-3, 3e-3)):
-            report = stepper([part], rate)
-            average.update(step)
-        results = report | {
-            "the update": _weights(model) - start,
-            "the moving average": _weights(average.model) - start,
-            "the detections": _detect(model, to_device(part.images, device), together=fast),
-        }
-        return results | _sync_norm(device, fused=fast and device.type == "cuda")
+        # Ties among scores of half precision, which take another path than float64's.
+        results = {"the ranking": top_rows(torch.randn(2, 5000).to(device, torch.bfloat16), 300)}
+        results |= _sync_norm(device, fused=fast and device.type == "cuda")
+        model, part = _draw_model().to(device), _draw_batch()
+        start, average = _weights(model), MovingAverage(model, 0.5)
+        results["the detections"] = _detect(model, to_device(part.images, device), together=fast)
+        for name, rates in (("sgd", (1e-3, 3e-3)), ("adamw", (1e-4,))):
+            stepper = Stepper(model, schema.to_settings(_TINY | {"optim.name": name}), device)
+            for step, rate in enumerate(rates):
+                results |= stepper([part], rate)
+                average.update(step)
+            results[f"{name}'s update"] = _weights(model) - start
+        return results | {"the moving average": _weights(average.model) - start}
+
+
+def _draw_model() -> RCNN:
+    settings = schema.to_settings(_TINY)
+    model = build_rcnn(settings.model, settings.preprocess, num_classes=2).double()
+    for norm in model.modules():
+        if isinstance(norm, FrozenNorm):
+            for buffer in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                buffer.uniform_(0.5, 1)
+    return model
 
 
 def _weights(model: nn.Module) -> Tensor:
@@ -113,7 +125,6 @@ def _detect(model: RCNN, images: Images, together: bool) -> Tensor:
 
 def _sync_norm(device: torch.device, fused: bool) -> dict[str, Tensor]:
     """On this process's rows alone, of which some are padding."""
-    torch.default_generator.manual_seed(0)
     norm = SyncedBatchNorm(nn.BatchNorm2d(8)).to(device, torch.float64)
     x, gradient = (torch.randn(2, 4, 8, 3, 5) + 1).to(device, torch.float64)
     normalise = norm.fused if fused else norm.plain

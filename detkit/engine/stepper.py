@@ -63,7 +63,7 @@ class Stepper:
         self._is_fast = fast_paths.are_on(device) or settings.train.compile
         has_streams = self._is_fast and device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if has_streams else None
-        self.budget = None
+        self.budget, self._proposals = None, settings.model.rpn.train_proposals
         has_branches = isinstance(model, RCNN) and len(model.roi_heads.branches) > 0
         if has_branches and self._is_fast:
             self.budget = RowBudget(settings)
@@ -111,6 +111,9 @@ class Stepper:
         seed_device(part.seed, self._device)
         inputs: list[Any] = [self._upload(part.images), self._upload(part.targets)]
         if rows:
+            # With few proposals, the foreground has fewer rows than the sampler allows it.
+            images, objects = part.targets.valid.shape
+            rows = min(rows, images * (self._proposals + objects))
             inputs.append(torch.arange(rows, device=self._device))
         with autocast(self._device, self._dtype):
             return self._losses(*inputs)

@@ -131,9 +131,9 @@ class TrainSettings:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
     compile: bool = False
-    """Run the step through `torch.compile`, and on a GPU as CUDA graphs: at most 6 of them."""
+    """Run the step through `torch.compile`, for at most 6 shapes, and on a GPU as CUDA graphs."""
     foreground_rows: Literal["auto", "all"] = "auto"
-    """On a GPU, the mask and keypoint heads make room for the recent most RoIs, or for `all`."""
+    """The row budget of the mask and keypoint heads on a GPU. `auto` follows recent batches."""
     profile: bool = False
     """Print where the first steps' time goes, and write `trace.json`."""
     hooks: list[dict[str, Any]] = listed()

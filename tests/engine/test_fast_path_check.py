@@ -1,10 +1,13 @@
 """The fast paths' self-test passes sound code, and catches each damaged path. The CPU stands in."""
 
+import contextlib
+
 import pytest
 import torch
 
 from detkit.engine import ema, fast_path_check, stepper
-from detkit.models import fpn, rpn_head
+from detkit.models import backbones, fpn, rpn_head
+from detkit.models.frozen_norm import precompute_norms
 from detkit.models.roi_heads import heads
 from detkit.ops import fast_paths, primitives
 
@@ -39,13 +42,27 @@ def doubled(values, device):
     return 2 * torch.tensor(values)
 
 
+@contextlib.contextmanager
+def without_shifts(norms):
+    with precompute_norms(norms):
+        for norm in norms:
+            norm.precomputed[1].zero_()
+        yield
+
+
 DAMAGES = {
     "shared gradient": (primitives, "roi_align_accumulate", lambda *_: None, "they change loss"),
-    "row budget": (heads, "draw_rows", lambda valid, slots: slots * 0, "they change loss"),
+    "row budget": (heads, "draw_rows", lambda valid, slots: slots * 0, "they change grad_norm"),
     "rates": (stepper, "send_scalars", doubled, "they change loss"),
     "average": (ema, "send_scalars", doubled, "they change the moving average"),
     "error": (rpn_head.RPNHead, "_joined_outputs", refuse, "no such kernel"),
-    "not a number": (fpn, "_add_upsampled", lambda fine, *_: fine * torch.nan, "they change loss"),
+    "not a number": (
+        fpn,
+        "_add_upsampled",
+        lambda fine, *_: fine * torch.nan,
+        "they change the detections",
+    ),
+    "frozen norms": (backbones, "precompute_norms", without_shifts, "they change the detections"),
 }
 
 

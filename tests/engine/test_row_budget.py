@@ -63,3 +63,10 @@ def test_a_run_logs_what_its_budget_leaves_out(shapes, tmp_path, monkeypatch, me
     assert dropped == [line["foreground_rois"] - 2 for line in log]
     assert min(dropped) > 0
     assert f"A random {sum(dropped)} of " in messages()
+
+
+def test_the_budget_fits_a_model_with_fewer_proposals_than_samples(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    few = {"model__rpn__train_proposals": 10, "model__box_head__samples": 512}
+    train(shapes, tmp_path, train__compile=True, **few)
+    assert [line["foreground_rois_dropped"] for line in lines(tmp_path / "log.jsonl")] == [0] * 4

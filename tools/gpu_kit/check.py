@@ -44,16 +44,21 @@ class Process:
     def output(self) -> str:
         return self._log.read_text("utf-8", errors="replace")
 
-    def wait_until_ready(self, deadline: float) -> None:
-        while time.monotonic() < deadline and self._child.poll() is None:
+    def wait_until_ready(self, deadline: float) -> bool:
+        """Whether the job is waiting for its turn; if not, it has ended or is out of time."""
+        while self._child.poll() is None:
             if READY in self.output.splitlines():
-                return
+                return True
+            if time.monotonic() >= deadline:
+                break
             time.sleep(0.2)
+        return False
 
     def finish(self, deadline: float) -> str:
         """Let the job go on, wait for its end or the deadline, and return its status."""
         try:
-            self._child.communicate(b"\n", timeout=max(deadline - time.monotonic(), 0))
+            if self._child.poll() is None:
+                self._child.communicate(b"\n", timeout=max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             return "TIMED OUT"
         finally:
@@ -82,7 +87,8 @@ class Runner:
     ) -> None:
         self._report, self._environment = report, environment
         self._width, self._patience = width, patience
-        self._end = time.monotonic() + patience * _TOTAL_SECONDS
+        self._due = time.monotonic()  # when the parts so far must have ended
+        self._end = self._due + patience * _TOTAL_SECONDS
         self._processes: list[Process] = []
         self._early: dict[tuple[str, str], Process] = {}
 
@@ -102,8 +108,10 @@ class Runner:
         for process in self._processes:
             process.kill()
 
-    def _deadline(self, part: Part) -> float:
-        return min(self._end, time.monotonic() + self._patience * part.seconds)
+    def _allot(self, seconds: float) -> float:
+        """The deadline of the next part."""
+        self._due = max(self._due, time.monotonic()) + self._patience * seconds
+        return min(self._end, self._due)
 
     def _start(self, job: Job) -> Process:
         self._processes.append(process := Process(job, self._environment))
@@ -116,21 +124,27 @@ class Runner:
                     self._early[part.name, job.name] = self._start(job)
 
     def _run_alone(self, part: Part, parts: Sequence[Part]) -> None:
-        if any(job.waits for job in part.jobs):
+        jobs = list(part.jobs)
+        if any(job.waits for job in jobs):
             self._start_waiting_jobs(parts)
-            for process in self._early.values():  # nothing is timed while another compiles
-                process.wait_until_ready(self._end - self._patience * part.seconds / 2)
-        deadline = self._deadline(part)
-        for job in part.jobs:
+            latest = self._end - self._patience * part.seconds / 2
+            for job in part.jobs:
+                # Nothing is timed while another job compiles, so one that is late is ended.
+                if job.waits and not self._early[part.name, job.name].wait_until_ready(latest):
+                    self._run_job(part, job, deadline=0)
+                    jobs.remove(job)
+        deadline = self._allot(part.seconds)
+        for job in jobs:
             self._run_job(part, job, deadline)
 
     def _run_together(self, stretch: Sequence[Part], parts: Sequence[Part]) -> None:
         if self._width > 1:
             self._start_waiting_jobs(parts)
+        deadline = self._allot(max(part.seconds for part in stretch))
         with ThreadPoolExecutor(self._width) as pool:
             try:
                 futures = [
-                    pool.submit(self._run_job, part, job, self._deadline(part))
+                    pool.submit(self._run_job, part, job, deadline)
                     for part in stretch
                     for job in part.jobs
                 ]
@@ -166,7 +180,8 @@ def _environment(kit: Path, device: str) -> Iterator[dict[str, str]]:
         own |= {"PYTHONPATH": os.pathsep.join(path), "PYTHONUNBUFFERED": "1"}
         own |= {"DETKIT_KERNELS": "native"}  # or torchvision's could pass in their place
         own |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
-        yield {"OMP_NUM_THREADS": "2"} | dict(os.environ) | own
+        threads = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "6"}  # jobs share cores
+        yield threads | dict(os.environ) | own
 
 
 def _count_cards() -> int:

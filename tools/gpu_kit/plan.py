@@ -11,12 +11,12 @@ class Job(NamedTuple):
 
     name: str
     arguments: list[str]
-    waits: bool = False  # it compiles beside the untimed parts, and is timed after them
+    waits: bool = False  # it compiles beside the untimed parts; any timing comes after them
 
 
 class Part(NamedTuple):
     name: str
-    seconds: int  # the limit on a GPU
+    seconds: int  # the limit on a GPU, to which is added what earlier parts left over
     jobs: list[Job]
     is_timed: bool = True  # so its jobs run one by one, with nothing beside them
 
@@ -53,7 +53,9 @@ def parts(cards: int) -> list[Part]:
     precisions = ("bf16", "fp16") if cards else ("fp32",)
     variants = [_job(f"variants {half + 1} of 2", "variants", half, 2) for half in range(2)]
     compiled = [_job(f"batch {n}", "compiled_speed", n, waits=True) for n in batches]
-    compiled += [_job("fine-tune", "compiled_fine_tune", waits=True)] if cards else []
+    if cards:
+        compiled.append(_job("fine-tune", "compiled_fine_tune", waits=True))
+        compiled.append(_job("DDP", "compiled_distributed", waits=True))
     return [
         Part("self-test", 50, [_job("doctor", "self_test")]),
         Part("speed", 90, [_job("uncompiled", "speed", *batches)]),

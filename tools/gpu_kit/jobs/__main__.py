@@ -16,6 +16,7 @@ _FUNCTIONS: list[Callable[..., None]] = [
     learning.life_cycle,
     learning.variants,
     distributed.distributed,
+    distributed.compiled_distributed,
 ]
 
 if __name__ == "__main__":

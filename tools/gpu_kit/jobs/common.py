@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from detkit.data.synthetic import generate_shapes
 from detkit.devices import choose_device
 from gpu_kit import BACKBONE
@@ -23,6 +25,15 @@ def report(**figures: Any) -> None:
 def require(holds: object, message: str) -> None:
     if not holds:
         raise AssertionError(message)
+
+
+def require_whole_graphs(most: int) -> None:
+    counters = torch._dynamo.utils.counters
+    graphs = counters["stats"]["unique_graphs"]
+    report(graphs=graphs)
+    require(1 <= graphs <= most and not counters["graph_break"], "the step is not one graph")
+    for fault in ("cudagraph_skips", "cudagraph_partitions"):
+        require(not counters["inductor"][fault], f"the step is not one CUDA graph: {fault}")
 
 
 def wait_for_turn() -> None:

@@ -1,7 +1,8 @@
-"""The job that each process of a `torchrun` runs."""
+"""The jobs for DistributedDataParallel. `distributed` runs in each process of a `torchrun`."""
 
 import copy
 import os
+from typing import Any
 
 import torch
 from torch import distributed as dist
@@ -16,15 +17,26 @@ from detkit.data.loader import Part
 from detkit.engine.fast_path_check import enable_fast_paths
 from detkit.engine.stepper import Stepper
 from detkit.models.builder import build_rcnn
+from detkit.models.rcnn import RCNN
 from detkit.models.sync_norm import SyncedBatchNorm
-from gpu_kit.jobs.common import DEVICE, IS_GPU, WORK, logged_steps, report, require
+from detkit.settings import Settings
+from gpu_kit.jobs.common import (
+    DEVICE,
+    IS_GPU,
+    WORK,
+    logged_steps,
+    report,
+    require,
+    require_whole_graphs,
+)
 
 
 def distributed(backend: str) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else DEVICE
     if IS_GPU:
         torch.cuda.set_device(device)
-    torch.backends.cudnn.allow_tf32 = False
+    # The comparison needs every process to round alike.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     dist.init_process_group(backend)
     enable_fast_paths(device)
     _compare_step(device)
@@ -37,16 +49,36 @@ def distributed(backend: str) -> None:
     dist.destroy_process_group()
 
 
-def _compare_step(device: torch.device) -> None:
-    """The processes together must find the gradient that one finds on all their batches."""
-    keys = {"train.precision": "fp32", "model.backbone.norm": "frozen"}
-    settings, _ = resolve(Config("quickstart", keys), train=None)
+def compiled_distributed() -> None:
+    """A lone process under DistributedDataParallel, whose hooks meet a CUDA graph's gradients."""
+    enable_fast_paths(DEVICE)
+    backend = "nccl" if IS_GPU else "gloo"
+    dist.init_process_group(backend, f"file://{WORK / 'store'}", world_size=1, rank=0)
+    model, settings, parts = _small_case(DEVICE, {"train.compile": True, "optim.clip_norm": 1})
+    stepper = Stepper(model, settings, DEVICE, distributed=True)
+    losses = [float(stepper(parts, rate=3e-4)["loss"]) for _ in range(30)]
+    report(first_loss=losses[0], last_loss=losses[-1])
+    require(losses[-1] < losses[0] / 2, "the model did not learn its one batch")
+    require_whole_graphs(most=1)
+    dist.destroy_process_group()
+
+
+def _small_case(device: torch.device, keys: dict[str, Any]) -> tuple[RCNN, Settings, list[Part]]:
+    """The same model on every process, and a batch for each process."""
+    config = Config("quickstart", keys | {"model.backbone.norm": "frozen"})
+    settings, _ = resolve(config, train=None)
     torch.manual_seed(0)
     model = build_rcnn(settings.model, settings.preprocess, num_classes=90).to(device)
     parts = []
     for seed in range(dist.get_world_size()):
         images = draw_images(2, (128, 160))
         parts.append(Part(images, draw_targets(model, images, device)[0], seed))
+    return model, settings, parts
+
+
+def _compare_step(device: torch.device) -> None:
+    """The processes together must find the gradient that one finds on all their batches."""
+    model, settings, parts = _small_case(device, {"train.precision": "fp32"})
     alone = copy.deepcopy(model)
     Stepper(alone, settings, device)(parts, rate=0)
     Stepper(model, settings, device, distributed=True)([parts[dist.get_rank()]], rate=0)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import detkit
 from detkit.cli import main
+from detkit.data.padding import MOST_CANVASES
 from detkit.data.synthetic import generate_shapes
 from gpu_kit.jobs.common import (
     DEVICE,
@@ -22,7 +22,7 @@ from gpu_kit.jobs.common import (
     real_or_drawn,
     report,
     require,
-    wait_for_turn,
+    require_whole_graphs,
 )
 
 LEAST_AP = 0.65  # of boxes and of masks, after `_STEPS`
@@ -78,10 +78,7 @@ def compiled_fine_tune() -> None:
     changes = {"train.compile": True, "train.batch_size": 4, "train.accumulate": 2}
     changes |= {"augment.quarter_turn": 0.5, "model.cascade.enabled": False}  # type: ignore[dict-item]
     fine_tune("auto", changes | {"train.validations": 2, "train.ema": 0.9})
-    counters = torch._dynamo.utils.counters
-    report(graphs=counters["stats"]["unique_graphs"])
-    require(not counters["inductor"]["cudagraph_skips"], "the step is not a CUDA graph")
-    wait_for_turn()
+    require_whole_graphs(most=MOST_CANVASES)
 
 
 class _Stop(detkit.Hook):

@@ -25,10 +25,10 @@ from gpu_kit.jobs.common import (
     DEVICE,
     IS_GPU,
     WORK,
-    logged_steps,
     real_or_drawn,
     report,
     require,
+    require_whole_graphs,
     wait_for_turn,
 )
 
@@ -56,9 +56,7 @@ def compiled_speed(batch: str) -> None:
     report(seconds_to_build_and_compile=round(time.monotonic() - start))
     wait_for_turn()
     _report_case(throughput.measure(step, DEVICE))
-    counters = torch._dynamo.utils.counters
-    require(counters["stats"]["unique_graphs"] == 1, f"the step is not one graph: {counters}")
-    require(not counters["inductor"]["cudagraph_skips"], "the step is not a CUDA graph")
+    require_whole_graphs(most=1)
 
 
 def _step_settings(batch: str, compiled: bool) -> Settings:
@@ -83,7 +81,6 @@ def trainer() -> None:
     _time_loader(data)
 
     steps, window, batch = (160, 20, 16) if IS_GPU else (4, 1, 2)
-    watch = _ValidationWatch()
     run = {"train.max_steps": steps, "train.batch_size": batch, "train.validations": 1}
     keys = {
         "model.backbone.pretrained": False,
@@ -96,32 +93,37 @@ def trainer() -> None:
         "device": str(DEVICE),
         "output_dir": WORK / "run",
     }
-    log = logged_steps(
-        detkit.train("mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[watch]).output_dir
-    )
-    require(all(step["grad_norm"] is not None for step in log), "a step was skipped")
-    print("Seconds at every tenth step:", [step["seconds"] for step in log[::10]])
-    late = log[steps // 2 - 1 :]  # by then most canvases have been met
-    seconds = np.diff([step["seconds"] for step in late[::window]])
-    report(
-        name="trainer",
-        images_per_second=batch * window / float(np.median(seconds)),
-        share_waiting_for_data=sum(step["data_seconds"] for step in late[1:]) / seconds.sum(),
-        seconds_of_first_half=late[0]["seconds"],
-        foreground_rois=sum(step.get("foreground_rois", 0) for step in log),
-        dropped=sum(step.get("foreground_rois_dropped", 0) for step in log),
-        seconds_to_save_and_validate=watch.seconds,
-    )
+    detkit.train("mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[_Watch(steps, window, batch)])
 
 
-class _ValidationWatch(detkit.Hook):
-    seconds = _last_step = 0.0
+class _Watch(detkit.Hook):
+    """Reports the training's speed before validation starts, which could run out of time."""
+
+    def __init__(self, steps: int, window: int, batch: int) -> None:
+        self._steps, self._window, self._batch = steps, window, batch
+        self._log: list[Mapping[str, Any]] = []
+        self._last_step = 0.0
 
     def on_step(self, record: Mapping[str, Any]) -> None:
+        require(np.isfinite(record["grad_norm"]), f"step {record['step']} was skipped")
+        self._log.append(record)
         self._last_step = time.monotonic()
+        if record["step"] % self._window == 0:
+            print(f"Step {record['step']} after {record['seconds']} s")
+        if record["step"] == self._steps:
+            late = self._log[self._steps // 2 - 1 :]  # by then most canvases have been met
+            seconds = np.diff([step["seconds"] for step in late[:: self._window]])
+            report(
+                name="trainer",
+                images_per_second=self._batch * self._window / float(np.median(seconds)),
+                share_waiting_for_data=sum(s["data_seconds"] for s in late[1:]) / seconds.sum(),
+                seconds_of_first_half=late[0]["seconds"],
+                foreground_rois=sum(s.get("foreground_rois", 0) for s in self._log),
+                dropped=sum(s.get("foreground_rois_dropped", 0) for s in self._log),
+            )
 
     def on_validation(self, *_: Any) -> None:
-        self.seconds = time.monotonic() - self._last_step
+        report(name="validation", seconds_with_saving=time.monotonic() - self._last_step)
 
 
 def _repeat(labels: Path, count: int) -> Path:
