@@ -60,7 +60,7 @@ DAMAGES = {
         fpn,
         "_add_upsampled",
         lambda fine, *_: fine * torch.nan,
-        "they change the detections",
+        "they change loss",
     ),
     "frozen norms": (backbones, "precompute_norms", without_shifts, "they change the detections"),
 }
