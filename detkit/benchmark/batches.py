@@ -6,8 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from detkit.benchmark.timing import Work
-from detkit.devices import Fields, autocast, tuned_convolutions
-from detkit.engine.stepper import to_device
+from detkit.devices import Fields, autocast, to_device, tuned_convolutions
 from detkit.models.rcnn import RCNN
 from detkit.ops.boxes import box_iou
 from detkit.ops.masks import paste_mask

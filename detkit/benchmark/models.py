@@ -15,8 +15,8 @@ from detkit.benchmark.timing import Case, Work, compare, matmul_gflops, peak_byt
 from detkit.benchmark.twins import Twins, make_twins
 from detkit.data.loader import Part
 from detkit.detector import ModelDetector
-from detkit.devices import choose_dtype
-from detkit.engine.stepper import Stepper, to_device
+from detkit.devices import choose_dtype, to_device
+from detkit.engine.stepper import Stepper
 from detkit.prediction import make_prediction
 from detkit.settings import Settings
 from detkit.structures import Category, Images, Targets

@@ -151,8 +151,7 @@ class _Resolver:
     def caps(self, train: Split | None) -> None:
         busiest = 0 if train is None else int(train.objects_per_image().max())
         if train is not None and (crop := self.settings.data.crop_size) and train.sizes.all():
-            shares = np.minimum(4 * crop**2 / train.sizes.prod(1), 1)  # objects cluster
-            busiest = int((train.objects_per_image() * shares).max())
+            busiest = int((train.objects_per_image() * train.shares_in_crop(crop)).max())
         reason = f"the busiest image holds {busiest} objects" if train is not None else ""
         self.offer("model.detections.limit", max(100, 50 * math.ceil(1.5 * busiest / 50)), reason)
         proposals = max(self.settings.auto.proposals, 100 * math.ceil(4 * busiest / 100))

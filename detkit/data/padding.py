@@ -41,7 +41,7 @@ def plan_padding(split: Split, settings: Settings, sampler: BatchSampler, images
         return Padding(2 * _SIDE_STEP, _ROW_STEP, canvases)
     counts = np.bincount(split.objects["image"], minlength=len(split))
     if (crop := settings.data.crop_size) and settings.preprocess.short_side is None:
-        counts = counts * np.minimum(4 * crop**2 / split.sizes.prod(1), 1)  # objects cluster
+        counts = counts * split.shares_in_crop(crop)
     busiest = int(counts.max()) * (2 if settings.augment.copy_paste else 1)
     with_crowds = settings.data.crowds == "ignore"
     return Padding(2 * _SIDE_STEP, round_up(busiest, _ROW_STEP), canvases, with_crowds)

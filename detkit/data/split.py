@@ -100,6 +100,10 @@ class Split:
     def objects_per_image(self) -> np.ndarray:
         return np.bincount(self.ordinary["image"], minlength=len(self))
 
+    def shares_in_crop(self, side: int) -> np.ndarray:
+        """[N]: the share of each image's objects that one square crop is taken to hold."""
+        return np.minimum(4 * side**2 / self.sizes.prod(1), 1)  # objects cluster
+
     def objects_per_class(self) -> np.ndarray:
         return np.bincount(self.ordinary["label"], minlength=len(self.classes))
 
