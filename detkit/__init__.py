@@ -7,10 +7,11 @@ from detkit.errors import InputError
 
 if TYPE_CHECKING:
     from detkit.api import build_model, evaluate, train
-    from detkit.engine.hooks import Hook
-    from detkit.engine.run_folder import Run
-    from detkit.predictor import Prediction, Predictor
+    from detkit.inference.predictor import Predictor
+    from detkit.inference.results import Prediction
     from detkit.structures import Images, Targets
+    from detkit.training.hooks import Hook
+    from detkit.training.run_folder import Run
 
 __all__ = [
     "Hook",
@@ -31,12 +32,12 @@ _HOMES = {
     "build_model": "detkit.api",
     "evaluate": "detkit.api",
     "train": "detkit.api",
-    "Hook": "detkit.engine.hooks",
-    "Run": "detkit.engine.run_folder",
+    "Hook": "detkit.training.hooks",
+    "Run": "detkit.training.run_folder",
     "Images": "detkit.structures",
     "Targets": "detkit.structures",
-    "Prediction": "detkit.predictor",
-    "Predictor": "detkit.predictor",
+    "Prediction": "detkit.inference.predictor",
+    "Predictor": "detkit.inference.predictor",
 }
 
 

@@ -4,17 +4,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from detkit.config.auto import resolve
+from detkit.autoconfig.rules import resolve
+from detkit.commands import evaluate as evaluation
+from detkit.commands import train as training
+from detkit.commands.sections import SECTIONS
 from detkit.config.compose import Config
-from detkit.console import start_logging
-from detkit.engine.hooks import Hook
-from detkit.engine.run_folder import Run
-from detkit.jobs import evaluate as evaluation
-from detkit.jobs import train as training
-from detkit.jobs.sections import SECTIONS
-from detkit.jobs.starting_weights import build_start, find_starting_weights
 from detkit.models.rcnn import RCNN
 from detkit.structures import Category
+from detkit.training.hooks import Hook
+from detkit.training.run_folder import Run
+from detkit.training.starting_weights import build_initial_model, find_starting_weights
+from detkit.utils.console import start_logging
 
 PathLike = str | os.PathLike[str]
 
@@ -57,4 +57,4 @@ def build_model(
     classes = [Category(id, f"new class {id}") for id in range(1, num_classes + 1)]
     if start and len(start.checkpoint.classes) == num_classes:
         classes = start.checkpoint.classes
-    return build_start(settings, classes, start)
+    return build_initial_model(settings, classes, start)

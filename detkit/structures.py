@@ -14,6 +14,7 @@ MASK_SIDE = 56
 
 # COCO's files give a keypoint as a pixel's index. That pixel's centre lies this much further on.
 PIXEL_CENTRE = 0.5
+Size = tuple[int, int]
 
 
 class Category(NamedTuple):
@@ -70,7 +71,7 @@ class Detections(NamedTuple):
     keypoints: Tensor | None = None  # [B, D, K, 3]: x, y and score; zeros if the class lacks it
 
 
-class Objects(NamedTuple):
+class Instances(NamedTuple):
     """The detections of one image, on the CPU, without padding and in the original's pixels."""
 
     boxes: Tensor  # [N, 4]
@@ -80,5 +81,5 @@ class Objects(NamedTuple):
     mask_frames: Tensor | None = None  # [N, 4]: what the masks span, if that is not their boxes
     keypoints: Tensor | None = None  # [N, K, 3]: x, y and score
 
-    def select(self, rows: Tensor) -> "Objects":
-        return Objects(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
+    def select(self, rows: Tensor) -> "Instances":
+        return Instances(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]

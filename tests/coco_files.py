@@ -5,8 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
-from detkit.data.coco import read_annotations
-from detkit.data.problems import Problems
+from detkit.data.checks.problems import Problems
+from detkit.data.formats.coco import read_annotations
 
 
 def square(x, y, side):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import detkit
-from detkit import schema
+from detkit.config import schema
 from tests.tiny import TINY
 
 ROOT = Path(__file__).parent.parent

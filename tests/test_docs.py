@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from detkit import schema
 from detkit.cli.help import key_reference
+from detkit.config import schema
 from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,10 +11,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from detkit.devices import to_device
-from detkit.engine import fast_path_check
-from detkit.engine.stepper import Stepper
 from detkit.ops import backends, primitives, reference
+from detkit.training import fast_path_check
+from detkit.training.step import TrainStep
+from detkit.utils.devices import to_device
 from tests.models.test_cuda_step import make_model, make_part
 from tests.ops import cases
 from tests.ops.test_kernels import assert_near, dense_match, exact, pool
@@ -144,11 +144,11 @@ def test_the_model_finds_on_the_card_what_it_finds_on_the_cpu():
 )
 def test_a_step_never_synchronises(overrides):
     model, settings = make_model(overrides)
-    stepper, parts = Stepper(model.to(CARD).train(), settings, CARD), [make_part()]
-    stepper(parts, 1e-3)  # loads the kernels
+    train_step, parts = TrainStep(model.to(CARD).train(), settings, CARD), [make_part()]
+    train_step(parts, 1e-3)  # loads the kernels
     torch.cuda.set_sync_debug_mode("error")
     try:
-        report = stepper(parts, 1e-3)
+        report = train_step(parts, 1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert report["loss"].isfinite()

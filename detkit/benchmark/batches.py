@@ -6,11 +6,11 @@ import torch
 from torch.nn import functional as F
 
 from detkit.benchmark.timing import Work
-from detkit.devices import Fields, autocast, to_device, tuned_convolutions
 from detkit.models.rcnn import RCNN
 from detkit.ops.boxes import box_iou
 from detkit.ops.masks import paste_mask
 from detkit.structures import MASK_SIDE, Images, Targets
+from detkit.utils.devices import Fields, autocast, to_device, tuned_convolutions
 
 # About what a model that is trained on COCO has in each image.
 OBJECTS, _FOREGROUND = 7, 32

@@ -17,18 +17,17 @@ from pycocotools.cocoeval import COCOeval
 from torchvision import datasets
 from torchvision.transforms import v2
 
-from detkit import schema
 from detkit.benchmark.timing import Case, compare, settle_memory
-from detkit.config import presets
-from detkit.data.coco import read_annotations
-from detkit.data.loader import training_batches
-from detkit.data.problems import Problems
-from detkit.data.results import read_results
-from detkit.data.sets import load_training_data
+from detkit.config import presets, schema
+from detkit.config.schema import Settings
+from detkit.data.checks.problems import Problems
+from detkit.data.formats.coco import read_annotations
+from detkit.data.formats.coco_results import read_results
+from detkit.data.loading import load_training_data
+from detkit.data.pipeline.loader import training_batches
 from detkit.data.split import Split
 from detkit.data.synthetic import generate_shapes
 from detkit.evaluation.metrics import score
-from detkit.settings import Settings
 
 _CPU = torch.device("cpu")
 _OBJECTS_PER_IMAGE = 860_000 / 118_000
@@ -64,14 +63,14 @@ def run_data(settings: Settings) -> Iterator[Case]:
 
         def ours() -> int:
             batches = itertools.islice(training_batches(split, settings, _CPU), len(split) // 2)
-            return sum(int(batch.parts[0].targets.valid.sum()) for batch in batches)
+            return sum(int(batch.micro_batches[0].targets.valid.sum()) for batch in batches)
 
         def theirs() -> int:
             return sum(len(peer[image][1]["masks"]) for image in range(len(split)))
 
         torch.testing.assert_close(ours() + int(split.objects["crowd"].sum()), theirs())
         case = compare("load_images", ours, {"torchvision": theirs}, _CPU, 5)
-        yield case | {"images": len(split), "objects": len(split.ordinary)}
+        yield case | {"images": len(split), "objects": len(split.non_crowd)}
 
 
 def write_like_coco(path: Path, images: int) -> Path:

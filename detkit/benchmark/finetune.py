@@ -16,20 +16,20 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import FrozenBatchNorm2d
 
-from detkit import schema
 from detkit.benchmark.timing import Case
+from detkit.commands.train import train
+from detkit.config import schema
 from detkit.config.compose import Config
-from detkit.data.dataset import load_example
-from detkit.data.sets import TrainingData, load_training_data
+from detkit.config.schema import PreprocessSettings, Settings
+from detkit.data.loading import TrainingData, load_training_data
+from detkit.data.pipeline.dataset import load_example
+from detkit.data.pipeline.transforms import resize_and_crop
 from detkit.data.split import Split
 from detkit.data.statistics import resized_boxes, sides_of
-from detkit.data.transforms import resize_and_crop
-from detkit.engine.evaluator import read_labelled_image
+from detkit.evaluation.evaluator import read_labelled_image
 from detkit.evaluation.metrics import find_tasks, score
-from detkit.jobs.train import train
+from detkit.images.resizing import resized_size, to_tensor
 from detkit.ops.masks import MaskPatch, paste_mask
-from detkit.preprocess import resized_size, to_tensor
-from detkit.settings import PreprocessSettings, Settings
 
 _RATE, _WARMUP_STEPS = 1e-3, 50
 

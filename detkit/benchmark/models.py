@@ -9,17 +9,17 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from detkit import schema
 from detkit.benchmark.batches import OBJECTS, draw_images, draw_targets, peer_step
+from detkit.benchmark.model_pair import ModelPair, make_model_pair
 from detkit.benchmark.timing import Case, Work, compare, matmul_gflops, peak_bytes
-from detkit.benchmark.twins import Twins, make_twins
-from detkit.data.loader import Part
-from detkit.detector import ModelDetector
-from detkit.devices import choose_dtype, to_device
-from detkit.engine.stepper import Stepper
-from detkit.prediction import make_prediction
-from detkit.settings import Settings
+from detkit.config import schema
+from detkit.config.schema import Settings
+from detkit.data.pipeline.loader import MicroBatch
+from detkit.inference.results import make_prediction
+from detkit.inference.runners import ModelRunner
 from detkit.structures import Category, Images, Targets
+from detkit.training.step import TrainStep
+from detkit.utils.devices import choose_dtype, to_device
 
 _MODELS = {"r18": ("resnet18", (384, 512)), "r50": ("resnet50", (800, 1088))}
 _DETECTIONS = 30  # about what a model that is trained on COCO finds in an image
@@ -28,11 +28,11 @@ _PEERS = ("torchvision", "torchvision, channels last")
 
 def _prepare(
     name: str, settings: Settings, device: torch.device
-) -> tuple[Twins, list[Any], Images]:
+) -> tuple[ModelPair, list[Any], Images]:
     """The twins, both forms of the peer, and a batch on which the twins were seen to agree."""
     backbone, size = _MODELS[name]
     own = {"train.precision": settings.train.precision, "train.compile": settings.train.compile}
-    twins = make_twins(backbone, size[0], own)
+    twins = make_model_pair(backbone, size[0], own)
     images = draw_images(2, size)
     first = to_device(Images(images.pixels[:1], images.sizes[:1]), device)
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
@@ -70,11 +70,11 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
         choose_dtype(settings.train.precision, device),
         3 if device.type == "cpu" else 15,
     )
-    stepper = Stepper(twins.ours.train(), twins.settings, device)
+    train_step = TrainStep(twins.ours.train(), twins.settings, device)
 
     # At a rate of zero the weights stay the same, and so does the work.
     def step(own: Targets = targets) -> None:
-        stepper([Part(images, own, seed=0)], rate=0)
+        train_step([MicroBatch(images, own, seed=0)], lr=0)
 
     steps = [peer_step(peer, images, targets, dtype, device) for peer in peers]
     case = compare(
@@ -88,8 +88,8 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
             "model.box_head.positive_fraction": 16 / 512,
             "train.precision": settings.train.precision,
         }
-        stepper = Stepper(
-            make_twins("resnet18", 384, cap).ours.to(device).train(), twins.settings, device
+        train_step = TrainStep(
+            make_model_pair("resnet18", 384, cap).ours.to(device).train(), twins.settings, device
         )
         many = Targets._make(None if f is None else f.repeat_interleave(10, 1) for f in targets)
         many = many._replace(boxes=many.boxes * torch.linspace(1, 0.5, 10).repeat(OBJECTS)[:, None])
@@ -104,13 +104,13 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
 def _infer_case(name: str, settings: Settings, device: torch.device) -> Case:
     twins, peers, images = _prepare(name, settings, device)
     picture = Image.fromarray(images.pixels[0].permute(1, 2, 0).numpy())
-    detector = ModelDetector(twins.ours, twins.settings, device)
+    runner = ModelRunner(twins.ours, twins.settings, device)
     limited = schema.update(twins.settings, {"model.detections.limit": _DETECTIONS})
     twins.ours.roi_heads.settings = limited.model.detections
     classes = [Category(id, str(id)) for id in range(90)]
 
     def ours() -> list[Tensor]:
-        return list(make_prediction(detector(picture), classes, picture.size[::-1]).masks or [])
+        return list(make_prediction(runner(picture), classes, picture.size[::-1]).masks or [])
 
     def peer(model: Any) -> Work:
         model.roi_heads.detections_per_img = _DETECTIONS

@@ -12,12 +12,12 @@ import torchvision
 import detkit
 from detkit.benchmark import data, finetune, models, ops, throughput
 from detkit.benchmark.timing import Case
+from detkit.commands.output import choose_output
 from detkit.config.compose import Config
-from detkit.devices import choose_device, describe_device
-from detkit.engine.fast_path_check import enable_fast_paths
-from detkit.files import make_folder, write_json
-from detkit.jobs.output import choose_output
 from detkit.ops import backends
+from detkit.training.fast_path_check import enable_fast_paths
+from detkit.utils.devices import choose_device, describe_device
+from detkit.utils.files import make_folder, write_json
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 
 from detkit.benchmark.batches import draw_images, draw_targets, peer_step, pinned
+from detkit.benchmark.model_pair import make_model_pair
 from detkit.benchmark.timing import Case, Work, compare, peak_bytes
-from detkit.benchmark.twins import make_twins
-from detkit.data.loader import Part
-from detkit.data.padding import round_up
-from detkit.devices import choose_dtype
-from detkit.engine.distributed import Team
-from detkit.engine.row_budget import LEAST_STEPS
-from detkit.engine.stepper import Stepper
-from detkit.settings import Settings, TrainSettings
+from detkit.config.schema import Settings, TrainSettings
+from detkit.data.pipeline.loader import MicroBatch
+from detkit.data.pipeline.padding import round_up
+from detkit.training.row_budget import LEAST_STEPS
+from detkit.training.step import TrainStep
+from detkit.utils.devices import choose_dtype
+from detkit.utils.distributed import ProcessGroup
 
 _ROUNDS = 3
 _ROUND_SECONDS = 0.7  # several steps, so that the host runs ahead of the device as in training
@@ -37,29 +37,31 @@ def prepare(settings: Settings, device: torch.device) -> Steps:
     """Build both steps, and compile ours if asked to."""
     train, short = settings.train, round_up(settings.preprocess.short_side or 800, 32)
     keys = ("precision", "compile", "foreground_rows")
-    twins = make_twins("resnet50", short, {f"train.{key}": getattr(train, key) for key in keys})
+    twins = make_model_pair(
+        "resnet50", short, {f"train.{key}": getattr(train, key) for key in keys}
+    )
     canvas = (short, round_up(short * 1333 // 800, 32))
     images = draw_images(train.batch_size, canvas)
     targets, _ = draw_targets(twins.ours.to(device).train(), images, device)
-    part = Part(pinned(images, device), pinned(targets, device), seed=0)
-    stepper, dtype = (
-        Stepper(twins.ours, twins.settings, device),
+    part = MicroBatch(pinned(images, device), pinned(targets, device), seed=0)
+    train_step, dtype = (
+        TrainStep(twins.ours, twins.settings, device),
         choose_dtype(train.precision, device),
     )
 
     # At a rate of zero the weights stay the same, and so does the work.
-    if not stepper([part], rate=0)["grad_norm"].isfinite():
+    if not train_step([part], lr=0)["grad_norm"].isfinite():
         raise AssertionError("the step's gradient is not finite")
     facts: Case = {"canvas": "{} x {}".format(*canvas), "precision": str(dtype).partition(".")[2]}
-    if budget := stepper.budget:
-        count = budget.read(Team())[0]["foreground_rois"]
+    if budget := train_step.budget:
+        count = budget.read(ProcessGroup())[0]["foreground_rois"]
         for _ in range(LEAST_STEPS):  # to where a run of such batches settles
             budget.adapt(count)
         facts["foreground_per_image"] = count / train.batch_size
         facts["mask_rows_per_image"] = budget.rows(train.batch_size) / train.batch_size
     peer = twins.theirs.to(device, memory_format=torch.channels_last)
     theirs = peer_step(peer, images, targets, dtype, device)
-    return Steps(lambda: stepper([part], rate=0), theirs, train, facts)
+    return Steps(lambda: train_step([part], lr=0), theirs, train, facts)
 
 
 def measure(steps: Steps, device: torch.device) -> Case:

@@ -12,32 +12,30 @@ import torch
 from torch import Tensor
 
 import detkit
-from detkit import schema
+from detkit.config import schema
+from detkit.config.schema import Settings, Trait
 from detkit.errors import InputError
-from detkit.files import write_atomically
-from detkit.settings import Settings
 from detkit.structures import Category
+from detkit.utils.files import write_atomically
 
 FORMAT, VERSION = "detkit", 1
 
 # By version: turns that version's content into the next one's.
 _MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
-MODEL_SECTIONS = ("model", "preprocess", "predict.tile_size", "predict.tile_overlap")
-
 
 class Checkpoint(NamedTuple):
-    settings: dict[str, Any]  # by dotted key, for `MODEL_SECTIONS`
+    settings: dict[str, Any]  # by dotted key, those that are `Trait.IN_CHECKPOINT`
     classes: list[Category]
     weights: dict[str, Tensor]
     licence: str | None = None  # of the weights that training started from
     held_out: list[str] | None = None  # the validation images, if detkit chose them
     training: dict[str, Any] | None = None  # what `resume=true` needs
-    assumed: tuple[str, ...] = ()  # settings that an imported file could not tell
+    is_imported: bool = False  # from another framework, so that some settings are assumed
 
 
 def describe_model(settings: Settings) -> dict[str, Any]:
-    return schema.select(schema.flatten(settings), MODEL_SECTIONS)
+    return schema.with_trait(schema.flatten(settings), Trait.IN_CHECKPOINT)
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -72,7 +70,7 @@ def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
         for step in range(content["version"], VERSION):
             content = _MIGRATIONS[step](content)
         checkpoint = Checkpoint(
-            settings=schema.select(content["settings"], MODEL_SECTIONS),
+            settings=dict(content["settings"]),
             classes=[Category(int(row["id"]), str(row["name"])) for row in content["classes"]],
             weights=dict(content["weights"]),
             licence=content["licence"],
@@ -88,7 +86,6 @@ def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
             f"detkit {detkit.__version__} does not know; upgrade it."
         )
     # A key that is newer than the file takes its default, which is what detkit did before it.
-    settings = schema.to_settings(
-        checkpoint.settings, dict.fromkeys(checkpoint.settings, str(path))
-    )
+    stored = schema.with_trait(checkpoint.settings, Trait.IN_CHECKPOINT)
+    settings = schema.to_settings(stored, dict.fromkeys(stored, str(path)))
     return checkpoint._replace(settings=describe_model(settings))

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from detkit.checkpoint.download import fetch
-from detkit.checkpoint.foreign import import_content
+from detkit.checkpoint.convert.importer import import_content
 from detkit.checkpoint.format import Checkpoint, from_content, is_own
-from detkit.checkpoint.published import PUBLISHED
 from detkit.checkpoint.unpickling import load_content
+from detkit.checkpoint.zoo.download import fetch
+from detkit.checkpoint.zoo.published import PUBLISHED
 from detkit.errors import InputError
 
 log = logging.getLogger(__name__)

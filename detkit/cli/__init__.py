@@ -22,10 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(command_help(name))
         return 0
 
+    from detkit.commands.sections import SECTIONS
     from detkit.config.arguments import SOURCE, parse_arguments
     from detkit.config.compose import Config
-    from detkit.console import log, start_logging
-    from detkit.jobs.sections import SECTIONS
+    from detkit.utils.console import log, start_logging
 
     start_logging()
     try:

@@ -14,31 +14,31 @@ class Command(NamedTuple):
 
 
 def _train(config: "Config", started: float) -> None:
-    from detkit.jobs.train import train
+    from detkit.commands.train import train
 
     train(config, started=started)
 
 
 def _eval(config: "Config", started: float) -> None:
-    from detkit.jobs.evaluate import evaluate
+    from detkit.commands.evaluate import evaluate
 
     evaluate(config)
 
 
 def _predict(config: "Config", started: float) -> None:
-    from detkit.jobs.predict import predict
+    from detkit.commands.predict import predict
 
     predict(config)
 
 
 def _export(config: "Config", started: float) -> None:
-    from detkit.jobs.export import export
+    from detkit.commands.export import export
 
     export(config)
 
 
 def _check_data(config: "Config", started: float) -> None:
-    from detkit.jobs.check_data import check_data
+    from detkit.commands.check_data import check_data
 
     check_data(config)
 
@@ -50,7 +50,7 @@ def _benchmark(config: "Config", started: float) -> None:
 
 
 def _doctor(config: "Config", started: float) -> None:
-    from detkit.doctor import run
+    from detkit.commands.doctor import run
 
     if not run():
         raise SystemExit(1)

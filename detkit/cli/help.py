@@ -3,10 +3,10 @@
 import collections
 import textwrap
 
-from detkit import schema
 from detkit.cli.commands import COMMANDS
-from detkit.config import presets
-from detkit.jobs.sections import SECTIONS
+from detkit.commands.sections import SECTIONS
+from detkit.config import presets, schema
+from detkit.config.schema import Trait
 
 
 def overview() -> str:
@@ -21,7 +21,8 @@ def command_help(name: str) -> str:
     sections = SECTIONS[name]
     if "checkpoint" in sections:  # which brings its own model
         sections = (
-            tuple(s for s in sections if s not in ("model", "preprocess")) + schema.ADJUSTABLE
+            *(s for s in sections if s not in ("model", "preprocess")),
+            *schema.keys_with(Trait.ADJUSTABLE),
         )
     elif "model" in sections:
         lines += ["", f"config= takes a YAML file or a preset (by default {presets.DEFAULT}):"]
@@ -43,8 +44,8 @@ def key_reference() -> str:
     lines = [
         "# Config keys",
         "",
-        "`make docs` writes this page from `detkit/settings/`. A default holds where no preset or",
-        "checkpoint sets the key; [configuration.md](configuration.md) explains `auto`.",
+        "`make docs` writes this page from `detkit/config/schema/`. A default holds where no",
+        "preset or checkpoint sets the key; [configuration.md](configuration.md) explains `auto`.",
     ]
     by_section = collections.defaultdict(list)
     for key, known in schema.keys().items():

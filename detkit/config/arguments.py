@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from detkit import schema
+from detkit.config import schema
 from detkit.errors import InputError
 
 SOURCE = "Command line"

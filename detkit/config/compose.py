@@ -9,13 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from detkit import schema
-from detkit.config import presets
+from detkit.config import presets, schema
+from detkit.config.schema import Settings, Trait
 from detkit.config.user_file import read_user_file
 from detkit.errors import InputError, suggest
-from detkit.settings import Settings
 
-LENGTH_KEYS = ("train.epochs", "train.max_steps", "train.max_minutes")
+LENGTH_KEYS = schema.keys_with(Trait.RUN_LENGTH)
 
 _MAX_FILES = 20
 
@@ -107,7 +106,7 @@ class Config:
 
     def values(self, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Every key that is not at its default; some may still be `auto`."""
-        derived = {key: schema.AUTO for key, known in schema.keys().items() if known.is_derived}
+        derived = dict.fromkeys(schema.keys_with(Trait.AUTO), schema.AUTO)
         values = derived | self.preset
         if self.user.keys() & LENGTH_KEYS:
             values |= dict.fromkeys(LENGTH_KEYS)
@@ -115,9 +114,7 @@ class Config:
 
     def settings(self, inherited: Mapping[str, Any] | None = None) -> Settings:
         """Checked, and with the plain default for each key that is still `auto`."""
-        values = self.values(inherited)
-        settled = {key: value for key, value in values.items() if not schema.is_auto(key, value)}
-        return schema.to_settings(settled, self.sources)
+        return schema.to_settings(schema.without_auto(self.values(inherited)), self.sources)
 
 
 def _plain(value: Any) -> Any:

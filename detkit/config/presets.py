@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from detkit import schema
+from detkit.config import schema
 from detkit.errors import InputError, suggest
 
 DEFAULT = "finetune"

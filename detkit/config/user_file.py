@@ -7,9 +7,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from detkit import schema
+from detkit.config import schema
 from detkit.errors import InputError, first_line
-from detkit.files import decode_text, read_bytes
+from detkit.utils.files import decode_text, read_bytes
 
 _MAX_BYTES = 1 << 20
 _MAX_NODES = 100_000

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from detkit.data.json_file import as_id
-from detkit.data.problems import Problems
+from detkit.data.checks.problems import Problems
+from detkit.data.formats.json_file import as_id
 from detkit.data.split import Split
 from detkit.errors import InputError, suggest
 from detkit.structures import Category
@@ -20,7 +20,7 @@ Key = int | str | None  # a category id as annotations give it
 _BACKGROUNDS = ("background", "bg")
 
 
-def fold(name: str) -> str:
+def normalize_name(name: str) -> str:
     """What is left of a name without its letter case, Unicode form and kind of spacing."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
@@ -47,7 +47,7 @@ def make_class_table(
     spare_id = max((key for key in names if isinstance(key, int)), default=0) + 1
     for key in sorted(names, key=lambda key: (0, key) if isinstance(key, int) else (1, 0)):
         name = names[key]
-        is_filler = fold(name) in _BACKGROUNDS or name in used_names
+        is_filler = normalize_name(name) in _BACKGROUNDS or name in used_names
         # COCO's `person` is its own supercategory, as is a Roboflow class named like its project.
         is_parent = name in parents and above.get(key) != name
         if key not in used and (is_filler or is_parent):
@@ -98,11 +98,11 @@ def match_classes(
     exact = {category.name: label for label, category in enumerate(table)}
     folded = collections.defaultdict(list)
     for label, category in enumerate(table):
-        folded[fold(category.name)].append(label)
+        folded[normalize_name(category.name)].append(label)
     matches = {}
     for label, (id, name) in enumerate(own):
         unnamed = exact.get(f"class {id}") if by_id else None
-        for found in (exact.get(name), _only(folded, fold(name)), unnamed):
+        for found in (exact.get(name), _only(folded, normalize_name(name)), unnamed):
             if found is not None:
                 matches[label] = found
                 break
@@ -113,7 +113,7 @@ def _only(groups: Mapping[str, list[int]], key: str) -> int | None:
     return groups[key][0] if len(groups.get(key, ())) == 1 else None
 
 
-def adopt_classes(split: Split, table: Sequence[Category], problems: Problems) -> Split:
+def remap_classes(split: Split, table: Sequence[Category], problems: Problems) -> Split:
     """`split` with the labels of `table`, and the ids and names of its own file.
 
     A class that the file does not list gets the id None, unless the file lists none at all.
@@ -125,7 +125,7 @@ def adopt_classes(split: Split, table: Sequence[Category], problems: Problems) -
         if label in matches:
             other = table[matches[label]].name
             classes[matches[label]] = own if other.startswith("class ") else Category(own.id, other)
-            if other != own.name and fold(other) == fold(own.name):
+            if other != own.name and normalize_name(other) == normalize_name(own.name):
                 problems.add(split.file, "category_respelt", [f"'{own.name}' is '{other}'"])
         elif present[label]:
             hint = suggest(own.name, [category.name for category in table])

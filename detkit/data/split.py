@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detkit.data.shapes import Shapes, encode
+from detkit.data.masks import Segmentations, encode
 from detkit.structures import Category
 
 OBJECT = np.dtype(
@@ -21,7 +21,7 @@ OBJECT = np.dtype(
         ("area", np.float64),  # NaN if the file has none
         ("crowd", bool),
         ("has_mask", bool),
-        ("row", np.int32),  # the place among the file's annotations, and so in `Shapes`
+        ("row", np.int32),  # the place among the file's annotations, and so in `Segmentations`
     ]
 )
 
@@ -39,7 +39,7 @@ class Keypoints(NamedTuple):
     sigmas: Sequence[float] = ()  # [K], once a model has adopted the points
 
     @property
-    def edge_rows(self) -> list[tuple[int, int]]:
+    def edge_indices(self) -> list[tuple[int, int]]:
         return [(self.names.index(first), self.names.index(last)) for first, last in self.edges]
 
 
@@ -53,7 +53,7 @@ class Split:
     paths: np.ndarray  # text [N]: where each image was found, or nothing
     sizes: np.ndarray  # int64 [N, 2]: the height and width that labels refer to; 0 if unknown
     objects: np.ndarray  # OBJECT [M], in the order of the images
-    shapes: Shapes
+    shapes: Segmentations
     image_folder: str  # where `predict` found the images, if it wrote this file
     keypoints: Keypoints | None = None  # read only where they are wanted
 
@@ -82,7 +82,7 @@ class Split:
         return json.loads(self.ids[image])
 
     @property
-    def ordinary(self) -> np.ndarray:
+    def non_crowd(self) -> np.ndarray:
         """The objects that are not crowds."""
         return self.objects[~self.objects["crowd"]]
 
@@ -92,24 +92,24 @@ class Split:
 
     def with_keypoints(self) -> np.ndarray:
         """The objects, crowds aside, that have a labelled point."""
-        objects = self.ordinary
+        objects = self.non_crowd
         if self.keypoints is None:
             return objects[:0]
         return objects[self.keypoints.points[objects["row"], :, 2].any(1)]
 
     def objects_per_image(self) -> np.ndarray:
-        return np.bincount(self.ordinary["image"], minlength=len(self))
+        return np.bincount(self.non_crowd["image"], minlength=len(self))
 
     def shares_in_crop(self, side: int) -> np.ndarray:
         """[N]: the share of each image's objects that one square crop is taken to hold."""
         return np.minimum(4 * side**2 / self.sizes.prod(1), 1)  # objects cluster
 
     def objects_per_class(self) -> np.ndarray:
-        return np.bincount(self.ordinary["label"], minlength=len(self.classes))
+        return np.bincount(self.non_crowd["label"], minlength=len(self.classes))
 
     def classes_in_images(self) -> tuple[np.ndarray, np.ndarray]:
         """Labels in rising order, and images: one pair for each class that an image holds."""
-        objects = self.ordinary
+        objects = self.non_crowd
         return np.divmod(
             np.unique(objects["label"] * np.int64(len(self)) + objects["image"]), len(self)
         )

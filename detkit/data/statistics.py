@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from detkit.config.schema import PreprocessSettings
 from detkit.data.split import Split
-from detkit.preprocess import resize_factor
-from detkit.settings import PreprocessSettings
+from detkit.images.resizing import resize_factor
 
 _MOST_OBJECTS = 20_000
 
 
 def resized_boxes(split: Split, settings: PreprocessSettings) -> np.ndarray:
     """[M, 4]: the ordinary objects after resizing; of a large set, an even sample."""
-    objects = split.ordinary
+    objects = split.non_crowd
     objects = objects[:: max(1, len(objects) // _MOST_OBJECTS)]
     sizes = split.sizes[objects["image"]]
     factors = np.where(sizes[:, 0] > 0, resize_factor(sizes.clip(1), settings), 1)
@@ -49,3 +49,15 @@ def best_anchor_ious(
                 overlap = shared.clip(0).prod(1)
                 best = np.maximum(best, overlap / (size**2 + extents.prod(1) - overlap))
     return best
+
+
+def summarise_split(split: Split) -> dict[str, Any]:
+    return {
+        "images": len(split),
+        "objects": len(split.non_crowd),
+        "crowds": len(split.objects) - len(split.non_crowd),
+        "classes": [category.name for category in split.classes if category.id is not None],
+        "masks": int(split.non_crowd["has_mask"].sum()),
+        "empty_images": int((split.objects_per_image() == 0).sum()),
+        **({"keypoints": split.keypoints.names} if split.keypoints else {}),
+    }

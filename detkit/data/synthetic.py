@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
-from detkit.files import make_folder, write_json
+from detkit.utils.files import make_folder, write_json
 
 # The distance of each corner from the centre.
 _OUTLINES = {"circle": [0.9] * 32, "triangle": [1.15] * 3, "star": [1.15, 0.55] * 5}

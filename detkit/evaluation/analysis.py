@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detkit.evaluation.metrics import Scored, match_again
+from detkit.evaluation.metrics import TaskResult, match_again
 
 RECALLS = np.linspace(0, 1, 101)
 
@@ -29,7 +29,7 @@ class Threshold(NamedTuple):
     recall: float
 
 
-def collect_matches(scored: Scored, task: str) -> list[ClassMatches]:
+def collect_matches(scored: TaskResult, task: str) -> list[ClassMatches]:
     by_class = collections.defaultdict(list)
     for entry in sorted(match_again(scored.evaluator, task), key=lambda e: e["image_id"]):
         by_class[entry["category_id"]].append(entry)
@@ -131,7 +131,7 @@ ERROR_KINDS = {
 }
 
 
-def ap_lost(scored: Scored) -> dict[str, tuple[float, int]] | None:
+def ap_lost(scored: TaskResult) -> dict[str, tuple[float, int]] | None:
     """By kind: the AP50 that mending it would bring, and its count. None without hotcoco."""
     if not hasattr(scored.evaluator, "tide_errors"):
         return None
@@ -139,7 +139,7 @@ def ap_lost(scored: Scored) -> dict[str, tuple[float, int]] | None:
     return {kind: (found["delta_ap"][kind], found["counts"][kind]) for kind in ERROR_KINDS}
 
 
-def confusions(scored: Scored, score: float) -> np.ndarray | None:
+def confusions(scored: TaskResult, score: float) -> np.ndarray | None:
     """[K + 1, K + 1]: true class by predicted class, with "none" last. None without hotcoco."""
     if not hasattr(scored.evaluator, "confusion_matrix"):
         return None

@@ -30,7 +30,7 @@ _TASKS = {
 }
 
 
-class Scored(NamedTuple):
+class TaskResult(NamedTuple):
     metrics: dict[str, Any]  # as `metrics.json` holds them for this task
     precision: np.ndarray  # [10 IoUs, 101 recalls, K]; -1 for a class without ground truth
     evaluator: Any  # the library's, for `analysis`
@@ -56,7 +56,7 @@ def find_tasks(truth: Entry, results: Sequence[Entry], has_masks: bool) -> list[
     return ["bbox", *["segm"] * (labelled and predicted), *["keypoints"] * marked]
 
 
-def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "auto") -> Scored:
+def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "auto") -> TaskResult:
     """`library` is `hotcoco`, `pycocotools`, or `auto` for the first that is installed."""
     fields, usual, sizes = _TASKS[task]
     cap = detection_cap(truth, usual[-1])
@@ -94,7 +94,7 @@ def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "aut
         }
         for label, category in enumerate(truth["categories"])
     }
-    return Scored(metrics, precision[..., 0], evaluator)
+    return TaskResult(metrics, precision[..., 0], evaluator)
 
 
 def _summary(precision: np.ndarray) -> dict[str, float | None]:
@@ -164,6 +164,6 @@ def match_again(evaluator: Any, task: str) -> list[Entry]:
     return [entry for entry in again.evalImgs if entry]
 
 
-def headline(metrics: dict[str, Any]) -> float:
+def mean_ap(metrics: dict[str, Any]) -> float:
     """What `best.pt` is chosen by: the mean of the tasks' APs."""
     return float(np.mean([figures["AP"] or 0 for figures in metrics.values()]))

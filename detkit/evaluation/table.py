@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from detkit.console import print_table
+from detkit.utils.console import print_table
 
 log = logging.getLogger(__name__)
 

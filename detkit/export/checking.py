@@ -1,12 +1,22 @@
 """Compares an exported file's detections with its checkpoint's."""
 
+import logging
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 
-from detkit.structures import Objects
+from detkit.config.schema import Settings
+from detkit.errors import InputError, abridge
+from detkit.images.resizing import resized_size
+from detkit.inference.runners import Runner
+from detkit.ops.pairing import mutual_best_matches
+from detkit.structures import Instances
+from detkit.utils.console import print_table
+
+log = logging.getLogger(__name__)
 
 # Any other output is taken to hold pixels, as boxes do.
 _TOLERANCES = {"scores": 1e-3, "masks": 1e-2, "keypoint_scores": 1e-3}
@@ -15,7 +25,7 @@ PIXEL_TOLERANCE = 0.05
 _NOT_MEASURED = ("labels", "mask_frames")
 _PAIRING_REACH = 20  # in tolerances: boxes further apart are different detections
 # Rounding can tip a near tie in NMS, and a weak detection then differs altogether.
-_MOST_STRAYS = 0.1
+_MAX_UNMATCHED_SHARE = 0.1
 _FLAT_SCORE_TOLERANCE = 0.05
 
 
@@ -23,13 +33,17 @@ class Comparison(NamedTuple):
     """Of one image."""
 
     detections: int  # on the side that has more
-    strays: int  # those without a twin within the tolerances
+    unmatched: int  # those without a twin within the tolerances
     differences: dict[str, float]  # by output: the largest between paired detections
     passed: bool
 
 
 def compare(
-    wanted: Objects, found: Objects, threshold: float, shrinkage: float = 1, is_flat: bool = False
+    expected: Instances,
+    found: Instances,
+    threshold: float,
+    shrinkage: float = 1,
+    is_flat: bool = False,
 ) -> Comparison:
     """`threshold` is the model's lowest score. `shrinkage` is image pixels per resized pixel.
 
@@ -37,38 +51,38 @@ def compare(
     So there it is enough that the outputs are finite and the best scores are close.
     """
     pixel = PIXEL_TOLERANCE * max(shrinkage, 1)
-    ours, theirs = _pair(wanted, found, _PAIRING_REACH * pixel)
-    is_twin, differences = torch.ones(len(ours), dtype=torch.bool), {}
+    ours, theirs = _pair(expected, found, _PAIRING_REACH * pixel)
+    is_match, differences = torch.ones(len(ours), dtype=torch.bool), {}
     # A keypoint is a peak's pixel, and rounding can tip a tie with the pixel next to it.
     tolerances = _TOLERANCES | {"keypoints": pixel + max(shrinkage, 1)}
     others = _measured(found)
-    for name, field in _measured(wanted).items():
+    for name, field in _measured(expected).items():
         if len(ours):
             gaps = (field[ours] - others[name][theirs]).abs().reshape(len(ours), -1)
             gaps = gaps.nan_to_num(math.inf).amax(1)
-            is_twin &= gaps <= tolerances.get(name, pixel)
+            is_match &= gaps <= tolerances.get(name, pixel)
             differences[name] = float(gaps.max())
 
-    def strays(objects: Objects, paired: torch.Tensor) -> int:
+    def unmatched(objects: Instances, paired: torch.Tensor) -> int:
         # A score at the threshold may fall on either side of it.
-        is_stray = ~(objects.scores <= threshold + _TOLERANCES["scores"])
-        is_stray[paired] = ~is_twin
-        return int(is_stray.sum())
+        is_unmatched = ~(objects.scores <= threshold + _TOLERANCES["scores"])
+        is_unmatched[paired] = ~is_match
+        return int(is_unmatched.sum())
 
-    count = max(len(wanted.scores), len(found.scores))
-    lone = max(strays(wanted, ours), strays(found, theirs))
-    passed = lone <= _MOST_STRAYS * count or (is_flat and _are_alike(wanted, found))
+    count = max(len(expected.scores), len(found.scores))
+    lone = max(unmatched(expected, ours), unmatched(found, theirs))
+    passed = lone <= _MAX_UNMATCHED_SHARE * count or (is_flat and _are_alike(expected, found))
     return Comparison(count, lone, differences, passed)
 
 
-def _are_alike(wanted: Objects, found: Objects) -> bool:
-    if len(wanted.scores) == 0 or len(found.scores) == 0:
+def _are_alike(expected: Instances, found: Instances) -> bool:
+    if len(expected.scores) == 0 or len(found.scores) == 0:
         return False
     is_finite = all(field.isfinite().all() for field in found if field is not None)
-    return is_finite and bool(abs(wanted.scores[0] - found.scores[0]) <= _FLAT_SCORE_TOLERANCE)
+    return is_finite and bool(abs(expected.scores[0] - found.scores[0]) <= _FLAT_SCORE_TOLERANCE)
 
 
-def _measured(objects: Objects) -> dict[str, torch.Tensor]:
+def _measured(objects: Instances) -> dict[str, torch.Tensor]:
     fields = {
         k: v for k, v in objects._asdict().items() if v is not None and k not in _NOT_MEASURED
     }
@@ -77,18 +91,62 @@ def _measured(objects: Objects) -> dict[str, torch.Tensor]:
     return fields
 
 
-def _pair(wanted: Objects, found: Objects, reach: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _pair(expected: Instances, found: Instances, reach: float) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows of each that have one label and are each other's nearest box."""
-    rows = torch.arange(len(wanted.boxes))
-    if len(rows) == 0 or len(found.boxes) == 0:
-        return rows[:0], rows[:0]
-    distance = (wanted.boxes[:, None] - found.boxes).abs().amax(2).nan_to_num(math.inf)
-    distance[wanted.labels[:, None] != found.labels] = math.inf
-    gap, nearest = distance.min(1)
-    is_paired = (gap <= reach) & (distance.argmin(0)[nearest] == rows)
-    return rows[is_paired], nearest[is_paired]
+    distance = (expected.boxes[:, None] - found.boxes).abs().amax(2)
+    allowed = (distance <= reach) & (expected.labels[:, None] == found.labels)
+    return mutual_best_matches(-distance, allowed)
 
 
 def largest_differences(comparisons: Sequence[Comparison]) -> dict[str, float]:
     names = dict.fromkeys(name for each in comparisons for name in each.differences)
     return {name: max(each.differences.get(name, 0) for each in comparisons) for name in names}
+
+
+def check_export(
+    reference: Runner,
+    exported: Runner,
+    images: Sequence[tuple[str, Image.Image]],
+    settings: Settings,
+) -> dict[str, Any]:
+    """What `model.json` records of the check."""
+    threshold, results = settings.model.detections.score_threshold, []
+    for _, image in images:
+        size = (image.height, image.width)
+        shrinkage = max(size) / max(resized_size(size, settings.preprocess))
+        is_flat = image.getcolors(maxcolors=1) is not None
+        results.append(compare(reference(image), exported(image), threshold, shrinkage, is_flat))
+    _print_comparisons(images, results)
+    if failed := [name for (name, _), r in zip(images, results, strict=True) if not r.passed]:
+        raise InputError(
+            f"The {settings.format} file does not give the detections of {settings.checkpoint} "
+            f"(on {abridge(failed)}), so it was not kept. Try another format."
+        )
+    detections, largest = sum(r.detections for r in results), largest_differences(results)
+    if largest:
+        gaps = ", ".join(f"{name} {gap:.2g}" for name, gap in largest.items())
+        log.info("The check passed on %d detections. Largest differences: %s.", detections, gaps)
+    else:
+        log.warning(
+            "The model found nothing in any image, so the check proves little. "
+            "Give images that show its objects: input=PATH."
+        )
+    return {
+        "images": len(results),
+        "detections": detections,
+        "without_twin": sum(r.unmatched for r in results),
+        "largest_difference": largest,
+    }
+
+
+def _print_comparisons(
+    images: Sequence[tuple[str, Image.Image]], results: Sequence[Comparison]
+) -> None:
+    outputs = list(largest_differences(results))
+    rows = []
+    for (name, image), (detections, unmatched, differences, _) in zip(images, results, strict=True):
+        gaps = [f"{differences[output]:.1e}" if differences else "-" for output in outputs]
+        rows.append(
+            [name, f"{image.height} x {image.width}", str(detections), str(unmatched), *gaps]
+        )
+    print_table(["image", "size", "detections", "without a twin", *outputs], rows)

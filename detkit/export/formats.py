@@ -8,25 +8,27 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
 
+from detkit.checkpoint.exported import INPUT
+from detkit.config.schema import Settings
 from detkit.errors import InputError, first_line
 from detkit.export.description import to_metadata
-from detkit.export.graph import INPUT, Graph
-from detkit.export.runtimes import MAX_ONNX_BYTES, Runner, open_onnx
+from detkit.export.graph import ExportGraph
+from detkit.inference.onnx_runtime import MAX_ONNX_BYTES, GraphFunction, open_onnx
+from detkit.utils import torch_private
 
 OPSET = 18  # ONNX Runtime has no RoiAlign from 22 up
+TRACES_ANY_SIZE = "2.14"  # torch 2.11 cannot trace sides that the graph works out itself
 
 
 class Format(NamedTuple):
     file_name: str
     packages: tuple[str, ...]  # needed besides torch
-    write: Callable[[Graph, dict[str, Any], Path], None]  # takes the description
-    open: Callable[[Path], Runner]
+    write: Callable[[ExportGraph, dict[str, Any], Path], None]  # takes the description
+    open: Callable[[Path], GraphFunction]
 
 
 @contextlib.contextmanager
@@ -42,11 +44,11 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _free_sides(graph: Graph) -> tuple[dict[int, Any]] | None:
+def _free_sides(graph: ExportGraph) -> tuple[dict[int, Any]] | None:
     return None if graph.fixed_size else ({0: Dim("height", min=1), 1: Dim("width", min=1)},)
 
 
-def _write_onnx(graph: Graph, description: dict[str, Any], path: Path) -> None:
+def _write_onnx(graph: ExportGraph, description: dict[str, Any], path: Path) -> None:
     size = sum(tensor.nbytes for tensor in graph.state_dict().values())
     if size > MAX_ONNX_BYTES:
         raise InputError(f"One ONNX file holds 2 GB, not {size >> 20:,} MB. Use format=pt2.")
@@ -68,9 +70,8 @@ def _write_onnx(graph: Graph, description: dict[str, Any], path: Path) -> None:
     program.save(path, external_data=False)
 
 
-def _trace(graph: Graph) -> ExportedProgram:
-    # Otherwise the program would refuse sides of 1.
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+def _trace(graph: ExportGraph) -> ExportedProgram:
+    with torch_private.allow_sides_of_one():
         program = torch.export.export(graph, (graph.example(),), dynamic_shapes=_free_sides(graph))
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
@@ -78,53 +79,18 @@ def _trace(graph: Graph) -> ExportedProgram:
     return program
 
 
-def _write_pt2(graph: Graph, description: dict[str, Any], path: Path) -> None:
+def _write_pt2(graph: ExportGraph, description: dict[str, Any], path: Path) -> None:
     torch.export.save(_trace(graph), path, extra_files={"model.json": json.dumps(description)})
 
 
-def _write_aoti(graph: Graph, description: dict[str, Any], path: Path) -> None:
-    from torch._inductor import aoti_compile_and_package, cpp_builder, exc
-
+def _write_aoti(graph: ExportGraph, description: dict[str, Any], path: Path) -> None:
     try:
-        cpp_builder.get_cpp_compiler()
-    except (exc.InvalidCxxCompiler, RuntimeError) as error:
+        torch_private.find_cpp_compiler()
+    except RuntimeError as error:
         raise InputError(
             f"format=aoti needs a C++ compiler: {first_line(error)}. Install one, or set CXX."
         ) from None
-    options = {"aot_inductor.metadata": to_metadata(description), "force_layout_optimization": True}
-    program = _trace(graph)
-    with _convolutions_channels_last():
-        aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
-
-
-@contextlib.contextmanager
-def _convolutions_channels_last() -> Iterator[None]:
-    """Tells Inductor the layout that its convolutions really give.
-
-    It feeds them channels last, but for sizes that are computed in the graph it takes their
-    outputs to be channels first, and the package then reads its features scrambled.
-    """
-    from torch._inductor import ir
-    from torch._inductor.kernel import conv
-
-    assumed = conv.conv_layout
-
-    def actual(*arguments: Any, **keywords: Any) -> Any:
-        layout = assumed(*arguments, **keywords)
-        if len(layout.size) != 4:
-            return layout
-        _, channels, height, width = layout.size
-        strides = [height * width * channels, 1, width * channels, channels]
-        return ir.FixedLayout(layout.device, layout.dtype, layout.size, strides)
-
-    with mock.patch.object(conv, "conv_layout", actual):
-        yield
-
-
-def _open_aoti(path: Path) -> Runner:
-    from torch._inductor import aoti_load_package
-
-    return aoti_load_package(str(path))
+    torch_private.aoti_compile(_trace(graph), path, to_metadata(description))
 
 
 FORMATS = {
@@ -135,5 +101,22 @@ FORMATS = {
         lambda path: open_onnx(path).run,
     ),
     "pt2": Format("model.pt2", (), _write_pt2, lambda path: torch.export.load(path).module()),
-    "aoti": Format("model.pt2", (), _write_aoti, _open_aoti),
+    "aoti": Format("model.pt2", (), _write_aoti, torch_private.aoti_load),
 }
+
+
+def write_graph(
+    target: Format, graph: ExportGraph, description: dict[str, Any], path: Path, settings: Settings
+) -> None:
+    try:
+        target.write(graph, description, path)
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # each stage of PyTorch's exporters has errors of its own
+        mend = "another format" if graph.fixed_size else "export.input_size=[HEIGHT,WIDTH]"
+        if torch.__version__ < TRACES_ANY_SIZE:
+            mend = f"torch {TRACES_ANY_SIZE} or newer, which opens the same checkpoint, or {mend}"
+        raise InputError(
+            f"PyTorch cannot export this model, with the backbone {settings.model.backbone.label}, "
+            f"as {settings.format}: {first_line(error.__cause__ or error)}\nTry {mend}."
+        ) from error

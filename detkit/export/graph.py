@@ -3,18 +3,15 @@
 import torch
 from torch import Tensor, nn
 
+from detkit.config.schema import PreprocessSettings
 from detkit.export.resizing import plan_resizing, resize_to_canvas
 from detkit.models.rcnn import RCNN
-from detkit.models.roi_heads.detection import rescale_detections
+from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.padded import top_rows
-from detkit.preprocess import Size
-from detkit.settings import PreprocessSettings
-from detkit.structures import Images
-
-INPUT = "image"
+from detkit.structures import Images, Size
 
 
-class Graph(nn.Module):
+class ExportGraph(nn.Module):
     """Gives each field that the model's `Detections` has, with `count` in place of `valid`."""
 
     def __init__(self, model: RCNN, settings: PreprocessSettings, fixed_size: Size | None) -> None:

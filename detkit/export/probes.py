@@ -1,16 +1,24 @@
 """Made-up images for the check. None has the size that the graph was traced with."""
 
+import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detkit.preprocess import Size
+from detkit.config.schema import Settings
+from detkit.images.decoding import read_image
+from detkit.images.finding import find_images
+from detkit.structures import Size
+
+log = logging.getLogger(__name__)
 
 # The blank one comes first, to show that a loaded model recovers from finding nothing.
 _BLANK = (240, 320)
 _SIZES = {"landscape": (357, 601), "upright": (703, 331), "tiny": (32, 32)}
 _ATTEMPTS = 6
+_MOST_IMAGES = 16
 
 
 def make_probes(
@@ -42,3 +50,20 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
             draw.polygon((centre + radii * rng.uniform(-1.5, 1.5, (5, 2))).ravel().tolist(), colour)
     grain = rng.normal(0, 6, (*size, 3))
     return Image.fromarray((np.asarray(image) + grain).clip(0, 255).astype(np.uint8))
+
+
+def read_own_images(
+    settings: Settings, fixed_size: Size | None, folder: Path
+) -> Iterator[tuple[str, Image.Image]]:
+    if not settings.input:
+        return
+    root, files = find_images(settings.input, skip=folder / "pictures")
+    if len(files) > _MOST_IMAGES:
+        log.info("The check takes %d of your %d images.", _MOST_IMAGES, len(files))
+        files = [files[at * len(files) // _MOST_IMAGES] for at in range(_MOST_IMAGES)]
+    for file in files:
+        image = read_image(file, settings.preprocess.white_level)
+        if side := settings.predict.tile_size:  # the file is never given more than a tile
+            image = image.crop((0, 0, min(side, image.width), min(side, image.height)))
+        name = file.relative_to(root).as_posix()
+        yield name, image.resize(fixed_size[::-1]) if fixed_size else image

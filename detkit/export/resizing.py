@@ -11,7 +11,8 @@ import PIL
 import torch
 from torch import Tensor
 
-from detkit.settings import PreprocessSettings
+from detkit.config.schema import PreprocessSettings
+from detkit.utils import torch_private
 
 _ONE = 1 << 22  # in Pillow's fixed point
 _TALL_GOES_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
@@ -82,7 +83,7 @@ def _resized_size(size: Tensor, settings: PreprocessSettings) -> Tensor:
 def _count(value: Tensor) -> int:
     """A positive size that the trace treats as unknown, and so never fixes or limits."""
     count = cast(int, value.long().item())
-    torch._check(count > 0)
+    torch_private.assume(count > 0)
     return count
 
 

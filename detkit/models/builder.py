@@ -1,28 +1,31 @@
 """The one place where a model is put together. Each part takes its sizes from the part before."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import nn
 
+from detkit.config.schema import FpnSettings, ModelSettings, PreprocessSettings
 from detkit.errors import InputError
-from detkit.models.backbones import Backbone, outline
-from detkit.models.necks import build_neck
-from detkit.models.normalize import Normalize
+from detkit.models.backbones.backbone import Backbone, outline
+from detkit.models.layers.normalize import Normalize
+from detkit.models.layers.sealed import Sealed
+from detkit.models.layers.sync_batch_norm import convert_sync_batch_norm
+from detkit.models.necks.fpn import FPN
+from detkit.models.necks.neck import Neck
+from detkit.models.necks.simple_pyramid import SimplePyramid
+from detkit.models.necks.single_level import SingleLevel
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.box_head import BoxHead
-from detkit.models.roi_heads.cascade import Cascade
+from detkit.models.roi_heads.c4_head import C4BoxHead
+from detkit.models.roi_heads.cascade import CascadeBoxHead
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
-from detkit.models.roi_heads.stage_head import StageHead
-from detkit.models.rpn import RPN
-from detkit.models.sealed import Sealed
-from detkit.models.sync_norm import synchronise_norms
+from detkit.models.rpn.rpn import RPN
 from detkit.ops.convolution import use_fast_convolutions
-from detkit.settings import ModelSettings, PreprocessSettings
 from detkit.structures import FeatureSpec
 
 
@@ -41,7 +44,7 @@ def build_rcnn(
     backbone = Backbone(settings.backbone, load_pretrained)
     head: Callable[..., BoxHead] = BoxHead
     if not settings.fpn.enabled and backbone.has_last_stage:
-        head = partial(StageHead, backbone.split_off_last_stage())
+        head = partial(C4BoxHead, backbone.split_off_last_stage())
     neck = build_neck(backbone.specs, settings.fpn)
     normalize = Normalize(preprocess, math.lcm(backbone.multiple, neck.pooled[-1].stride))
     rpn = RPN(neck.specs, settings.anchors, settings.rpn)
@@ -49,7 +52,7 @@ def build_rcnn(
     pooled = neck.pooled
     make_box = partial(head, pooled, roi_align=settings.roi_align, num_classes=num_classes)
     box = (
-        Cascade(make_box, settings.box_head, settings.cascade)
+        CascadeBoxHead(make_box, settings.box_head, settings.cascade)
         if settings.cascade.enabled
         else make_box(settings.box_head)
     )
@@ -64,7 +67,7 @@ def build_rcnn(
     model = RCNN(normalize, backbone, neck, rpn, RoIHeads(box, branches, settings.detections))
     use_fast_convolutions(model)
     if settings.sync_batch_norm:
-        synchronise_norms(model)
+        convert_sync_batch_norm(model)
     for module in model.modules():
         if isinstance(module, Sealed):
             module.seal()
@@ -78,3 +81,9 @@ def pyramid_strides(settings: ModelSettings) -> list[int]:
     inputs = [FeatureSpec(1, stride) for stride in strides]
     with torch.device("meta"):
         return [spec.stride for spec in build_neck(inputs, settings.fpn).specs]
+
+
+def build_neck(inputs: Sequence[FeatureSpec], settings: FpnSettings) -> Neck:
+    if not settings.enabled:
+        return SingleLevel(inputs[-1])
+    return FPN(inputs, settings) if len(inputs) > 1 else SimplePyramid(inputs[0], settings)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from detkit.models.backbones import Backbone
-from detkit.models.necks import Neck
-from detkit.models.normalize import Normalize
+from detkit.models.backbones.backbone import Backbone
+from detkit.models.layers.normalize import Normalize
+from detkit.models.layers.sealed import Sealed
+from detkit.models.necks.neck import Neck
 from detkit.models.roi_heads.heads import RoIHeads
-from detkit.models.rpn import RPN
-from detkit.models.sealed import Sealed
+from detkit.models.rpn.rpn import RPN
 from detkit.ops import fast_paths
 from detkit.ops.pyramid import share_gradient
 from detkit.structures import Detections, Images, Targets

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from detkit.ops import reference
 from detkit.ops.contract import Pooling, accumulate_with
+from detkit.utils import torch_private
 
 match, in_crowd = reference.match, reference.in_crowd
 
@@ -68,7 +69,7 @@ def roi_align_backward(
         grad, shapes, rois, _without(levels, tame), pooling, channels_last
     )
     for level, rows in tame:
-        maps[level] += torch.ops.torchvision._roi_align_backward(
+        maps[level] += torch_private.torchvision_roi_align_backward(
             grad[rows].to(rois.dtype),
             rois[rows],
             pooling.scales[level],

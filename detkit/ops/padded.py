@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from detkit.ops import fast_paths
+from detkit.utils import torch_private
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def pack_rows(valid: Tensor) -> Tensor:
     if is_exporting():
         is_first = torch.arange(valid.numel(), device=valid.device) == 0
         rows = (valid.flatten() | is_first).nonzero()[:, 0]
-        torch._check(rows.shape[0] > 0)
+        torch_private.assume(rows.shape[0] > 0)
         return rows
     if valid.device.type == "cpu" and not torch.compiler.is_compiling():
         return valid.flatten().nonzero()[:, 0]

@@ -12,6 +12,7 @@ from detkit.ops.checks import check_corners, check_shape, may_be_broken, refuse_
 from detkit.ops.contract import geometry_dtype
 from detkit.ops.cpu import kernels
 from detkit.ops.padded import is_exporting, is_exporting_onnx, take_rows, top_rows
+from detkit.utils import torch_private
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -112,7 +113,7 @@ def _suppress_in_onnx(boxes: Tensor, groups: Tensor, threshold: float, limit: in
     count = boxes.shape[0]
     rank = (count - torch.arange(count, device=boxes.device)).float()
     classes = cast(int, groups.max().clamp(min=0).item()) + 1
-    torch._check(classes > 0)
+    torch_private.assume(classes > 0)
     scores = (groups == torch.arange(classes, device=boxes.device)[:, None]) * rank  # [G, N]
     # ONNX would turn an inverted box over, where ours overlaps nothing.
     boxes = torch.where(sides_above(boxes, 0)[:, None], boxes, 0).float()
@@ -142,7 +143,9 @@ def _suppress_in_a_loop(boxes: Tensor, groups: Tensor, threshold: float, limit: 
         # Always one turn: after none, AOTInductor reuses the memory that holds the result.
         return (slot == 0) | (waiting.any() & (slot < kept.shape[0]))
 
-    def keep_best(slot: Tensor, waiting: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def allow_low_quality_matches(
+        slot: Tensor, waiting: Tensor, kept: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         best = waiting.int().argmax(0, keepdim=True)
         overlaps = box_iou(boxes.index_select(0, best), boxes)[0] > threshold
         beaten = overlaps & (groups == groups.index_select(0, best))
@@ -150,4 +153,4 @@ def _suppress_in_a_loop(boxes: Tensor, groups: Tensor, threshold: float, limit: 
         return slot + 1, (waiting & ~beaten).index_fill(0, best, False), kept
 
     start = (groups.new_zeros(()), groups >= 0, torch.full_like(slots, -1))
-    return torch.while_loop(goes_on, keep_best, start)[2]
+    return torch.while_loop(goes_on, allow_low_quality_matches, start)[2]

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from detkit.data.problems import Problems
+from detkit.config.schema import Settings
+from detkit.data.checks.problems import Problems
 from detkit.data.split import Split
 from detkit.data.statistics import best_anchor_ious, ratios_of, resized_boxes, sides_of
 from detkit.reports.page import Bar, write_page
 from detkit.reports.pictures import Canvas
-from detkit.settings import Settings
 
 _GALLERY, _MOST_CLASSES = 12, 100
 
@@ -83,7 +83,7 @@ def _classes(splits: dict[str, Split]) -> list[Bar]:
 
 def _gallery(split: Split, white_level: float | None) -> list[dict[str, Any]]:
     """Up to half are chosen for the rarest classes, and the rest evenly."""
-    objects, counts = split.ordinary, split.objects_per_class()
+    objects, counts = split.non_crowd, split.objects_per_class()
     rarest = [label for label in counts.argsort(kind="stable") if counts[label]][: _GALLERY // 2]
     chosen = [objects["image"][objects["label"] == label][0] for label in rarest]
     chosen += np.linspace(0, len(split) - 1, min(_GALLERY, len(split))).astype(int).tolist()

@@ -7,7 +7,7 @@ import numpy as np
 
 from detkit.data.split import Split
 from detkit.evaluation import analysis
-from detkit.evaluation.metrics import Scored
+from detkit.evaluation.metrics import TaskResult
 from detkit.evaluation.table import TASK_NAMES, class_table
 from detkit.reports.page import Bar, Line, css_color, write_page
 from detkit.reports.pictures import Canvas
@@ -20,7 +20,7 @@ def write_evaluation_report(
     title: str,
     split: Split,
     results: list[dict[str, Any]],
-    scored: dict[str, Scored],
+    scored: dict[str, TaskResult],
     white_level: float | None,
 ) -> analysis.Threshold:
     """Returns the score threshold with the best F1."""
@@ -52,7 +52,7 @@ def write_evaluation_report(
 
 
 def _task(
-    task: str, scored: Scored, matches: list[analysis.ClassMatches], split: Split
+    task: str, scored: TaskResult, matches: list[analysis.ClassMatches], split: Split
 ) -> dict[str, Any]:
     at_half = scored.precision[0]  # [101, K]
     known = np.flatnonzero(at_half[0] > -1)
@@ -83,7 +83,7 @@ def _task(
     }
 
 
-def _confusion(scored: Scored, score: float, split: Split) -> dict[str, Any] | None:
+def _confusion(scored: TaskResult, score: float, split: Split) -> dict[str, Any] | None:
     """Of many classes, those that take part in the most errors."""
     if (matrix := analysis.confusions(scored, score)) is None:
         return None

@@ -9,8 +9,8 @@ import jinja2
 from PIL import Image
 
 from detkit.evaluation.table import show_figure
-from detkit.files import write_text
-from detkit.visualize import class_color
+from detkit.inference.drawing import class_color
+from detkit.utils.files import write_text
 
 PICTURE_SIDE = 640
 

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from detkit.data.shapes import runs_in_box
+from detkit.data.masks import runs_in_box
 from detkit.data.split import Split
+from detkit.images.decoding import DamagedImage, read_image
+from detkit.images.resizing import scaled_size
+from detkit.inference.drawing import Overlay, draw_overlays
 from detkit.ops.masks import expand_runs, paste_mask
-from detkit.preprocess import DamagedImage, read_image, scaled_size
 from detkit.reports.page import PICTURE_SIDE, embed
 from detkit.structures import PIXEL_CENTRE
-from detkit.visualize import Mark, draw_marks
 
 
 class Canvas:
@@ -22,7 +23,7 @@ class Canvas:
 
     def __init__(self, split: Split, index: int, white_level: float | None) -> None:
         self._split, self._index = split, index
-        self._edges = split.keypoints.edge_rows if split.keypoints else []
+        self._edges = split.keypoints.edge_indices if split.keypoints else []
         frame = split.frame_of(index)
         self._scale = PICTURE_SIDE / max(frame)
         self._size = scaled_size(frame, self._scale)
@@ -34,16 +35,16 @@ class Canvas:
 
     def _mark(
         self, box: np.ndarray, label: int, text: str, grid: np.ndarray | None, keypoints: Any
-    ) -> Mark:
+    ) -> Overlay:
         box, points = box * self._scale, np.array(keypoints, float).reshape(-1, 3)
         points[:, :2] = (points[:, :2] + PIXEL_CENTRE) * self._scale
         if grid is None:
-            return Mark(box.tolist(), label, text, None, points.tolist())
+            return Overlay(box.tolist(), label, text, None, points.tolist())
         patch = paste_mask(torch.tensor(grid) / 255, torch.tensor(box), *self._size)
-        return Mark(box.tolist(), label, text, patch, points.tolist())
+        return Overlay(box.tolist(), label, text, patch, points.tolist())
 
     def with_truth(self) -> str:
-        def marks() -> Iterator[Mark]:
+        def marks() -> Iterator[Overlay]:
             objects = self._split.objects_of(self._index)
             for entry, box in zip(objects, self._split.corners(objects), strict=True):
                 grid = self._split.shapes.in_box(entry["row"], box) if entry["has_mask"] else None
@@ -53,10 +54,10 @@ class Canvas:
                 points = self._split.keypoints.points[entry["row"]] if self._split.keypoints else ()
                 yield self._mark(box, int(entry["label"]), name, grid, points)
 
-        return embed(draw_marks(self._image, marks(), PICTURE_SIDE, self._edges))
+        return embed(draw_overlays(self._image, marks(), PICTURE_SIDE, self._edges))
 
     def with_results(self, results: Sequence[dict[str, Any]]) -> str:
-        def marks() -> Iterator[Mark]:
+        def marks() -> Iterator[Overlay]:
             for entry in sorted(results, key=lambda entry: -entry["score"]):
                 x, y, width, height = entry["bbox"]
                 box, grid = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
@@ -66,4 +67,4 @@ class Canvas:
                 text = f"{self._split.classes[label].name} {entry['score']:.2f}"
                 yield self._mark(box, label, text, grid, entry.get("keypoints", ()))
 
-        return embed(draw_marks(self._image, marks(), PICTURE_SIDE, self._edges))
+        return embed(draw_overlays(self._image, marks(), PICTURE_SIDE, self._edges))

@@ -7,8 +7,8 @@ import threading
 
 import torch
 
-from detkit.checkpoint import download
-from detkit.checkpoint.published import PUBLISHED
+from detkit.checkpoint.zoo import download
+from detkit.checkpoint.zoo.published import PUBLISHED
 
 
 class Mirror(http.server.ThreadingHTTPServer):

@@ -10,7 +10,7 @@ from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detkit
-from detkit.benchmark.twins import seed_weights
+from detkit.benchmark.model_pair import seed_weights
 
 MODELS = {
     "mask_v1": detection.maskrcnn_resnet50_fpn,
@@ -106,7 +106,7 @@ def torchvisions(model, image):
     return Found(*(found[key].numpy() for key in ("boxes", "scores", "labels")), masks, points)
 
 
-def share_with_twin(first, second):
+def matched_share(first, second):
     """Twins have one class, and agree to 0.1 px, 1e-3 in score and a mask IoU of 0.98.
 
     All their keypoints agree to 0.5 px. The share is of the longer list, and no detection

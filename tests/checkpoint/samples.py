@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import detkit
-from detkit import schema
 from detkit.checkpoint.format import VERSION, Checkpoint, describe_model, save_checkpoint
+from detkit.config import schema
 from detkit.models.builder import build_rcnn
 from detkit.structures import Category
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from detkit.checkpoint.coco_classes import COCO_CLASSES
+from detkit.checkpoint.convert.coco_classes import COCO_CLASSES
 from detkit.errors import InputError
 from tests.checkpoint import peers
 
@@ -42,7 +42,7 @@ def test_torchvision_on_a_small_image(kind, shapes, tmp_path):
     model, image = peers.torchvision_model(kind, **THEIRS), peers.drawn_image(shapes)
     theirs = peers.torchvisions(model, image)
     check_spread(theirs, 15)
-    assert peers.share_with_twin(theirs, peers.ours(saved(model, tmp_path), image, OURS)) == 1
+    assert peers.matched_share(theirs, peers.ours(saved(model, tmp_path), image, OURS)) == 1
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def small(shapes, tmp_path_factory):
 def test_torchvision_with_another_resnet_and_class_count(small):
     path, image, theirs = small
     check_spread(theirs, 15)
-    assert peers.share_with_twin(theirs, peers.ours(path, image, OURS)) == 1
+    assert peers.matched_share(theirs, peers.ours(path, image, OURS)) == 1
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_torchvision_with_another_resnet_and_class_count(small):
 )
 def test_each_convention_is_needed(small, change):
     path, image, theirs = small
-    assert peers.share_with_twin(theirs, peers.ours(path, image, OURS | change)) < 0.9
+    assert peers.matched_share(theirs, peers.ours(path, image, OURS | change)) < 0.9
 
 
 def test_anchors_that_the_file_cannot_tell_are_settings(shapes, tmp_path):
@@ -81,7 +81,7 @@ def test_anchors_that_the_file_cannot_tell_are_settings(shapes, tmp_path):
         peers.ours(path, image, OURS)
     given = OURS | {"model.anchors.sizes": sizes, "model.anchors.aspect_ratios": ratios}
     found = peers.ours(path, image, given)
-    assert peers.share_with_twin(peers.torchvisions(model, image), found) == 1
+    assert peers.matched_share(peers.torchvisions(model, image), found) == 1
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_torchvision_at_full_size(kind, real_data, tmp_path):
         image = Image.open(real_data / "data" / name).convert("RGB")
         theirs = peers.torchvisions(model, image)
         check_spread(theirs, 100)
-        share = peers.share_with_twin(theirs, peers.ours(path, image))
+        share = peers.matched_share(theirs, peers.ours(path, image))
         print(f"{kind}, {name}: {share:.0%} of {len(theirs.scores)} have a twin")
         assert share >= 0.98
 
@@ -112,6 +112,6 @@ def test_detectron2_at_full_size(real_data, tmp_path):
         np.array([COCO_CLASSES[row["class_index"]].id for row in rows]),
         [coco_mask.decode(row["mask"]).astype(bool) for row in rows],
     )
-    share = peers.share_with_twin(theirs, peers.ours(path, folder / "image.png"))
+    share = peers.matched_share(theirs, peers.ours(path, folder / "image.png"))
     print(f"detectron2: {share:.0%} of {len(rows)} have a twin")
     assert share >= 0.98

@@ -1,14 +1,13 @@
 import concurrent.futures
 import io
-import urllib.request
 
 import pytest
 import torch
 from torchvision.models import detection
 
-from detkit.checkpoint import download
-from detkit.checkpoint.published import PUBLISHED
 from detkit.checkpoint.reading import locate, read_checkpoint
+from detkit.checkpoint.zoo import download
+from detkit.checkpoint.zoo.published import PUBLISHED
 from detkit.errors import InputError
 from tests.checkpoint import peers
 
@@ -32,17 +31,17 @@ def test_a_name_is_downloaded_once_and_its_licence_shown(name, mirror, tmp_path,
     ("fault", "words"),
     [
         ("missing", "404"),
-        ("cut", "ended after"),
+        ("cut", "cut off"),
         ("changed", "sha256 starts with"),
         ("silent", "timed out"),
-        ("stalled", "broke off"),
+        ("stalled", "timed out"),
     ],
 )
 def test_a_failed_download_leaves_nothing(fault, words, mirror, tmp_path, monkeypatch):
     if fault in ("silent", "stalled"):
         monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 0.5)
     entry, mirror.fault = mirror.publish(NAME, CONTENT), fault
-    with pytest.raises(download.Unavailable, match=words) as raised:
+    with pytest.raises(download.DownloadError, match=words) as raised:
         locate(NAME)
     assert entry.url in str(raised.value) and str(tmp_path / "hub") in str(raised.value)
     assert not cached(tmp_path)
@@ -64,11 +63,13 @@ def test_callers_at_the_same_time_share_one_download(mirror):
 def test_offline_only_the_cache_is_used(mirror, monkeypatch):
     mirror.publish(NAME, CONTENT)
     path = locate(NAME)
-    monkeypatch.setattr(urllib.request, "urlopen", lambda *_, **__: pytest.fail("a request"))
+    monkeypatch.setattr(
+        torch.hub, "download_url_to_file", lambda *_, **__: pytest.fail("a request")
+    )
     monkeypatch.delenv(download.MIRROR)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert locate(NAME) == path
-    with pytest.raises(download.Unavailable, match="HF_HUB_OFFLINE forbids"):
+    with pytest.raises(download.DownloadError, match="HF_HUB_OFFLINE forbids"):
         locate(f"{NAME}_v2")
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from detkit import schema
 from detkit.checkpoint.format import VERSION, Checkpoint, describe_model, save_checkpoint
 from detkit.checkpoint.reading import read_checkpoint
+from detkit.config import schema
 from detkit.errors import InputError
 from detkit.structures import Category
 from tests.checkpoint import samples

@@ -12,12 +12,12 @@ import torch
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
 import detkit
-from detkit.checkpoint.coco_classes import COCO_CLASSES
-from detkit.checkpoint.foreign import import_content
+from detkit.checkpoint.convert.coco_classes import COCO_CLASSES
+from detkit.checkpoint.convert.importer import import_content
 from detkit.checkpoint.reading import read_checkpoint
+from detkit.checkpoint.restore import prediction_settings, restore_model
 from detkit.checkpoint.unpickling import as_tensor, load_content
 from detkit.errors import InputError
-from detkit.restore import prediction_settings, restore_model
 from detkit.structures import Category
 from tests.checkpoint import peers
 

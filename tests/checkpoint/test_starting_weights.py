@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import detkit
-from detkit.checkpoint.coco_classes import COCO_CLASSES
+from detkit.autoconfig.rules import resolve
+from detkit.checkpoint.convert.coco_classes import COCO_CLASSES
 from detkit.checkpoint.reading import read_checkpoint
-from detkit.config.auto import resolve
+from detkit.config import schema
 from detkit.config.compose import Config
+from detkit.config.schema import Trait
 from detkit.errors import InputError
-from detkit.jobs import starting_weights
-from detkit.jobs.starting_weights import find_starting_weights
-from detkit.restore import HEAD_NORMS
+from detkit.training import starting_weights
+from detkit.training.starting_weights import find_starting_weights
 from tests.checkpoint import peers
 
 pytestmark = pytest.mark.usefixtures("mirror")
@@ -39,7 +40,7 @@ SHORT = {
 def with_norms(monkeypatch, trained):
     """Stands in for the default weights where only their settings are read."""
     checkpoint = read_checkpoint(trained.best_checkpoint)
-    checkpoint.settings.update(dict.fromkeys(HEAD_NORMS, "frozen"))
+    checkpoint.settings.update(dict.fromkeys(schema.keys_with(Trait.HEAD_NORM), "frozen"))
     monkeypatch.setattr(starting_weights, "locate", lambda name: None)
     monkeypatch.setattr(starting_weights, "read_checkpoint", lambda name, names: checkpoint)
 
@@ -70,7 +71,12 @@ def test_an_imported_file_is_scored_by_category_id(state, shapes, tmp_path):
 def test_default_weights_that_cannot_be_had_give_way_to_imagenets(mirror, messages):
     config = Config("finetune")
     assert find_starting_weights(config) is None and len(mirror.requests) == 1
-    for words in (DEFAULT, "could not be had", "save it as", "goes on from ImageNet weights"):
+    for words in (
+        DEFAULT,
+        "could not be downloaded",
+        "save it as",
+        "goes on from ImageNet weights",
+    ):
         assert words in messages()
     settings = config.settings()
     assert settings.weights is None and settings.model.backbone.pretrained is True
@@ -186,4 +192,4 @@ def test_only_a_presets_imagenet_weights_give_way(typed, monkeypatch, messages):
     assert starting_weights.find_starting_weights(config) is None
     name = config.settings().model.backbone.name
     assert name == ("resnet50.tv_in1k" if typed else "resnet50.a1_in1k")
-    assert ("could not be had" in messages()) == (not typed)
+    assert ("could not be downloaded" in messages()) == (not typed)

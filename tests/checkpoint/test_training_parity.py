@@ -10,10 +10,11 @@ import torch
 from torch.nn import functional as F
 from torchvision.models.detection import roi_heads
 
-from detkit import schema
-from detkit.checkpoint import from_torchvision
-from detkit.checkpoint.foreign import import_content
-from detkit.restore import HEAD_NORMS, restore_model
+from detkit.checkpoint.convert import from_torchvision
+from detkit.checkpoint.convert.importer import import_content
+from detkit.checkpoint.restore import restore_model
+from detkit.config import schema
+from detkit.config.schema import Trait
 from detkit.structures import MASK_SIDE, Images, Targets
 from tests.checkpoint import peers
 
@@ -93,7 +94,7 @@ def test_losses_and_gradients_equal_torchvisions(kind, norm, monkeypatch, tmp_pa
         "model.box_head.box_loss_beta": 1 / 9,
         "model.box_head.samples": 22,  # so that the second image has a padded row
     }
-    values |= {key: norm for key in HEAD_NORMS if values[key] != "none"}
+    values |= {key: norm for key in schema.keys_with(Trait.HEAD_NORM) if values[key] != "none"}
     ours = restore_model(checkpoint, schema.to_settings(values), "model").double().train()
     # These were rounded to float32 when the model was built.
     for name in ("mean", "std"):

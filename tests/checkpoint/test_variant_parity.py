@@ -12,9 +12,9 @@ from pycocotools import mask as coco_mask
 from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from detkit.checkpoint.coco_classes import COCO_CLASSES
-from detkit.checkpoint.foreign import import_content
-from detkit.restore import prediction_settings, restore_model
+from detkit.checkpoint.convert.coco_classes import COCO_CLASSES
+from detkit.checkpoint.convert.importer import import_content
+from detkit.checkpoint.restore import prediction_settings, restore_model
 from tests.checkpoint import peers
 from tests.checkpoint.test_detection_parity import OURS, THEIRS, saved
 
@@ -30,7 +30,7 @@ def test_torchvisions_keypoints_on_a_small_image(shapes, tmp_path):
     model, image = peers.seed_weights(make), peers.drawn_image(shapes)
     theirs = peers.torchvisions(model, image)
     assert len(theirs.scores) >= 5 and theirs.keypoints.shape[1:] == (5, 3)
-    assert peers.share_with_twin(theirs, peers.ours(saved(model, tmp_path), image, OURS)) == 1
+    assert peers.matched_share(theirs, peers.ours(saved(model, tmp_path), image, OURS)) == 1
 
 
 def test_detectron2s_names_for_a_cascade_with_one_mask_for_all_classes(state, tmp_path):
@@ -58,7 +58,7 @@ def test_torchvisions_keypoints_at_full_size(real_data, tmp_path):
     image = Image.open(real_data / "data/nuts/images/0.jpg").convert("RGB")
     theirs = peers.torchvisions(model, image)
     found = peers.ours(saved(model, tmp_path), image, {"model.detections.limit": 50})
-    share = peers.share_with_twin(theirs, found)
+    share = peers.matched_share(theirs, found)
     print(f"torchvision's keypoints: {share:.0%} of {len(theirs.scores)} have a twin")
     assert len(theirs.scores) == 50 and share >= 0.98
 
@@ -80,7 +80,7 @@ def test_detectron2_at_full_size(name, real_data, tmp_path):
     )
     limit = {"model.detections.limit": recorded["max_detections"]}
     found = peers.ours(path, folder / "image.png", limit)
-    share = peers.share_with_twin(theirs, found)
+    share = peers.matched_share(theirs, found)
     print(f"detectron2's {name}: {share:.0%} of {len(rows)} have a twin")
     assert share >= 0.98
     if not masks:

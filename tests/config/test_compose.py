@@ -2,8 +2,7 @@ import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 
-from detkit import schema
-from detkit.config import presets
+from detkit.config import presets, schema
 from detkit.config.arguments import parse_arguments
 from detkit.config.compose import Config
 from detkit.errors import InputError

@@ -1,190 +1,254 @@
-import itertools
+import json
 import shutil
+import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from PIL import Image, ImageDraw
-from torchvision.transforms.v2 import functional as vision
 
-from detkit import schema
-from detkit.data import transforms
-from detkit.data.dataset import BatchStyle, TrainingSet
-from detkit.data.loader import training_batches
-from detkit.data.sampler import BatchSampler, repeat_factors
-from detkit.data.sets import load_training_data
-from detkit.ops.masks import paste_mask
-from tests.coco_files import annotation, content, orientation, read, write
+from detkit.config.schema import DataSettings, SplitSettings
+from detkit.data.checks.problems import Problems
+from detkit.data.holdout import hold_out
+from detkit.data.loading import load_evaluation_data, load_training_data, read_splits
+from detkit.errors import InputError
+from tests.coco_files import annotation, content, counts, orientation, read, write, write_image
 
-CPU = torch.device("cpu")
+# The annotation file, the images' folder, and what stands before each file name.
+LAYOUTS = {
+    "plain": ("{role}.json", "images", "{role}_"),
+    "coco": ("annotations/instances_{role}2017.json", "{role}2017", ""),
+    "coco under images": ("annotations/instances_{role}2017.json", "images/{role}2017", ""),
+    "roboflow": ("{roboflow}/_annotations.coco.json", "{roboflow}", ""),
+    "cvat": ("annotations/instances_{cvat}.json", "images/{cvat}", ""),
+    "fiftyone": ("{fiftyone}/labels.json", "{fiftyone}/data", ""),
+    "wrapped": ("export (1)/{roboflow}/_annotations.coco.json", "export (1)/{roboflow}", ""),
+    "own folders": ("labels/{role}.json", "photos/{role}", ""),
+}
+WORDS = {
+    "train": {"role": "train", "roboflow": "train", "cvat": "Train", "fiftyone": "train"},
+    "val": {"role": "val", "roboflow": "valid", "cvat": "Validation", "fiftyone": "validation"},
+}
 
 
-def prepare(root, **values):
-    settings = schema.to_settings({"data.root": str(root), "preprocess.short_side": 64, **values})
-    return load_training_data(settings.data, 0).train, settings
+def load(root, **settings):
+    return load_training_data(DataSettings(root=str(root), **settings), seed=0)
 
 
-def draw_wedge(root, exif=1, shrink=1):
-    """One lopsided white object on black, so that the pixels say where its mask must be."""
-    outline = [90, 60, 330, 110, 200, 150, 130, 250]
-    data = content(
-        [annotation(box=(90, 60, 240, 190), segmentation=[outline])], images=1, size=(300, 400)
-    )
-    data["images"][0]["file_name"] = "a.jpg"
-    write(root / "labels.json", data)
-    image = Image.new("RGB", (400, 300))
-    ImageDraw.Draw(image).polygon([value - 0.5 for value in outline], "white")
-    image = image.reduce(shrink)
-    if exif == 6:
-        image = image.transpose(Image.Transpose.ROTATE_90)
-    image.save(root / "a.jpg", quality=98, exif=orientation(exif))
+def check(root, depth="headers"):
+    problems = Problems()
+    return read_splits(DataSettings(root=str(root)), depth, problems)[0], counts(problems)
+
+
+def plain(root, train=None, val=None):
+    write(root / "train.json", train or content(images=12), root / "images")
+    write(root / "val.json", val or content(prefix="v"), root / "images")
     return root
 
 
-@pytest.mark.parametrize("saved", [{}, {"exif": 6}, {"shrink": 2}], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_are_found_from_the_root(tmp_path, layout):
+    folders = {}
+    for role, images in (("train", 3), ("val", 2)):
+        file, folder, prefix = (part.format(**WORDS[role]) for part in LAYOUTS[layout])
+        folders[role] = tmp_path / folder
+        write(tmp_path / file, content(images=images, prefix=prefix), folders[role])
+    write(tmp_path / "annotations/captions_train2017.json", content())
+    write(tmp_path / "annotations/person_keypoints_val2017.json", content())
+    (tmp_path / "notes.json").write_text('{"tool": "x"}')
+    data = load(tmp_path)
+    assert (len(data.train), len(data.val), data.held_out) == (3, 2, None)
+    for role, folder in folders.items():
+        assert {Path(path).parent for path in getattr(data, role).paths} == {folder}
+
+
 @pytest.mark.parametrize(
-    "framing",
+    ("written", "on_disk"),
     [
-        {"preprocess.short_side": 70, "augment.zoom": [0.8, 1.0]},
-        {"preprocess.short_side": 150, "augment.zoom": [0.5, 2.5]},
-        {"preprocess.short_side": None, "data.crop_size": 160},
+        ("images\\a.png", "images/a.png"),
+        ("C:\\Users\\someone\\Desktop\\a.png", "images/a.png"),
+        ("/home/someone/upload/1/a.png", "images/a.png"),
+        ("my\xa0a.png\0", "images/my a.png"),
+        ("A.PNG", "images/a.png"),
+        ("a.jpeg", "a.jpg"),
+        (unicodedata.normalize("NFD", "café.png"), "images/café.png"),
+        ("/data/local-files/?d=my%20a.png", "images/my a.png"),
+        ("2f4821cd-a.png", "images/a.png"),
+        ("D:\\day2\\a.png", "day2/a.png"),
     ],
-    ids=["reduced", "zoomed", "cropped"],
 )
-def test_boxes_and_masks_stay_on_their_pixels(tmp_path, saved, framing):
-    changes = {"augment.vertical_flip": 0.5, "augment.color": 0.1, "augment.hue": 0.2, **framing}
-    dataset = TrainingSet(*prepare(draw_wedge(tmp_path, **saved), **changes))
-    compared = 0
-    for seed in range(25):
-        style = BatchStyle(scale=(1, 0.8)[seed % 2], turned=seed % 3 == 0)
-        example = dataset.example(0, style, np.random.default_rng(seed))
-        bright = np.asarray(example.image.convert("L")) > 127
-        if len(example.boxes) == 0:  # too little is left, and what is left is not background
-            assert bright.sum() < 30 or len(example.crowds) == 1
-            continue
-        grid, box = torch.tensor(example.masks[0].copy()) / 255, torch.tensor(example.boxes[0])
-        mask = paste_mask(grid, box, *bright.shape).to_full(*bright.shape)
-        assert (mask ^ bright).sum() < 0.12 * bright.sum() + 40
-        rows, columns = np.nonzero(bright)
-        if bright.sum() > 200:
-            extent = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-            assert np.abs(example.boxes[0] - extent).max() < 0.1 * max(bright.shape)
-            compared += 1
-    assert compared > 12
+def test_file_names_from_other_computers(tmp_path, written, on_disk):
+    data = content(images=1)
+    data["images"][0]["file_name"] = written
+    write(tmp_path / "result.json", data)
+    write_image(tmp_path / on_disk)
+    write_image(tmp_path / ("day1/a.png" if "day2" in written else "other.png"))
+    split, problems = check(tmp_path)
+    assert Path(split.paths[0]) == tmp_path / on_disk
+    assert problems["path_repaired"] == 1
 
 
-def test_each_epoch_shows_every_image_in_batches_of_one_orientation():
-    sizes = np.array([[60, 80]] * 8 + [[80, 60]] * 4)
-    sampler = BatchSampler(sizes, batch_size=4, seed=0)
-    epochs = [[sampler[3 * epoch + step].tolist() for step in range(3)] for epoch in range(2)]
-    for batches in epochs:
-        assert sorted(itertools.chain(*batches)) == list(range(12))
-        assert all(len({index < 8 for index in batch}) == 1 for batch in batches)
-    assert epochs[0] != epochs[1]
+def test_several_readings_are_listed_and_a_key_settles_them(tmp_path):
+    write(tmp_path / "a.json", content(), tmp_path)
+    write(tmp_path / "b.json", content())
+    with pytest.raises(InputError, match=r"a\.json, .*b\.json.*data\.train\.annotations"):
+        load(tmp_path)
+    chosen = SplitSettings(annotations=str(tmp_path / "b.json"))
+    assert load(tmp_path, train=chosen).train.file.name == "b.json"
 
 
-def test_pasted_objects_hide_what_lies_under_them(tmp_path):
-    """Each class is a square of its own colour, so the pixels say where each mask must be."""
-    entries = [annotation(n, n, n, (30, 20, 70, 70)) for n in (1, 2)]
-    write(tmp_path / "train.json", content(entries, size=(120, 160)))
-    write(tmp_path / "val.json", content(entries, size=(120, 160)))
-    for number, color in ((1, "red"), (2, "lime")):
-        image = Image.new("RGB", (160, 120))
-        image.paste(color, (30, 20, 100, 90))
-        image.save(tmp_path / f"{number}.png")
-    changes = {"augment.copy_paste": 1, "augment.zoom": [0.6, 1.5], "preprocess.short_side": 120}
-    dataset, hidden = TrainingSet(*prepare(tmp_path, **changes)), 0
-    for seed in range(40):
-        example = dataset.example(0, BatchStyle(), np.random.default_rng(seed))
-        pixels = np.asarray(example.image) > 127
-        painted = np.zeros_like(pixels)
-        for box, grid, label in zip(example.boxes, example.masks, example.labels, strict=True):
-            patch = paste_mask(
-                torch.tensor(grid.copy()) / 255, torch.tensor(box), *pixels.shape[:2]
-            )
-            painted[..., label] |= patch.to_full(*pixels.shape[:2])
-            assert patch.pixels[:3].any() and patch.pixels[:, -3:].any()  # the box is tight
-        assert (painted ^ pixels).sum() < 0.15 * pixels.sum() or len(example.crowds)
-        hidden += example.labels.tolist() == [0, 1] and example.masks[0].mean() < 230
-    assert hidden >= 3
+def test_an_image_in_two_folders_is_not_guessed(tmp_path):
+    write(tmp_path / "labels.json", content(), tmp_path / "photos")
+    shutil.copytree(tmp_path / "photos", tmp_path / "masks")
+    with pytest.raises(InputError, match=r"could be any of.*data\.train\.images"):
+        load(tmp_path)
+    assert load(tmp_path, train=SplitSettings(images=str(tmp_path / "photos")))
 
 
-def test_images_of_rare_classes_are_repeated(tmp_path):
-    entries = [annotation(n, n, 2 if n == 1 else 1) for n in range(1, 101)]
-    split, _ = read(tmp_path, content(entries, images=100))
-    weights = repeat_factors(split, threshold=0.16)
-    assert weights.tolist() == [4] + [1] * 99
-    sampler = BatchSampler(split.sizes, 10, 0, weights)
-    drawn = np.bincount(np.concatenate([sampler[step] for step in range(500)]))
-    assert drawn[0] / drawn[1:].mean() == pytest.approx(4, rel=0.05) and drawn.min() > 40
+def test_a_cut_off_validation_file_is_not_passed_over(tmp_path):
+    file = plain(tmp_path) / "val.json"
+    file.write_text(file.read_text()[:30])
+    with pytest.raises(InputError, match=r"val\.json.*cut off"):
+        load(tmp_path)
 
 
-def test_a_set_smaller_than_a_batch_fills_it():
-    assert sorted(BatchSampler(np.ones((2, 2)), 4, 0)[5]) == [0, 0, 1, 1]
-
-
-def parts(root, count, first_step=0, rank=0, world=1, **values):
-    common = {"train.batch_size": 4, "augment.zoom": [0.7, 1.5], "augment.scales": [0.8, 1]}
-    split, settings = prepare(root, **common | values)
-    batches = training_batches(split, settings, CPU, first_step, rank, world)
-    return [part for batch in itertools.islice(batches, count) for part in batch.parts]
-
-
-def assert_same(first, second):
-    torch.testing.assert_close(
-        [tuple(p) for p in first], [tuple(p) for p in second], rtol=0, atol=0
+def test_classes_are_matched_by_name(tmp_path):
+    val = content(
+        [annotation(category=1), annotation(2, category=2)], names=["Dog ", "cat"], prefix="v"
     )
+    data = load(plain(tmp_path, val=val))
+    assert data.val.objects["label"].tolist() == [1, 0]
+    assert data.val.classes == [(2, "cat"), (1, "dog")]
 
 
-def test_batches_depend_on_neither_workers_nor_cache_nor_starting_point(shapes):
-    plain = parts(shapes, 5, **{"data.workers": 0})
-    assert_same(plain, parts(shapes, 5, **{"data.workers": 2}))
-    assert_same(plain, parts(shapes, 5, **{"data.cache_megabytes": 0}))
-    assert_same(plain[2:], parts(shapes, 3, first_step=2))
-    with pytest.raises(AssertionError):
-        assert_same(plain, parts(shapes, 5, seed=1))
+def test_an_unknown_validation_class_is_an_error(tmp_path):
+    with pytest.raises(InputError, match=r"val\.json.*'catt'. Did you mean 'cat'"):
+        load(plain(tmp_path, val=content(names=["catt"], prefix="v")))
 
 
-def test_two_processes_get_the_parts_of_one_that_accumulates(shapes):
-    accumulated = parts(shapes, 2, **{"train.accumulate": 2})
-    for rank in range(2):
-        assert_same(accumulated[rank::2], parts(shapes, 2, rank=rank, world=2))
+def test_empty_images_are_kept_unless_asked(tmp_path):
+    plain(tmp_path, content([annotation()], images=3))
+    assert (len(load(tmp_path).train), len(load(tmp_path, keep_empty=False).train)) == (3, 1)
 
 
-@pytest.mark.parametrize(("crowds", "regions"), [("ignore", [[[40, 10, 60, 30]]]), ("drop", None)])
-def test_crowds_are_regions_and_never_objects(tmp_path, crowds, regions):
-    entries = [annotation(), annotation(2, box=(40, 10, 20, 20), iscrowd=1)]
-    write(tmp_path / "labels.json", content(entries, images=1), tmp_path)
-    still = {"augment.horizontal_flip": 0, "augment.zoom": [1, 1], "augment.scales": [1]}
-    changes = {"data.crowds": crowds, "train.batch_size": 1, "preprocess.short_side": None}
-    targets = parts(tmp_path, 1, **still | changes)[0].targets
-    assert targets.boxes.tolist() == [[[10, 10, 30, 30]]]
-    assert (targets.crowds if regions is None else targets.crowds.tolist()) == regions
+def test_a_few_missing_training_images_are_skipped_by_name(tmp_path, messages):
+    (plain(tmp_path) / "images/3.png").unlink()
+    assert len(load(tmp_path).train) == 11
+    assert "3.png was not found" in messages()
+    for number in range(4, 9):
+        (tmp_path / f"images/{number}.png").write_bytes(b"no image")
+    with pytest.raises(InputError, match="6 images are missing or damaged"):
+        load(tmp_path)
 
 
-def test_a_cut_off_image_is_named_and_replaced(shapes, tmp_path):
-    root = shutil.copytree(shapes, tmp_path / "shapes")
-    image = root / "images/train_003.jpg"
-    image.write_bytes(image.read_bytes()[:900])
-    (batch,) = itertools.islice(
-        training_batches(*prepare(root, **{"train.batch_size": 12}), CPU), 1
+def test_a_missing_validation_image_is_an_error(tmp_path):
+    (plain(tmp_path) / "images/v1.png").unlink()
+    with pytest.raises(InputError, match=r"v1\.png"):
+        load(tmp_path)
+
+
+def test_only_decoding_finds_a_cut_off_image(tmp_path):
+    image = plain(tmp_path) / "images/3.png"
+    image.write_bytes(image.read_bytes()[:2000])
+    assert "image_skipped" not in check(tmp_path)[1]
+    assert check(tmp_path, "decode")[1]["image_skipped"] == 1
+
+
+def test_a_renamed_copy_in_both_splits_is_found(tmp_path):
+    assert "image_in_both" not in check(plain(tmp_path))[1]
+    shutil.copy(tmp_path / "images/1.png", tmp_path / "images/v2.png")
+    assert check(tmp_path)[1]["image_in_both"] == 1
+
+
+@pytest.mark.parametrize(
+    ("listed", "stored", "exif", "box", "frame", "kind"),
+    [
+        ((60, 80), (80, 60), 6, (10, 10, 20, 20), (60, 80), None),
+        ((80, 60), (80, 60), 6, (10, 10, 20, 20), (80, 60), "exif_ignored"),
+        ((80, 60), (80, 60), 6, (55, 10, 20, 20), (60, 80), "size_wrong"),
+        ((60, 80), (60, 80), 3, (10, 10, 20, 20), (60, 80), "exif_unsure"),
+        ((60, 60), (60, 60), 6, (10, 10, 20, 20), (60, 60), "exif_unsure"),
+        ((120, 160), (60, 80), 1, (100, 90, 20, 20), (120, 160), "size_scaled"),
+        ((30, 40), (60, 80), 1, (50, 30, 20, 20), (60, 80), "size_wrong"),
+        ((80, 60), (60, 80), 1, (10, 10, 20, 20), (60, 80), "size_wrong"),
+        ((None, None), (60, 80), 1, (10, 10, 20, 20), (60, 80), "size_missing"),
+    ],
+)
+def test_the_frame_that_labels_refer_to(tmp_path, listed, stored, exif, box, frame, kind):
+    data = content([annotation(box=box)], images=1, names=["cat"], size=listed)
+    data["images"][0]["file_name"] = "a.jpg"
+    write(tmp_path / "labels.json", data)
+    write_image(tmp_path / "a.jpg", stored, exif=orientation(exif))
+    split, problems = check(tmp_path)
+    assert split.size_of(0) == frame and len(split.objects) == 1
+    assert list(problems) == ([kind] if kind else [])
+
+
+def test_a_held_out_split_keeps_rare_classes_on_both_sides(tmp_path):
+    entries = [annotation(n, n) for n in range(1, 51)]
+    entries += [annotation(60, 7, 2), annotation(61, 8, 2), annotation(62, 9, 3)]
+    split, _ = read(tmp_path, content(entries, images=50, names=["common", "rare", "single"]))
+    draws = [hold_out(split, 0.2, seed) for seed in range(20)]
+    for chosen in draws:
+        assert chosen.sum() == 10 and chosen[6] != chosen[7] and not chosen[8]
+    assert np.array_equal(draws[0], hold_out(split, 0.2, 0))
+    assert not np.array_equal(draws[0], draws[1])
+
+
+def test_held_out_images_stay_the_same_when_the_set_grows(tmp_path):
+    write(tmp_path / "labels.json", content(images=10), tmp_path)
+    first = load(tmp_path)
+    assert not set(first.val.names) & set(first.train.names)
+    write(tmp_path / "labels.json", content(images=30), tmp_path)
+    settings = DataSettings(root=str(tmp_path))
+    assert load_training_data(settings, 5, first.held_out).val.names.tolist() == first.held_out
+    scored = load_evaluation_data(settings, "headers", Problems(), first.held_out)
+    assert scored.names.tolist() == first.held_out
+
+
+def test_the_users_files_are_never_changed(tmp_path):
+    data = content([annotation(0, area=...)], images=5)
+    write(tmp_path / "labels.json", data, tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    load(tmp_path)
+    assert sorted(tmp_path.rglob("*")) == before
+    assert json.loads((tmp_path / "labels.json").read_text()) == data
+
+
+def test_a_missing_image_is_never_replaced_by_a_namesake(tmp_path):
+    for role in ("train", "valid"):
+        write(tmp_path / role / "_annotations.coco.json", content(images=4), tmp_path / role)
+    (tmp_path / "valid/3.png").unlink()
+    with pytest.raises(InputError, match=r"3\.png was not found"):
+        load(tmp_path)
+    data = content(images=6, prefix="a/")
+    data["images"][1]["file_name"] = "b/1.png"
+    write(tmp_path / "other/labels.json", data, tmp_path / "other")
+    (tmp_path / "other/b/1.png").unlink()
+    assert check(tmp_path / "other")[1]["image_skipped"] == 1
+
+
+def test_copies_of_one_photo_are_held_out_together(tmp_path):
+    data = content(images=30)
+    for at, entry in enumerate(data["images"]):
+        entry["file_name"] = f"{at // 3}_jpg.rf.{at}.jpg"
+    chosen = hold_out(read(tmp_path, data)[0], 0.2, 0)
+    assert sorted(chosen.reshape(10, 3).sum(1)) == [0] * 8 + [3] * 2
+
+
+@pytest.mark.parametrize("name", ["labels.json", "instances_Validation.json"])
+def test_eval_of_a_lone_file_scores_the_held_out_images_or_stops(tmp_path, name):
+    write(tmp_path / name, content(images=10), tmp_path)
+    held_out, settings = load(tmp_path).held_out, DataSettings(root=str(tmp_path))
+    assert (
+        load_evaluation_data(settings, "headers", Problems(), held_out).names.tolist() == held_out
     )
-    assert len(batch.parts[0].images.pixels) == 12
-    assert len(batch.damaged) == 1 and "train_003.jpg" in batch.damaged[0]
+    (tmp_path / held_out[0]).unlink()
+    load_evaluation_data(settings, "headers", problems := Problems(), held_out)
+    assert counts(problems) == {"image_unusable": 1}
 
 
-def test_annotations_are_not_python_objects(shapes):
-    split, _ = prepare(shapes)
-    arrays = [v for v in {**vars(split), **vars(split.shapes)}.values() if hasattr(v, "dtype")]
-    assert len(arrays) > 8 and not any(array.dtype == object for array in arrays)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_colour_jitter_gives_torchvisions_pixels(seed):
-    pixels = np.random.default_rng(seed).integers(256, size=(40, 50, 3), dtype=np.uint8)
-    wanted, rng = Image.fromarray(pixels), np.random.default_rng(seed)
-    example = transforms.Example(wanted, *[None] * 5)
-    for adjust in (vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation):
-        wanted = adjust(wanted, rng.uniform(0.5, 1.5))
-    found = transforms.change_colors(example, 0.5, 0, np.random.default_rng(seed)).image
-    assert found.tobytes() == wanted.tobytes()
+def test_the_last_word_gives_the_split_and_an_unread_file_is_named(tmp_path):
+    for name, images in (("covid_test_train", 3), ("covid_test_val", 2), ("default", 4)):
+        write(tmp_path / f"{name}.json", content(images=images, prefix=name), tmp_path)
+    train, problems = check(tmp_path)
+    assert len(train) == 3 and problems["file_unused"] == 1

@@ -9,8 +9,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detkit
+from detkit.config.schema.keypoints import COCO_SIGMAS
 from detkit.errors import InputError
-from detkit.settings.keypoints import COCO_SIGMAS
 
 FIGURES = {"AP": 0, "AP50": 1, "AP75": 2, "APm": 3, "APl": 4, "AR20": 5, "ARm": 8, "ARl": 9}
 

@@ -8,8 +8,8 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detkit.data.results import read_results
-from detkit.data.shapes import encode
+from detkit.data.formats.coco_results import read_results
+from detkit.data.masks import encode
 from detkit.errors import InputError
 from detkit.evaluation import analysis
 from detkit.evaluation.metrics import find_tasks, score

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import detkit
-from detkit import schema
 from detkit.cli import main
-from detkit.jobs.export import TRACES_ANY_SIZE
+from detkit.config import schema
+from detkit.export.formats import TRACES_ANY_SIZE
 
 OUTPUTS = ["boxes", "scores", "labels", "count", "masks"]
 

@@ -5,13 +5,13 @@ import torch
 
 from detkit.export.checking import compare
 from detkit.export.probes import make_probes
-from detkit.structures import Objects
+from detkit.structures import Instances
 
 
 def objects(count=4):
     corners = 30 * torch.arange(count)[:, None] + torch.tensor([0.0, 0, 20, 20])
     scores, labels = torch.linspace(0.9, 0.3, count), torch.arange(count) % 2
-    return Objects(corners, scores, labels, torch.full((count, 28, 28), 0.5))
+    return Instances(corners, scores, labels, torch.full((count, 28, 28), 0.5))
 
 
 def nudged(field, amount, count=4):
@@ -26,8 +26,8 @@ def nudged(field, amount, count=4):
 )
 def test_each_output_is_held_to_its_tolerance(field, harmless, harmful):
     near, far = (compare(objects(), nudged(field, by), 0.05) for by in (harmless, harmful))
-    assert (near.passed, near.strays) == (True, 0)
-    assert (far.passed, far.strays) == (False, 1)
+    assert (near.passed, near.unmatched) == (True, 0)
+    assert (far.passed, far.unmatched) == (False, 1)
     if field != "labels":
         assert far.differences[field] == pytest.approx(harmful, rel=1e-3)
 
@@ -45,13 +45,13 @@ def test_a_missing_or_doubled_detection_fails_on_either_side(rows):
 
 
 def test_order_and_scores_at_the_threshold_do_not_count():
-    assert compare(objects(), objects().select(torch.tensor([1, 0, 3, 2])), 0.05).strays == 0
-    assert compare(objects(), objects().select(torch.arange(3)), 0.2995).strays == 0
+    assert compare(objects(), objects().select(torch.tensor([1, 0, 3, 2])), 0.05).unmatched == 0
+    assert compare(objects(), objects().select(torch.arange(3)), 0.2995).unmatched == 0
 
 
 def test_a_stray_among_many_is_reported_but_passes():
     result = compare(objects(20), nudged("boxes", 5, 20), 0.05)
-    assert (result.passed, result.strays, result.detections) == (True, 1, 20)
+    assert (result.passed, result.unmatched, result.detections) == (True, 1, 20)
 
 
 def test_in_a_flat_image_ties_may_fall_elsewhere():

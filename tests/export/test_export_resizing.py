@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image
 
+from detkit.config.schema import PreprocessSettings
 from detkit.export.resizing import plan_resizing, resize_to_canvas
-from detkit.preprocess import resize
-from detkit.settings import PreprocessSettings
+from detkit.images.resizing import resize
 
 # Single pixels, slivers, a shrinkage of 40, and a side that scales to exactly half a pixel.
 AWKWARD = [(1, 1), (1, 900), (900, 1), (2, 3), (1200, 1300), (700, 200), (64, 97), (128, 131)]

@@ -78,7 +78,7 @@ def test_torchvision(kind, format, shapes, tmp_path):
     assert len(wanted) == 15
     assert_same_detections(open_file(path, format)(image), wanted)
     if format == "onnx":
-        assert peers.share_with_twin(peers.torchvisions(model, image), peers.ours(path, image)) == 1
+        assert peers.matched_share(peers.torchvisions(model, image), peers.ours(path, image)) == 1
 
 
 def test_detectron2_at_full_size(real_data, tmp_path):
@@ -88,4 +88,4 @@ def test_detectron2_at_full_size(real_data, tmp_path):
     path, image = export(checkpoint, tmp_path), Image.open(folder / "image.png")
     wanted = peers.ours(checkpoint, image)
     assert len(wanted.scores) > 10
-    assert peers.share_with_twin(wanted, peers.ours(path, image)) >= 0.98
+    assert peers.matched_share(wanted, peers.ours(path, image)) >= 0.98

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from detkit import schema
+from detkit.config import schema
 from detkit.models.builder import build_rcnn
 from detkit.structures import MASK_SIDE, Images, Targets
 

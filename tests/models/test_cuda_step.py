@@ -15,13 +15,14 @@ from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from detkit.config.auto import resolve
+from detkit.autoconfig.rules import resolve
 from detkit.config.compose import Config
-from detkit.data.loader import Part
-from detkit.engine.ema import MovingAverage
-from detkit.engine.stepper import Stepper, to_device
+from detkit.data.pipeline.loader import MicroBatch
 from detkit.models.builder import build_rcnn
 from detkit.structures import MASK_SIDE, Images, Targets
+from detkit.training.ema import ModelEMA
+from detkit.training.step import TrainStep
+from detkit.utils.devices import to_device
 from tests.tiny import TINY
 
 aten = torch.ops.aten
@@ -41,7 +42,7 @@ def make_part(height=64, width=96):
     valid = torch.tensor([[True, True, False], [True, False, False]])
     masks = torch.full((2, 3, MASK_SIDE, MASK_SIDE), 255, dtype=torch.uint8)
     targets = Targets(boxes, valid.long(), valid, masks, valid.clone(), boxes[:, 1:] + 9)
-    return Part(Images(pixels, torch.tensor([[height, width], [50, 70]])), targets, seed=0)
+    return MicroBatch(Images(pixels, torch.tensor([[height, width], [50, 70]])), targets, seed=0)
 
 
 class StallError(AssertionError):
@@ -136,10 +137,10 @@ def test_cuda_stalls_are_noticed(meta_as_a_card, stall):
 def test_cuda_training_step_never_waits_for_the_device(request, overrides):
     model, settings = make_model(overrides)
     request.getfixturevalue("meta_as_a_card")  # not before: building may make constants
-    stepper = Stepper(model.to(META).train(), settings, META)
-    average, parts = MovingAverage(model, 0.9), [make_part(), make_part(96, 128)]
+    train_step = TrainStep(model.to(META).train(), settings, META)
+    average, parts = ModelEMA(model, 0.9), [make_part(), make_part(96, 128)]
     with NoStalls() as watch:
-        report = stepper(parts, rate=0.01)
+        report = train_step(parts, lr=0.01)
         average.update(step=1)
     assert {"loss", "loss_mask", "grad_norm"} <= set(report)
     assert all(value.is_meta and value.shape == () for value in report.values())
@@ -178,8 +179,8 @@ def test_cuda_training_step_compiles_as_one_graph(monkeypatch, sizes):
     monkeypatch.setattr(torch, "compile", whole)
     torch.compiler.reset()
     model, settings = make_model({"train.compile": True})
-    compiled = Stepper(model, settings, CPU)
-    eager = Stepper(copy.deepcopy(model), make_model()[1], CPU)
+    compiled = TrainStep(model, settings, CPU)
+    eager = TrainStep(copy.deepcopy(model), make_model()[1], CPU)
     for size in sizes:
         parts = [make_part(*size)]
         torch.testing.assert_close(compiled(parts, 0.0), eager(parts, 0.0), rtol=1e-3, atol=1e-5)

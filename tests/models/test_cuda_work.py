@@ -11,15 +11,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 import detkit
-from detkit import schema
-from detkit.data.loader import Part
-from detkit.devices import to_device
-from detkit.engine.ema import MovingAverage
-from detkit.engine.row_budget import LEAST_STEPS
-from detkit.engine.stepper import Stepper
-from detkit.models.frozen_norm import FrozenNorm
+from detkit.config import schema
+from detkit.data.pipeline.loader import MicroBatch
+from detkit.models.layers.frozen_batch_norm import FrozenBatchNorm
 from detkit.ops import fast_paths, padded
 from detkit.structures import MASK_SIDE, Images, Targets
+from detkit.training.ema import ModelEMA
+from detkit.training.row_budget import LEAST_STEPS
+from detkit.training.step import TrainStep
+from detkit.utils.devices import to_device
 from tests.models import cases
 from tests.models import test_cuda_step as step
 from tests.models.test_cuda_step import CPU, META, meta_as_a_card  # noqa: F401
@@ -39,7 +39,7 @@ def coco_part(images=2):
     boxes, valid = torch.zeros(images, 32, 4), torch.ones(images, 32, dtype=torch.bool)
     masks = torch.zeros((images, 32, MASK_SIDE, MASK_SIDE), dtype=torch.uint8)
     targets = Targets(boxes, valid.long(), valid, masks, valid, crowds=boxes)
-    return Part(Images(pixels, torch.tensor([SIZE] * images)), targets, seed=0)
+    return MicroBatch(Images(pixels, torch.tensor([SIZE] * images)), targets, seed=0)
 
 
 class Trace(TorchDispatchMode):
@@ -92,16 +92,16 @@ def torchvision_flops(foreground):
 def test_cuda_step_with_35_foreground_rois_is_90_percent_of_torchvisions_arithmetic(r50, request):
     model, part, theirs = copy.deepcopy(r50).to(META), coco_part(), 2 * torchvision_flops(35)
     request.getfixturevalue("meta_as_a_card")
-    stepper = Stepper(model, schema.to_settings({"train.precision": "fp32"}), META)
+    train_step = TrainStep(model, schema.to_settings({"train.precision": "fp32"}), META)
 
     def share():
         with Trace(), FlopCounterMode(display=False) as counter:
-            stepper([part], rate=0.01)
+            train_step([part], lr=0.01)
         return counter.get_total_flops() / theirs
 
     assert share() > 1  # on all rows, as a run starts
     for _ in range(LEAST_STEPS):
-        stepper.budget.adapt(2 * 35)
+        train_step.budget.adapt(2 * 35)
     assert 0.8 < share() <= 0.9
 
 
@@ -113,17 +113,17 @@ def test_cuda_step_with_35_foreground_rois_is_90_percent_of_torchvisions_arithme
 def test_cuda_trace_is_the_same_for_any_batch_rate_and_step(request, overrides):
     model, settings = step.make_model(overrides)
     request.getfixturevalue("meta_as_a_card")
-    stepper, traces = Stepper(model.to(META), settings, META), []
-    average, scale = MovingAverage(model, 0.9), stepper.state_dict()["scale"]
+    train_step, traces = TrainStep(model.to(META), settings, META), []
+    average, scale = ModelEMA(model, 0.9), train_step.state_dict()["scale"]
     for number in range(3):
         part = step.make_part()._replace(seed=number)
         part.targets.valid[:, number:] = False
         with Trace() as trace:
-            stepper([part], rate=0.1**number)
+            train_step([part], lr=0.1**number)
             average.update(number)
         traces.append([repr(call) for call in trace.calls])
     assert traces[1] == traces[2]  # the first also makes the optimiser's state
-    assert stepper.state_dict()["scale"] is scale
+    assert train_step.state_dict()["scale"] is scale
 
 
 @pytest.mark.parametrize("name", ["resnet50", pytest.param("resnet18", marks=pytest.mark.slow)])
@@ -132,11 +132,11 @@ def test_a_bf16_step_gives_every_trainable_parameter_a_gradient(name):
     keys = {"model.backbone.name": name, "model.backbone.norm": "frozen", "train.precision": "bf16"}
     model, settings = step.make_model(keys | {"model.backbone.frozen_stages": 2})
     for norm in model.modules():
-        if isinstance(norm, FrozenNorm):
+        if isinstance(norm, FrozenBatchNorm):
             norm.weight.fill_(0.5)  # timm starts a block's last at zero, which stops the gradient
     part = step.make_part()
     part.targets.boxes[0, 0] = torch.tensor([0, 0, 96, 64])
-    Stepper(model, settings, CPU)([part], rate=0)
+    TrainStep(model, settings, CPU)([part], lr=0)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     assert [name for name, p in learning.items() if p.grad is None] == []
     idle = [name for name, p in learning.items() if not p.grad.any()]
@@ -160,7 +160,7 @@ def test_cuda_paths_give_the_cpus_losses_and_gradients(monkeypatch, overrides):
     model, batch = cases.make_model(overrides).double(), cases.make_batch()
     batch = batch[0], batch[1]._replace(boxes=batch[1].boxes.double())
     for norm in model.modules():
-        if isinstance(norm, FrozenNorm):
+        if isinstance(norm, FrozenBatchNorm):
             for buffer in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
                 buffer.uniform_(0.5, 1)
     wanted = copy.deepcopy(cases.take_step(model, batch))

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from detkit.models.box_coder import BoxCoder
-from detkit.models.conv import PaddedBatchNorm
+from detkit.models.layers.conv import PaddedBatchNorm
 from detkit.models.roi_heads import mask_head
+from detkit.models.targets.box_coder import BoxCoder
 from detkit.structures import Images, Proposals
 from tests.models.cases import LIVE_NORMS, make_batch, make_model, take_step
 

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.models.box_coder import BoxCoder
-from detkit.models.conv import Conv
-from detkit.models.init import init_linear, init_rectified, init_small
-from detkit.models.matching import Matcher
-from detkit.models.roi_heads.pooler import Pooler
-from detkit.models.sampling import Sampler
-from detkit.models.sealed import Sealed
+from detkit.config.schema import BoxHeadSettings, RoiAlignSettings
+from detkit.models.layers.conv import Conv
+from detkit.models.layers.init import init_kaiming, init_normal, init_xavier
+from detkit.models.layers.sealed import Sealed
+from detkit.models.roi_heads.pooler import RoIPooler
+from detkit.models.targets.box_coder import BoxCoder
+from detkit.models.targets.matcher import Matcher
+from detkit.models.targets.sampler import BalancedPositiveNegativeSampler
 from detkit.ops.padded import take_rows
-from detkit.settings import BoxHeadSettings, RoiAlignSettings
 from detkit.structures import FeatureSpec, Foreground, Proposals, Targets
 
 
-class Regions(NamedTuple):
+class SampledRoIs(NamedTuple):
     """The boxes that a head is trained on. The other fields are [B, S]."""
 
     boxes: Tensor  # [B, S, 4]
@@ -45,22 +45,26 @@ class BoxHead(Sealed):
             {"classes": 1} if settings.class_agnostic else {"classes": 1, "deltas": 4}
         )
         # The first layer reads channel, row, column, as other frameworks' weights do.
-        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=settings.convs > 0)
-        self.matcher = Matcher(settings.foreground_iou, settings.foreground_iou, keep_best=False)
-        self.sampler = Sampler(settings.samples, settings.positive_fraction)
+        self.pooler = RoIPooler(
+            specs, settings.pool_size, roi_align, channels_last=settings.convs > 0
+        )
+        self.matcher = Matcher(
+            settings.foreground_iou, settings.foreground_iou, allow_low_quality_matches=False
+        )
+        self.sampler = BalancedPositiveNegativeSampler(settings.samples, settings.positive_fraction)
         self.coder = BoxCoder(
             10.0, 5.0, settings.box_loss_beta, settings.box_loss, settings.box_loss_weight
         )
         channels = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
-            init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(channels)
+            init_kaiming(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(channels)
         )
         widths = [channels[-1] * settings.pool_size**2]
         widths += [settings.fc_width] * settings.fc_layers
-        self.fcs = nn.ModuleList(init_linear(nn.Linear(*io)) for io in itertools.pairwise(widths))
-        self.classes = init_small(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
+        self.fcs = nn.ModuleList(init_xavier(nn.Linear(*io)) for io in itertools.pairwise(widths))
+        self.classes = init_normal(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
         boxes = 1 if settings.class_agnostic else num_classes
-        self.deltas = init_small(nn.Linear(settings.fc_width, 4 * boxes), 0.001)
+        self.deltas = init_normal(nn.Linear(settings.fc_width, 4 * boxes), 0.001)
 
     def embed(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
@@ -96,7 +100,7 @@ class BoxHead(Sealed):
         regions, foreground = self.sample(proposals, targets)
         return self.region_losses(features, regions, targets)[0], foreground
 
-    def sample(self, proposals: Proposals, targets: Targets) -> tuple[Regions, Foreground]:
+    def sample(self, proposals: Proposals, targets: Targets) -> tuple[SampledRoIs, Foreground]:
         # The objects themselves join in, or early training would have no positives.
         valid = torch.cat([proposals.valid, targets.valid], dim=1)
         candidates = torch.cat([proposals.boxes, targets.boxes], dim=1)
@@ -106,22 +110,22 @@ class BoxHead(Sealed):
         boxes, objects = take_rows(candidates, sample.rows), matches.objects.gather(1, sample.rows)
         cap = self.sampler.max_positives
         foreground = Foreground(boxes[:, :cap], objects[:, :cap], sample.positive[:, :cap])
-        return Regions(boxes, objects, sample.positive, sample.valid), foreground
+        return SampledRoIs(boxes, objects, sample.positive, sample.valid), foreground
 
     def region_losses(
-        self, features: Sequence[Tensor], regions: Regions, targets: Targets
+        self, features: Sequence[Tensor], regions: SampledRoIs, targets: Targets
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The losses, and the deltas [B, S, 4] of each region's own class."""
         boxes, objects, positive, valid = regions
         labels = torch.where(positive, targets.labels.gather(1, objects), self.num_classes)
         logits, deltas = self(features, boxes, valid)
-        entropy = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
         deltas = take_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
         distance = self.coder.loss(deltas, boxes, take_rows(targets.boxes, objects), positive)
         count = valid.sum().clamp(min=1)
         losses = {
-            "loss_class": (entropy * valid.flatten()).sum() / count,
+            "loss_class": (loss * valid.flatten()).sum() / count,
             "loss_box": distance / count,
         }
         return losses, deltas

@@ -7,15 +7,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from detkit.models.roi_heads.box_head import BoxHead, Regions
-from detkit.models.sealed import Sealed
+from detkit.config.schema import BoxHeadSettings, CascadeSettings
+from detkit.models.layers.sealed import Sealed
+from detkit.models.roi_heads.box_head import BoxHead, SampledRoIs
 from detkit.ops.boxes import clip_boxes, sides_above
 from detkit.ops.pyramid import SharedPyramid
-from detkit.settings import BoxHeadSettings, CascadeSettings
 from detkit.structures import Foreground, Proposals, Targets
 
 
-class Cascade(Sealed):
+class CascadeBoxHead(Sealed):
     """Stands in for a box head. Regions are sampled once, and matched anew at each stage."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Cascade(Sealed):
         stages = []
         for number, iou in enumerate(settings.ious, 1):
             stage = make_stage(dataclasses.replace(head, foreground_iou=iou, class_agnostic=True))
-            stage.coder = stage.coder.finer(number)  # later stages have less left to mend
+            stage.coder = stage.coder.scaled(number)  # later stages have less left to mend
             stages.append(stage)
         self.stages = cast(Sequence[BoxHead], nn.ModuleList(stages))
         self.coder = stages[-1].coder
@@ -54,7 +54,9 @@ class Cascade(Sealed):
                 valid = regions.valid & sides_above(boxes, 0)
                 boxes = torch.where(valid[:, :, None], boxes, 0)
                 objects, positive, negative = self.stages[number].matcher(boxes, targets)
-                regions = Regions(boxes, objects, positive & valid, (positive | negative) & valid)
+                regions = SampledRoIs(
+                    boxes, objects, positive & valid, (positive | negative) & valid
+                )
         return losses, foreground
 
     def predict(

@@ -5,12 +5,12 @@ from typing import Protocol, cast
 
 from torch import Tensor, nn
 
+from detkit.config.schema import DetectionSettings
+from detkit.models.layers.sealed import Sealed
 from detkit.models.roi_heads.box_head import BoxHead
-from detkit.models.roi_heads.cascade import Cascade
-from detkit.models.roi_heads.detection import select_detections
-from detkit.models.sealed import Sealed
+from detkit.models.roi_heads.cascade import CascadeBoxHead
+from detkit.models.roi_heads.postprocess import select_detections
 from detkit.ops.padded import draw_rows
-from detkit.settings import DetectionSettings
 from detkit.structures import Detections, Foreground, Proposals, Targets
 
 FOREGROUND_COUNT = "foreground_rois"
@@ -28,7 +28,10 @@ class Branch(Protocol):
 
 class RoIHeads(Sealed):
     def __init__(
-        self, box: BoxHead | Cascade, branches: Mapping[str, nn.Module], settings: DetectionSettings
+        self,
+        box: BoxHead | CascadeBoxHead,
+        branches: Mapping[str, nn.Module],
+        settings: DetectionSettings,
     ) -> None:
         super().__init__()
         self.settings = settings

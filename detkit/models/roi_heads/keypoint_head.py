@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from detkit.config.schema import KeypointHeadSettings, RoiAlignSettings
 from detkit.errors import InputError
-from detkit.models.conv import Conv
-from detkit.models.init import init_rectified, init_small
-from detkit.models.roi_heads.heat_maps import find_peaks
-from detkit.models.roi_heads.pooler import Pooler
-from detkit.models.sealed import Sealed
+from detkit.models.layers.conv import Conv
+from detkit.models.layers.init import init_kaiming, init_normal
+from detkit.models.layers.sealed import Sealed
+from detkit.models.roi_heads.heatmaps import find_peaks
+from detkit.models.roi_heads.pooler import RoIPooler
 from detkit.ops.padded import pack_rows, take_rows
-from detkit.settings import KeypointHeadSettings, RoiAlignSettings
 from detkit.structures import Detections, FeatureSpec, Foreground, Targets
 
 
@@ -33,12 +33,12 @@ class KeypointHead(Sealed):
     ) -> None:
         super().__init__()
         self.names, self.side = settings.points, 4 * settings.pool_size
-        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
+        self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
-            init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
+            init_kaiming(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
         )
-        self.points = init_small(nn.ConvTranspose2d(widths[-1], len(self.names), 4, 2, 1), 0.01)
+        self.points = init_normal(nn.ConvTranspose2d(widths[-1], len(self.names), 4, 2, 1), 0.01)
         by_class = settings.by_class or [self.names] * num_classes
         if len(by_class) != num_classes:
             raise InputError(
@@ -68,17 +68,17 @@ class KeypointHead(Sealed):
         start, end = foreground.boxes[:, :, None].split(2, dim=3)
         place = (points[..., :2] - start) / (end - start)  # [B, F, K, 2], from 0 to 1 inside
         is_inside = ((place >= 0) & (place <= 1)).all(3)
-        wanted = is_inside & (points[..., 2] > 0) & foreground.valid[:, :, None]
+        labelled = is_inside & (points[..., 2] > 0) & foreground.valid[:, :, None]
         cell = (
-            (torch.where(wanted[..., None], place, 0) * self.side).long().clamp(max=self.side - 1)
+            (torch.where(labelled[..., None], place, 0) * self.side).long().clamp(max=self.side - 1)
         )
 
-        rows = pack_rows(wanted.any(2)) if foreground.budgeted is None else foreground.budgeted
-        wanted, cell = wanted.flatten(0, 1)[rows], cell.flatten(0, 1)[rows]
-        logits = self(features, foreground.boxes, rows, wanted.any(1)).flatten(2).flatten(0, 1)
-        answer = (cell[..., 1] * self.side + cell[..., 0]).flatten()
-        entropy = F.cross_entropy(logits, answer, reduction="none")
-        return {"loss_keypoint": (entropy * wanted.flatten()).sum() / wanted.sum().clamp(min=1)}
+        rows = pack_rows(labelled.any(2)) if foreground.budgeted is None else foreground.budgeted
+        labelled, cell = labelled.flatten(0, 1)[rows], cell.flatten(0, 1)[rows]
+        logits = self(features, foreground.boxes, rows, labelled.any(1)).flatten(2).flatten(0, 1)
+        target = (cell[..., 1] * self.side + cell[..., 0]).flatten()
+        loss = F.cross_entropy(logits, target, reduction="none")
+        return {"loss_keypoint": (loss * labelled.flatten()).sum() / labelled.sum().clamp(min=1)}
 
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
         rows = pack_rows(detections.valid)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.models.conv import Conv
-from detkit.models.init import init_rectified, init_small
-from detkit.models.roi_heads.pooler import Pooler
-from detkit.models.sealed import Sealed
+from detkit.config.schema import MaskHeadSettings, RoiAlignSettings
+from detkit.models.layers.conv import Conv
+from detkit.models.layers.init import init_kaiming, init_normal
+from detkit.models.layers.sealed import Sealed
+from detkit.models.roi_heads.pooler import RoIPooler
 from detkit.ops.masks import reframe_masks
 from detkit.ops.padded import pack_rows
-from detkit.settings import MaskHeadSettings, RoiAlignSettings
 from detkit.structures import Detections, FeatureSpec, Foreground, Targets
 
 
@@ -29,14 +29,14 @@ class MaskHead(Sealed):
     ) -> None:
         super().__init__()
         self.rows_per_class = {} if settings.class_agnostic else {"classes": 1}
-        self.pooler = Pooler(specs, settings.pool_size, roi_align, channels_last=True)
+        self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
-            init_rectified(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
+            init_kaiming(Conv(*io, 3, settings.norm)) for io in itertools.pairwise(widths)
         )
-        self.upsample = init_rectified(nn.ConvTranspose2d(widths[-1], settings.channels, 2, 2))
+        self.upsample = init_kaiming(nn.ConvTranspose2d(widths[-1], settings.channels, 2, 2))
         masks = 1 if settings.class_agnostic else num_classes
-        self.classes = init_small(nn.Linear(settings.channels, masks), 0.001)
+        self.classes = init_normal(nn.Linear(settings.channels, masks), 0.001)
 
     def forward(
         self,
@@ -83,9 +83,9 @@ class MaskHead(Sealed):
             boxes=foreground.boxes.flatten(0, 1)[rows],
             size=logits.shape[-1],
         )
-        wanted = (coverage >= 255 / 2).to(logits.dtype)
-        entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-        return {"loss_mask": (entropy.mean((1, 2)) * valid).sum() / valid.sum().clamp(min=1)}
+        target = (coverage >= 255 / 2).to(logits.dtype)
+        loss = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        return {"loss_mask": (loss.mean((1, 2)) * valid).sum() / valid.sum().clamp(min=1)}
 
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
         rows = pack_rows(detections.valid)

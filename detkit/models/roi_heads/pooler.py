@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from detkit.config.schema import RoiAlignSettings
 from detkit.ops.pooling import choose_levels, pool_levels
-from detkit.settings import RoiAlignSettings
 from detkit.structures import FeatureSpec
 
 
-class Pooler:
+class RoIPooler:
     """Reads the first `len(specs)` feature maps that it is given."""
 
     def __init__(

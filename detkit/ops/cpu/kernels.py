@@ -15,6 +15,7 @@ from torch import Tensor
 from detkit.ops import reference
 from detkit.ops.contract import Pooling, accumulate_with, empty_map, is_channels_last
 from detkit.ops.cpu import library
+from detkit.utils import torch_private
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -71,10 +72,7 @@ def can_read(*tensors: Tensor) -> bool:
     Nothing may be recording or transforming the call, and memory must hold the very values.
     """
     is_watched = (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.is_intercepted()
     )
     return not is_watched and all(
         type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr()

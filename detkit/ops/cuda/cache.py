@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
+
+from detkit.utils.files import replace_atomically
 
 _LOCK_SECONDS = 300
 
@@ -53,10 +54,5 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(f".{uuid.uuid4().hex}")
-    with contextlib.suppress(OSError):
-        try:
-            partial.write_bytes(_digest(content) + b"\n" + content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError), replace_atomically(path, own_folder=True) as partial:
+        partial.write_bytes(_digest(content) + b"\n" + content)

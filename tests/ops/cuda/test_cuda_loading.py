@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import detkit
-from detkit import doctor
+from detkit.commands import doctor
 from detkit.errors import InputError
 from detkit.ops import backends, reference
 from detkit.ops.cuda import compiler, driver, loading, probe

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from detkit.console import start_logging
+from detkit.utils.console import start_logging
 from gpu_kit.jobs import distributed, learning, speed
 
 _FUNCTIONS: list[Callable[..., None]] = [

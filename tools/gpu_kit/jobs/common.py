@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from detkit.data.synthetic import generate_shapes
-from detkit.devices import choose_device
+from detkit.utils.devices import choose_device
 from gpu_kit import BACKBONE
 from gpu_kit.plan import READY, RESULT
 

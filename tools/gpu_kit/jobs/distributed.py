@@ -10,16 +10,16 @@ from torch import nn
 from torch.testing import assert_close
 
 import detkit
+from detkit.autoconfig.rules import resolve
 from detkit.benchmark.batches import draw_images, draw_targets
-from detkit.config.auto import resolve
 from detkit.config.compose import Config
-from detkit.data.loader import Part
-from detkit.engine.fast_path_check import enable_fast_paths
-from detkit.engine.stepper import Stepper
+from detkit.config.schema import Settings
+from detkit.data.pipeline.loader import MicroBatch
 from detkit.models.builder import build_rcnn
+from detkit.models.layers.sync_batch_norm import SyncBatchNorm
 from detkit.models.rcnn import RCNN
-from detkit.models.sync_norm import SyncedBatchNorm
-from detkit.settings import Settings
+from detkit.training.fast_path_check import enable_fast_paths
+from detkit.training.step import TrainStep
 from gpu_kit.jobs.common import (
     DEVICE,
     IS_GPU,
@@ -55,15 +55,17 @@ def compiled_distributed() -> None:
     backend = "nccl" if IS_GPU else "gloo"
     dist.init_process_group(backend, f"file://{WORK / 'store'}", world_size=1, rank=0)
     model, settings, parts = _small_case(DEVICE, {"train.compile": True, "optim.clip_norm": 1})
-    stepper = Stepper(model, settings, DEVICE, distributed=True)
-    losses = [float(stepper(parts, rate=3e-4)["loss"]) for _ in range(30)]
+    train_step = TrainStep(model, settings, DEVICE, distributed=True)
+    losses = [float(train_step(parts, lr=3e-4)["loss"]) for _ in range(30)]
     report(first_loss=losses[0], last_loss=losses[-1])
     require(losses[-1] < losses[0] / 2, "the model did not learn its one batch")
     require_whole_graphs(most=1)
     dist.destroy_process_group()
 
 
-def _small_case(device: torch.device, keys: dict[str, Any]) -> tuple[RCNN, Settings, list[Part]]:
+def _small_case(
+    device: torch.device, keys: dict[str, Any]
+) -> tuple[RCNN, Settings, list[MicroBatch]]:
     """The same model on every process, and a batch for each process."""
     config = Config("quickstart", keys | {"model.backbone.norm": "frozen"})
     settings, _ = resolve(config, train=None)
@@ -72,7 +74,7 @@ def _small_case(device: torch.device, keys: dict[str, Any]) -> tuple[RCNN, Setti
     parts = []
     for seed in range(dist.get_world_size()):
         images = draw_images(2, (128, 160))
-        parts.append(Part(images, draw_targets(model, images, device)[0], seed))
+        parts.append(MicroBatch(images, draw_targets(model, images, device)[0], seed))
     return model, settings, parts
 
 
@@ -80,8 +82,8 @@ def _compare_step(device: torch.device) -> None:
     """The processes together must find the gradient that one finds on all their batches."""
     model, settings, parts = _small_case(device, {"train.precision": "fp32"})
     alone = copy.deepcopy(model)
-    Stepper(alone, settings, device)(parts, rate=0)
-    Stepper(model, settings, device, distributed=True)([parts[dist.get_rank()]], rate=0)
+    TrainStep(alone, settings, device)(parts, lr=0)
+    TrainStep(model, settings, device, distributed=True)([parts[dist.get_rank()]], lr=0)
     found, wanted = (
         torch.cat([p.grad.flatten() for p in own.parameters() if p.grad is not None])
         for own in (model, alone)
@@ -99,7 +101,7 @@ def _compare_sync_norm(device: torch.device, dtype: torch.dtype, tolerance: floa
         counts = [6 if valid is None else min(6, 4 * other) for other in range(world)]
         whole = nn.BatchNorm2d(16).to(device)
         nn.init.normal_(whole.weight)
-        synced = SyncedBatchNorm(copy.deepcopy(whole))
+        synced = SyncBatchNorm(copy.deepcopy(whole))
         x = values[rank].contiguous(memory_format=torch.channels_last).requires_grad_()
         output = synced(x, valid)
         output.backward(grads[rank])

@@ -11,7 +11,7 @@ import numpy as np
 
 import detkit
 from detkit.cli import main
-from detkit.data.padding import MOST_CANVASES
+from detkit.data.pipeline.padding import MOST_CANVASES
 from detkit.data.synthetic import generate_shapes
 from gpu_kit.jobs.common import (
     DEVICE,

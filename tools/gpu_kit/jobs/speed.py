@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 import detkit
-from detkit import doctor, schema
 from detkit.benchmark import throughput
-from detkit.config import presets
-from detkit.data.loader import count_workers, training_batches
-from detkit.data.sets import load_training_data
-from detkit.devices import describe_device
-from detkit.engine.fast_path_check import enable_fast_paths
+from detkit.commands import doctor
+from detkit.config import presets, schema
+from detkit.config.schema import Settings
+from detkit.data.loading import load_training_data
+from detkit.data.pipeline.loader import count_workers, training_batches
 from detkit.ops import backends, fast_paths
-from detkit.settings import Settings
+from detkit.training.fast_path_check import enable_fast_paths
+from detkit.utils.devices import describe_device
 from gpu_kit.jobs.common import (
     DEVICE,
     IS_GPU,

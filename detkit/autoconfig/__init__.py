@@ -1,0 +1,1 @@
+"""The `auto` rules, which choose settings from the data and the model."""

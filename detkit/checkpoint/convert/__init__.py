@@ -1,0 +1,1 @@
+"""Converters for torchvision's and detectron2's checkpoints."""

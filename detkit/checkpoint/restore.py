@@ -1,0 +1,74 @@
+"""From a checkpoint to a model: whole, for prediction, or as the start of a new run."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from detkit.checkpoint.format import Checkpoint, describe_model
+from detkit.config import schema
+from detkit.config.schema import Settings, Trait
+from detkit.config.user_code import refuse_stored_code
+from detkit.errors import InputError, abridge
+from detkit.models.builder import build_rcnn
+from detkit.models.rcnn import RCNN
+
+log = logging.getLogger(__name__)
+
+
+OBJECTNESS = "rpn.head.objectness.bias"  # one value for each anchor of a cell
+
+
+def prediction_settings(
+    checkpoint: Checkpoint,
+    name: str,
+    overrides: Mapping[str, Any],
+    sources: Mapping[str, str] | None = None,
+) -> Settings:
+    """Apply `overrides` to the checkpoint's settings, and refuse any that its weights depend on."""
+    overrides = schema.without_auto(overrides)
+    refuse_stored_code(checkpoint.settings, overrides, name)
+    settings = schema.to_settings({**checkpoint.settings, **overrides}, sources)
+    free = Trait.ADJUSTABLE | Trait.ASSUMED if checkpoint.is_imported else Trait.ADJUSTABLE
+    for key, value in describe_model(settings).items():
+        stored = checkpoint.settings.get(key, value)
+        if value != stored and not schema.has_trait(key, free):
+            raise InputError(
+                f"{key}={schema.show(value)} cannot be set: {name} was trained with "
+                f"{schema.show(stored)}. To change it, train anew with weights={name}."
+            )
+    return settings
+
+
+def restore_model(checkpoint: Checkpoint, settings: Settings, name: str) -> RCNN:
+    classes = len(checkpoint.classes)
+    model = build_rcnn(settings.model, settings.preprocess, classes, load_pretrained=False)
+    stored, own = checkpoint.weights.get(OBJECTNESS), model.get_parameter(OBJECTNESS)
+    if checkpoint.is_imported and stored is not None and stored.numel() != own.numel():
+        raise InputError(
+            f"{name} has {stored.numel()} anchors in each cell, but model.anchors.sizes and "
+            f"model.anchors.aspect_ratios give {own.numel()}. Set those that it was trained with."
+        )
+    load_weights(model, checkpoint.weights, name)
+    return model.eval()
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], name: str) -> None:
+    """Strict: a model never goes on with some of its layers left at random."""
+    own = model.state_dict()
+    # Only BatchNorm's count of batches may be missing; nothing depends on it.
+    weights = {k: v for k, v in own.items() if k.endswith("num_batches_tracked")} | dict(weights)
+    misfits = [f"{key} is missing" for key in own if key not in weights]
+    for key, value in weights.items():
+        if key not in own:
+            misfits.append(f"{key} has no place")
+        elif not isinstance(value, Tensor) or value.shape != own[key].shape:
+            shape = list(getattr(value, "shape", ()))
+            misfits.append(f"{key} is {shape}, not {list(own[key].shape)}")
+    if misfits:
+        raise InputError(
+            f"The weights of {name} do not fit the model's settings: {abridge(misfits)}. "
+            "Leave out the model.* keys that differ from the file's."
+        )
+    model.load_state_dict(weights)

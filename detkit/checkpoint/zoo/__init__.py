@@ -1,0 +1,1 @@
+"""The model zoo: published weights by name, and their download."""

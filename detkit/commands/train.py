@@ -1,0 +1,95 @@
+"""Training: everything is read and checked before the run's folder is touched."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from detkit.checkpoint.reading import locate
+from detkit.config.compose import Config
+from detkit.config.user_code import instantiate
+from detkit.errors import InputError
+from detkit.evaluation.table import print_metrics
+from detkit.training.fast_path_check import enable_fast_paths
+from detkit.training.hooks import Hook
+from detkit.training.memory import explain_out_of_memory
+from detkit.training.resuming import (
+    find_last_checkpoint,
+    prepare_resumed_run,
+    with_stored_config,
+)
+from detkit.training.run_folder import Run, RunFolder
+from detkit.training.setup import announce_run, check_settings, prepare_new_run
+from detkit.training.starting_weights import find_starting_weights
+from detkit.training.trainer import Trainer
+from detkit.utils.devices import choose_device
+from detkit.utils.distributed import join_process_group
+from detkit.utils.files import write_json
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = None) -> Run:
+    """`started` is the `time.monotonic()` from which `train.max_minutes` counts."""
+    started = started or time.monotonic()
+    asked = config.settings()
+    device = choose_device(asked.device)
+    with join_process_group(device) as group, contextlib.ExitStack() as stack:
+        if asked.resume and not asked.output_dir:
+            raise InputError("resume=true needs the run's folder: add output_dir=FOLDER.")
+        folder = group.on_main(lambda: RunFolder.choose(asked.output_dir))
+        group.on_main(lambda: folder.check_free(asked.resume, asked.overwrite))
+        last = find_last_checkpoint(folder) if asked.resume else None
+        if asked.resume and not last:
+            config = with_stored_config(config, folder)
+        if last:
+            settings, data, model = prepare_resumed_run(config, folder, last)
+            licence = last.licence
+        else:
+            start = find_starting_weights(config, group)
+            if start and locate(start.name).resolve() in map(Path.resolve, folder.files()):
+                raise InputError(
+                    f"weights={start.name} would be deleted with the run in {folder.path}. "
+                    "Choose another output_dir."
+                )
+            settings, data, model = prepare_new_run(config, folder, group, start)
+            licence = start.checkpoint.licence if start else None
+        check_settings(settings, group)
+        named = (instantiate(entry, "train.hooks") for entry in settings.train.hooks)
+        hooks = [*hooks, *named] if group.is_main else []
+        transforms = [instantiate(entry, "augment.extra") for entry in settings.augment.extra]
+
+        def claim() -> None:
+            stack.enter_context(folder.lock())
+            folder.check_free(asked.resume, asked.overwrite)  # another run may have come first
+            if not last:
+                folder.clear()
+            folder.write_config(settings)
+            if data.held_out is not None:
+                write_json(folder.held_out, data.held_out, indent=0)
+
+        group.on_main(claim)
+        announce_run(settings, data, device, group, folder)
+        enable_fast_paths(device)
+        with explain_out_of_memory(settings):
+            trainer = Trainer(
+                model.to(device),
+                data,
+                settings,
+                folder,
+                device,
+                group,
+                started,
+                hooks,
+                transforms,
+                licence,
+            )
+            if last:
+                trainer.resume(last)
+                log.info("Resuming from step %s.", f"{trainer.state.step:,}")
+            last = start = None  # their tensors would stay in memory for the whole run
+            metrics = trainer.run()
+        print_metrics(metrics)
+        log.info("The best model is %s.", folder.best)
+    return Run(folder.path, folder.best, folder.last, metrics)

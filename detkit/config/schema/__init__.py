@@ -1,0 +1,93 @@
+"""Every config key, with its type, its default and its meaning.
+
+Checkpoints store `ModelSettings` and `PreprocessSettings`. So a key is never renamed or removed,
+and a new key's default must be what detkit did before the key existed.
+"""
+
+from detkit.config.schema.dotted import (
+    AUTO,
+    Key,
+    check_key,
+    flatten,
+    has_trait,
+    is_auto,
+    is_under,
+    keys,
+    keys_with,
+    nest,
+    select,
+    show,
+    to_settings,
+    update,
+    with_trait,
+    without_auto,
+)
+from detkit.config.schema.fields import HeadNorm
+from detkit.config.schema.keypoints import KeypointHeadSettings
+from detkit.config.schema.model import (
+    AnchorSettings,
+    BackboneSettings,
+    BoxHeadSettings,
+    CascadeSettings,
+    DetectionSettings,
+    FpnSettings,
+    MaskHeadSettings,
+    ModelSettings,
+    PreprocessSettings,
+    RoiAlignSettings,
+    RpnSettings,
+)
+from detkit.config.schema.run import (
+    AugmentSettings,
+    AutoSettings,
+    DataSettings,
+    ExportSettings,
+    OptimSettings,
+    PredictSettings,
+    SplitSettings,
+    TrainSettings,
+)
+from detkit.config.schema.settings import Settings
+from detkit.config.schema.traits import Trait
+
+__all__ = [
+    "AUTO",
+    "AnchorSettings",
+    "AugmentSettings",
+    "AutoSettings",
+    "BackboneSettings",
+    "BoxHeadSettings",
+    "CascadeSettings",
+    "DataSettings",
+    "DetectionSettings",
+    "ExportSettings",
+    "FpnSettings",
+    "HeadNorm",
+    "Key",
+    "KeypointHeadSettings",
+    "MaskHeadSettings",
+    "ModelSettings",
+    "OptimSettings",
+    "PredictSettings",
+    "PreprocessSettings",
+    "RoiAlignSettings",
+    "RpnSettings",
+    "Settings",
+    "SplitSettings",
+    "TrainSettings",
+    "Trait",
+    "check_key",
+    "flatten",
+    "has_trait",
+    "is_auto",
+    "is_under",
+    "keys",
+    "keys_with",
+    "nest",
+    "select",
+    "show",
+    "to_settings",
+    "update",
+    "with_trait",
+    "without_auto",
+]

@@ -1,0 +1,184 @@
+"""`Settings` as flat dotted keys: listing them, checking values and explaining mistakes."""
+
+import dataclasses
+import difflib
+import functools
+import json
+import operator
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pydantic
+
+from detkit.config.schema.settings import Settings
+from detkit.config.schema.traits import Trait
+from detkit.errors import InputError
+
+AUTO = "auto"
+
+
+# What users of other frameworks type, and what detkit works out for itself.
+_DERIVED_ELSEWHERE = ("num_classes", "num_anchors", "in_channels", "strides")
+
+
+class Key(NamedTuple):
+    """What the schema declares of one dotted key."""
+
+    default: Any
+    description: str
+    is_text: bool  # its value is taken from the command line letter for letter
+    traits: Trait
+
+
+def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
+    for name, field in section.__pydantic_fields__.items():
+        own = (item for item in field.metadata if isinstance(item, Trait))
+        traits = functools.reduce(operator.or_, own, outer)
+        if dataclasses.is_dataclass(field.annotation):
+            yield from _walk(field.annotation, f"{prefix}{name}.", traits)
+            continue
+        default = AUTO if Trait.AUTO in traits else field.get_default(call_default_factory=True)
+        is_text = str in (field.annotation, *typing.get_args(field.annotation))
+        yield prefix + name, Key(default, field.description or "", is_text, traits)
+
+
+@functools.cache
+def keys() -> dict[str, Key]:
+    """Return every config key, in the order of the schema."""
+    return dict(_walk(Settings, "", Trait(0)))
+
+
+def has_trait(key: str, traits: Trait) -> bool:
+    """Whether `key` is a config key with any of `traits`."""
+    return key in keys() and bool(keys()[key].traits & traits)
+
+
+def keys_with(traits: Trait) -> list[str]:
+    """Return the keys that have any of `traits`."""
+    return [key for key in keys() if has_trait(key, traits)]
+
+
+def with_trait(values: Mapping[str, Any], traits: Trait) -> dict[str, Any]:
+    """Return the items of `values` whose keys have any of `traits`."""
+    return {key: value for key, value in values.items() if has_trait(key, traits)}
+
+
+def is_auto(key: str, value: Any) -> bool:
+    """Whether the value is left to `autoconfig`."""
+    return isinstance(value, str) and value == AUTO and has_trait(key, Trait.AUTO)
+
+
+def without_auto(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the items of `values` that are not left to `autoconfig`."""
+    return {key: value for key, value in values.items() if not is_auto(key, value)}
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def select(values: Mapping[str, Any], sections: Iterable[str]) -> dict[str, Any]:
+    sections = tuple(sections)
+    return {key: value for key, value in values.items() if is_under(key, sections)}
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested mappings or settings, as values by dotted key."""
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = dataclasses.asdict(tree)
+    flat = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in keys():
+            flat.update(flatten(value, f"{key}."))
+        elif value is not None or not _children(key):  # YAML reads an emptied section as null
+            flat[key] = value
+    return flat
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *path, name = key.split(".")
+        functools.reduce(lambda node, part: node.setdefault(part, {}), path, tree)[name] = value
+    return tree
+
+
+def show(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(show, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{show(item)}" for name, item in value.items()) + "}"
+    return json.dumps(value, default=str)
+
+
+def _children(key: str) -> list[str]:
+    return [known for known in keys() if known.startswith(f"{key}.")]
+
+
+def check_key(key: str, source: str, also: Iterable[str] = ()) -> None:
+    """Refuses an unknown key with the nearest right one. `also` are further words to offer."""
+    if key in keys():
+        return
+    name = key.rpartition(".")[2]
+    if children := _children(key):
+        raise InputError(f"{source}: '{key}' is a section. Set a key in it, such as {children[0]}.")
+    if name in _DERIVED_ELSEWHERE:
+        raise InputError(
+            f"{source}: '{key}' cannot be set; it follows from the data and the model."
+        )
+
+    def likeness(known: str) -> float:
+        # The right name in the wrong section is as likely as a slip of the finger.
+        whole = difflib.SequenceMatcher(None, key, known).ratio()
+        return whole + difflib.SequenceMatcher(None, name, known.rpartition(".")[2]).ratio()
+
+    nearest = max([*keys(), *also], key=likeness)
+    raise InputError(f"{source}: unknown key '{key}'. Did you mean '{nearest}'?")
+
+
+def to_settings(values: Mapping[str, Any], sources: Mapping[str, str] | None = None) -> Settings:
+    """Checks `values`. `sources` says where each came from, for the message."""
+    try:
+        return Settings(**nest(values))
+    except pydantic.ValidationError as error:
+        raise InputError(_explain(error, values, sources or {})) from None
+
+
+def update(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    return to_settings({**flatten(settings), **values})
+
+
+def _explain(
+    error: pydantic.ValidationError, values: Mapping[str, Any], sources: Mapping[str, str]
+) -> str:
+    faults: dict[str, list[Any]] = {}
+    for fault in error.errors():
+        # After the key come list positions and the names of a union's members.
+        path = [str(part) for part in fault["loc"]]
+        prefixes = (".".join(path[:length]) for length in range(1, len(path) + 1))
+        key = next((prefix for prefix in prefixes if prefix in keys()), ".".join(path))
+        faults.setdefault(key, []).append(fault)
+
+    lines = []
+    for key, found in faults.items():
+        # A member of a union that has the right type but a wrong value says the most.
+        telling = [fault for fault in found if not fault["type"].endswith("_type")] or found
+        reasons = dict.fromkeys(_reason(fault) for fault in telling)
+        where = f"{sources[key]}: " if key in sources else ""
+        what = f"{key}={show(values[key])}" if key in values else key
+        lines.append(f"{where}{what}: {', or '.join(reasons)}.")
+    return "\n".join(lines)
+
+
+def _reason(fault: Any) -> str:
+    if fault["type"] == "too_short" and fault["ctx"]["min_length"] == 1:
+        return "a list cannot be empty"
+    text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return text.partition(", unable to")[0].replace(" after validation", "")

@@ -1,0 +1,33 @@
+"""What the sections are made of: the decorator, and the types that many keys share."""
+
+import dataclasses
+from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
+
+import pydantic
+from pydantic import Field
+
+T = TypeVar("T")
+
+
+NonEmpty = Annotated[list[T], Field(min_length=1)]
+Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
+Triple = Annotated[list[T], Field(min_length=3, max_length=3)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
+HeadNorm = Literal["none", "frozen", "batch", "group", "layer"]
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def section(cls: type[T]) -> type[T]:
+    """A frozen dataclass that checks its values and keeps its attributes' docstrings."""
+    config = pydantic.ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)  # type: ignore[return-value]
+
+
+def default_list(*values: Any) -> Any:
+    return dataclasses.field(default_factory=lambda: list(values))

@@ -1,0 +1,101 @@
+"""The keys of the keypoint head, and what follows from the names of its points."""
+
+import re
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from detkit.config.schema.fields import HeadNorm, NonEmpty, Pair, section
+from detkit.config.schema.traits import Assumed, Auto, InheritedIfOn, OutsideGraph
+
+# COCO's person, with the spread that its labellers showed on each point.
+_SIDED = {"eye": 0.025, "ear": 0.035, "shoulder": 0.079, "elbow": 0.072, "wrist": 0.062}
+_SIDED |= {"hip": 0.107, "knee": 0.087, "ankle": 0.089}
+_SIDES = ("left", "right")
+COCO_SIGMAS = {"nose": 0.026} | {f"{s}_{part}": v for part, v in _SIDED.items() for s in _SIDES}
+_LIMBS = ("eye ear", "ear shoulder", "shoulder elbow", "elbow wrist", "shoulder hip", "hip knee")
+_COCO_EDGES = [
+    *([f"{s}_{part}" for part in limb.split()] for limb in (*_LIMBS, "knee ankle") for s in _SIDES),
+    *([f"left_{part}", f"right_{part}"] for part in ("eye", "shoulder", "hip")),
+    *(["nose", f"{side}_eye"] for side in _SIDES),
+]
+OTHER_SIGMA = 0.07  # about the mean of COCO's
+
+_OPPOSITE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+
+
+def numbered_points(count: int) -> list[str]:
+    """Names for points that have none."""
+    return [f"point {number}" for number in range(1, count + 1)]
+
+
+def _words(name: str) -> tuple[str, ...]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
+    return tuple(re.findall(r"[^\W\d_]+|\d+", spaced.casefold()))
+
+
+@section
+class KeypointHeadSettings:
+    enabled: bool = False
+    """Keypoint R-CNN: find the points that the data marks on each object."""
+    pool_size: InheritedIfOn[Assumed[PositiveInt]] = 14
+    """The side of the pooled features; heat maps have four times this side."""
+    convs: InheritedIfOn[NonNegativeInt] = 8
+    """3x3 convolutions."""
+    channels: InheritedIfOn[PositiveInt] = 512
+    """Their width."""
+    norm: InheritedIfOn[HeadNorm] = "none"
+    """The normalisation after each of them, as for `model.fpn.norm`."""
+    names: Assumed[Auto[NonEmpty[str] | None]] = None
+    """The points, in the order of the output. `auto`: the data's. `null`: COCO's 17."""
+    by_class: Auto[NonEmpty[list[str]] | None] = None
+    """The points of each class, or `null` if all have all. `auto`: as in the data."""
+    edges: OutsideGraph[Auto[list[Pair[str]] | None]] = None
+    """The pairs of points that pictures join. `auto`: the data's. `null`: COCO's limbs."""
+    flip_pairs: list[Pair[str]] | None = None
+    """The points that swap in a mirror. `null`: names that differ in left and right, or L and R."""
+    sigmas: OutsideGraph[NonEmpty[PositiveFloat] | None] = None
+    """OKS's tolerance for each point, or one for all. `null`: COCO's for its names, else 0.07."""
+
+    def __post_init__(self) -> None:
+        swapped = [name for pair in self.flip_pairs or () for name in pair]
+        for key, names in (("names", self.points), ("flip_pairs", swapped)):
+            if len(set(names)) < len(names):
+                raise ValueError(f"{key} has '{max(names, key=names.count)}' twice")
+        if self.names is None:
+            return  # the data may still name them
+        for key in ("by_class", "edges", "flip_pairs"):
+            listed = [name for group in getattr(self, key) or () for name in group]
+            if unknown := [name for name in listed if name not in self.names]:
+                raise ValueError(f"{key} has '{unknown[0]}', which is not one of {self.names}")
+        if self.sigmas and len(self.sigmas) not in (1, len(self.names)):
+            raise ValueError(f"{len(self.sigmas)} sigmas do not fit {len(self.names)} points")
+
+    @property
+    def points(self) -> list[str]:
+        return self.names or list(COCO_SIGMAS)
+
+    @property
+    def edge_indices(self) -> list[tuple[int, int]]:
+        rows = {name: row for row, name in enumerate(self.points)}
+        edges = _COCO_EDGES if self.edges is None else self.edges
+        return [(rows[a], rows[b]) for a, b in edges if a in rows and b in rows]
+
+    @property
+    def flip_indices(self) -> list[int]:
+        """For each point, the one whose place it takes in a mirror."""
+        if self.flip_pairs is None:
+            rows = {_words(name): row for row, name in enumerate(self.points)}
+            twins = {
+                row: rows.get(tuple(_OPPOSITE.get(w, w) for w in words), row)
+                for words, row in rows.items()
+            }
+        else:
+            pairs = [[self.points.index(name) for name in pair] for pair in self.flip_pairs]
+            twins = {row: other for a, b in pairs for row, other in ((a, b), (b, a))}
+        return [twins.get(row, row) for row in range(len(self.points))]
+
+    @property
+    def point_sigmas(self) -> list[float]:
+        if self.sigmas:
+            return self.sigmas * (len(self.points) // len(self.sigmas))
+        return [COCO_SIGMAS.get("_".join(_words(name)), OTHER_SIGMA) for name in self.points]

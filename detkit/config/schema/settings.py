@@ -1,0 +1,66 @@
+"""`Settings`: the top-level keys, and the sections that hold the others."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from detkit.config.schema.fields import NonEmpty, section
+from detkit.config.schema.model import (
+    ModelSettings,
+    PreprocessSettings,
+)
+from detkit.config.schema.run import (
+    AugmentSettings,
+    AutoSettings,
+    DataSettings,
+    ExportSettings,
+    OptimSettings,
+    PredictSettings,
+    TrainSettings,
+)
+from detkit.config.schema.traits import (
+    Assumed,
+    FixedOnResume,
+    InCheckpoint,
+    Invocation,
+    OutsideGraph,
+)
+
+
+@section
+class Settings:
+    checkpoint: Invocation[str | None] = None
+    """The trained model: a file of detkit, torchvision or detectron2, or published weights."""
+    class_names: NonEmpty[str] | None = None
+    """The classes of another framework's file, in its order and without the background."""
+    input: Invocation[str | None] = None
+    """An image, a folder that is searched for images, or a pattern such as `photos/*.jpg`."""
+    predictions: Invocation[str | None] = None
+    """A COCO results file from any framework, to be scored in place of a checkpoint."""
+    output_dir: Invocation[str | None] = None
+    """Where results go. By default a new folder in `runs/`, or one beside the checkpoint."""
+    weights: str | None = None
+    """Start a new run from these weights: anything that `checkpoint` takes."""
+    resume: Invocation[bool] = False
+    """Continue the run in `output_dir`."""
+    overwrite: Invocation[bool] = False
+    """Replace the run in `output_dir`."""
+    seed: FixedOnResume[Annotated[int, Field(ge=0, lt=2**63)]] = 0
+    """Decides the first weights, the order of the data, augmentation and sampling."""
+    device: str = "auto"
+    """`cpu`, `cuda`, `cuda:1` and so on. `auto`: CUDA if there is a GPU."""
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    optim: OptimSettings = OptimSettings()
+    augment: AugmentSettings = AugmentSettings()
+    auto: AutoSettings = AutoSettings()
+    preprocess: InCheckpoint[FixedOnResume[Assumed[PreprocessSettings]]] = PreprocessSettings()
+    model: InCheckpoint[FixedOnResume[ModelSettings]] = ModelSettings()
+    predict: OutsideGraph[PredictSettings] = PredictSettings()
+    format: Literal["onnx", "pt2", "aoti"] = "onnx"
+    """What `export` writes: ONNX, a torch.export program, or an AOTInductor package."""
+    export: ExportSettings = ExportSettings()
+    suite: Invocation[
+        Literal["ops", "train", "throughput", "infer", "data", "annotations", "eval", "finetune"]
+    ] = "ops"
+    """What to benchmark."""

@@ -1,0 +1,1 @@
+"""The checks and repairs that the labels of every format pass through."""

@@ -1,0 +1,172 @@
+"""Reads a COCO annotation file into a `Split`, counting what it repairs on the way."""
+
+import array
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detkit.data.checks.problems import Problems
+from detkit.data.checks.repairs import RawSplit
+from detkit.data.classes import Key, as_text, make_class_table
+from detkit.data.formats.coco_keypoints import KeypointReader
+from detkit.data.formats.json_file import as_id, as_number, collector_paused, read_coco_file
+from detkit.data.masks import SegmentationsBuilder
+from detkit.data.split import OBJECT, Split, texts
+from detkit.errors import InputError
+from detkit.images.decoding import MAX_PIXELS
+
+
+class _Images(NamedTuple):
+    rows: dict[Any, int]  # by id
+    ids: list[str]
+    names: list[str]
+    aliases: list[str]
+    sizes: list[tuple[int, int]]
+
+
+def read_annotations(file: Path, problems: Problems, with_keypoints: bool = False) -> RawSplit:
+    """Parse a COCO file. `RawSplit.finish` repairs the geometry once image sizes are known."""
+    with collector_paused():
+        content = read_coco_file(file)
+        images = _read_images(content.images, file, problems)
+        reader = _ObjectReader(images.rows, file, problems)
+        points = KeypointReader() if with_keypoints else None
+        reader.read(points.watch(content.annotations) if points else content.annotations)
+    classes, labels = make_class_table(content.categories, list(reader.keys), file, problems)
+
+    objects = np.zeros(len(reader.ids), OBJECT)
+    numbers = np.frombuffer(reader.numbers, np.float64).reshape(-1, 8)
+    objects["bbox"], objects["image"], objects["area"] = numbers[:, :4], *numbers[:, [4, 6]].T
+    by_key = np.array([labels.get(key, -1) for key in reader.keys], np.int32)
+    objects["label"] = by_key[numbers[:, 5].astype(np.int64)]
+    objects["crowd"], objects["row"] = numbers[:, 7] > 0, np.arange(len(objects))
+    folder = content.info.get("image_folder") if isinstance(content.info, dict) else None
+    split = Split(
+        file,
+        classes,
+        ids=texts(images.ids),
+        names=texts(images.names),
+        aliases=texts(images.aliases),
+        paths=texts([""] * len(images.ids)),
+        sizes=np.array(images.sizes, np.int64).reshape(-1, 2),
+        objects=objects,
+        shapes=reader.shapes.finish(),
+        image_folder=folder if isinstance(folder, str) else "",
+    )
+    draft = RawSplit(split, reader.ids, problems)
+    draft.report("iscrowd_missing", np.isnan(numbers[:, 7]))
+    if points:
+        found = points.finish(
+            content.categories, classes, labels, objects["label"], file, draft.report
+        )
+        draft.split = dataclasses.replace(split, keypoints=found)
+    return draft
+
+
+def _by_id(numbered: tuple[int, Any]) -> tuple[int, Any]:
+    """pycocotools breaks ties of score by image id, so the same AP needs the same order."""
+    written = numbered[1].get("id") if isinstance(numbered[1], dict) else None
+    if isinstance(written, int | str):
+        return isinstance(written, str), written
+    return 2, numbered[0]
+
+
+def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
+    if not entries:
+        raise InputError(f"{file} lists no images.")
+    images = _Images({}, [], [], [], [])
+    for position, entry in sorted(enumerate(entries), key=_by_id):
+        if not isinstance(entry, dict):
+            raise InputError(
+                f"{file}: image {position} must be an object with 'id' and 'file_name'."
+            )
+        alias = as_text(entry.get("coco_url") or "")
+        name = as_text(
+            entry.get("file_name") or entry.get("filename") or entry.get("path") or alias
+        )
+        written = entry.get("id")
+        if (key := as_id(written)) is None:
+            key = written = position
+            problems.add(file, "image_id_missing", [name])
+        if key in images.rows:
+            if (first := images.names[images.rows[key]]) != name:
+                raise InputError(
+                    f"{file}: image id {key} stands for both {first} and {name}, so their labels "
+                    "cannot be told apart. Give each image its own id."
+                )
+            problems.add(file, "image_listed_twice", [name])
+            continue
+        height, width = as_number(entry.get("height")), as_number(entry.get("width"))
+        if not (height >= 1 and width >= 1):
+            height = width = 0
+            problems.add(file, "size_missing", [name])
+        elif height * width > MAX_PIXELS:
+            raise InputError(
+                f"{file}: {name} is listed with over the limit of {MAX_PIXELS:,} pixels."
+            )
+        images.rows[key] = len(images.ids)
+        images.ids.append(json.dumps(written) if isinstance(written, str) else str(key))
+        images.names.append(name)
+        images.aliases.append(alias.rpartition("/")[2])
+        images.sizes.append((round(height), round(width)))
+    return images
+
+
+class _ObjectReader:
+    """Runs a million times on a large set, so the common case of each field comes first."""
+
+    def __init__(self, images: dict[Any, int], file: Path, problems: Problems) -> None:
+        self._images, self._file, self._problems = images, file, problems
+        self.ids: list[Any] = []
+        self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they come
+        self.numbers = array.array("d")  # box, image, category, area and crowd of each
+        self.shapes = SegmentationsBuilder()
+
+    def read(self, entries: Iterable[Any]) -> None:
+        keys, report = self.keys, self._report
+        for entry in entries:
+            if type(entry) is not dict:
+                raise InputError(f"{self._file}: annotation {len(self.ids)} must be an object.")
+            get = entry.get
+            self.ids.append(get("id"))
+            image, key, box = get("image_id"), get("category_id"), get("bbox")
+            area, crowd = get("area", math.nan), get("iscrowd", math.nan)
+            image = self._images.get(image if type(image) is int else as_id(image), -1)
+            key = keys.setdefault(key if type(key) is int else as_id(key), len(keys))
+            if type(box) is not list or len(box) != 4:
+                box = [math.nan] * 4
+            if type(extra := get("attributes")) is dict and "occluded" in extra:
+                box, crowd = self._as_cvat_means(entry, box, crowd)
+            row = [*box, image, key, area, crowd]
+            try:
+                self.numbers.fromlist(row)
+            except (TypeError, OverflowError):
+                if any(isinstance(value, str) for value in row):
+                    report("numbers_as_text")
+                row[7] = {"true": 1, "false": 0}.get(str(crowd).lower(), crowd)
+                self.numbers.fromlist([as_number(value) for value in row])
+            self.shapes.add(get("segmentation"), report)
+
+    def _as_cvat_means(self, entry: dict[str, Any], box: list[Any], crowd: Any) -> tuple[Any, Any]:
+        """CVAT flags every painted mask as a crowd, and keeps a box's rotation beside the box."""
+        if crowd == 1 and isinstance(entry.get("segmentation"), dict):
+            self._report("all_crowds")
+            crowd = 0
+        angle = as_number(entry["attributes"].get("rotation"))
+        if angle % 180 > 0 and not entry.get("segmentation"):
+            self._report("box_rotated")
+            x, y, width, height = map(as_number, box)
+            cos, sin = (abs(function(math.radians(angle))) for function in (math.cos, math.sin))
+            across, down = width * cos + height * sin, width * sin + height * cos
+            box = [x + (width - across) / 2, y + (height - down) / 2, across, down]
+        return box, crowd
+
+    def _report(self, kind: str) -> None:
+        self._problems.add(
+            self._file, kind, [RawSplit.name_annotation(self.ids, len(self.ids) - 1)]
+        )

@@ -1,0 +1,115 @@
+"""Parses large JSON files, without ever holding all annotations as Python objects."""
+
+import contextlib
+import gc
+import json
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from detkit.errors import InputError, first_line
+from detkit.utils.files import decode_text, read_bytes
+
+MAX_FILE_BYTES = 16 << 30
+
+
+class CocoFile(NamedTuple):
+    images: list[Any]
+    categories: list[Any]
+    annotations: Iterable[Any]  # can be read once
+    info: Any
+
+
+class _Lazy(msgspec.Struct):
+    images: list[Any]
+    categories: list[Any] = []
+    annotations: list[msgspec.Raw] = []
+    info: Any = None
+
+
+def read_json(path: Path) -> Any:
+    return _parse(read_bytes(path, MAX_FILE_BYTES), path)
+
+
+def _parse(data: bytes, path: Path) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        pass  # Python's own parser is slower, but it takes NaN and says where a fault is.
+    text = decode_text(data, path)
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        is_cut |= error.pos > 0 and not text.rstrip().endswith(("}", "]"))
+        mend = "It seems to be cut off; export or copy it again." if is_cut else "Mend it there."
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path} is not valid JSON: {error.msg} ({place}). {mend}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a COCO file.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {first_line(error)}") from None
+
+
+def read_coco_file(path: Path) -> CocoFile:
+    data = read_bytes(path, MAX_FILE_BYTES)
+    with contextlib.suppress(ValueError, RecursionError):
+        lazy = msgspec.json.decode(data, type=_Lazy)
+        return CocoFile(lazy.images, lazy.categories, _each(lazy.annotations, path), lazy.info)
+
+    content = _parse(data, path)
+    if not isinstance(content, dict) or "images" not in content:
+        raise InputError(
+            f"{path} is not a COCO data set, which is an object with 'images', 'annotations' and "
+            "'categories'. Export your labels in the COCO format."
+        )
+    parts = {name: content.get(name) or [] for name in ("images", "categories", "annotations")}
+    for name, part in parts.items():
+        if not isinstance(part, list):
+            raise InputError(f"{path}: '{name}' must be a list.")
+    return CocoFile(**parts, info=content.get("info"))
+
+
+def _each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:
+    decode = msgspec.json.Decoder().decode
+    for entry in entries:
+        try:
+            yield decode(entry)
+        except (ValueError, RecursionError):
+            yield _parse(bytes(entry), path)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Parsing makes millions of objects and no cycles, so searching for cycles only costs time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def as_number(value: Any) -> float:
+    """NaN for what is not a number, nor a number as text."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def as_id(value: Any) -> int | str | None:
+    """An id in the form that compares equal however it was written: 7, 7.0 or "7"."""
+    if isinstance(value, str):
+        value = value.strip()
+        if value.removeprefix("-").isdecimal() and len(value) < 40:
+            return int(value)
+        number = as_number(value) if value.endswith(".0") else math.nan
+        return int(number) if number.is_integer() else value
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else None
+    return int(value) if isinstance(value, int) else None

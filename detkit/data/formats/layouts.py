@@ -1,0 +1,127 @@
+"""Finds each split's annotation file under `data.root`, whichever tool laid the folder out."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from detkit.config.schema import DataSettings
+from detkit.errors import InputError, abridge, suggest
+from detkit.utils.files import walk
+
+_DEPTH = 3  # folders below the root
+_GLIMPSE = 1 << 16  # bytes read from each end of a file to tell what it is
+_ROLES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev", "eval", "minival"),
+    "test": ("test", "testing"),
+}
+_OTHER_TASKS = {"captions", "panoptic", "stuff"}
+
+
+class Source(NamedTuple):
+    role: str
+    annotations: Path
+    images: Path | None  # the folder that the user named
+    root: Path  # under which images are searched for otherwise
+    with_keypoints: bool = False  # whether they are to be read
+
+
+def find_source(settings: DataSettings, role: str, with_keypoints: bool = False) -> Source | None:
+    """The split called `role`. A lone file that has no role in its name is the training split."""
+    own = getattr(settings, role)
+    images = _existing(own.images, f"data.{role}.images") if own.images else None
+    root = _existing(settings.root, "data.root") if settings.root else None
+    if own.annotations:
+        file = _existing(own.annotations, f"data.{role}.annotations")
+    elif root is None or (file := _find_file(root, role, settings, with_keypoints)) is None:  # type: ignore[assignment]
+        return None
+    if root is None or root.is_file():
+        in_subfolder = file.resolve().parent.name.lower() in ("annotations", "labels")
+        root = file.resolve().parent.parent if in_subfolder else file.parent
+    return Source(role, file, images, root, with_keypoints)
+
+
+def find_others(source: Source, without_role: bool = False) -> list[Path]:
+    """The COCO files under the root besides the source's own."""
+    files = [file for file in _coco_files(source.root) if file != source.annotations]
+    return [file for file in files if not (without_role and _role(file.relative_to(source.root)))]
+
+
+def _existing(text: str, key: str) -> Path:
+    path = Path(text).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 (it takes any text, however long)
+        return path
+    has_siblings = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)  # noqa: PTH112
+    siblings = sorted(str(entry) for entry in path.parent.iterdir()) if has_siblings else []
+    hint = suggest(str(path), siblings) if siblings else ""
+    raise InputError(f"{key}={text}: there is no such file or folder. {hint}".strip())
+
+
+def _find_file(root: Path, role: str, settings: DataSettings, with_keypoints: bool) -> Path | None:
+    if root.is_file():
+        return root if role == "train" else None
+    files = list(_coco_files(root))
+    if not files:
+        raise InputError(
+            f"data.root={root} holds no COCO annotation file (*.json). Export your labels in the "
+            f"COCO format and unpack them there, or name the file with data.{role}.annotations."
+        )
+    roles = {file: _role(file.relative_to(root)) for file in files}
+    found = [file for file in files if roles[file] == role]
+    if role == "train" and not found:
+        named = [getattr(settings, other).annotations for other in ("val", "test")]
+        taken = {Path(name).expanduser().resolve() for name in named if name}
+        rest = [file for file in files if file.resolve() not in taken]
+        found = [file for file in rest if roles[file] is None] or (rest if len(files) == 1 else [])
+    # COCO keeps the same objects a second time, with keypoints.
+    found = [file for file in found if ("keypoints" in file.name) == with_keypoints] or found
+    if len(found) > 1:
+        raise InputError(
+            f"data.root={root} holds several files that could be the {role} split: "
+            f"{abridge(found, 10)}. Choose one with data.{role}.annotations=FILE."
+        )
+    return found[0] if found else None
+
+
+def words_of(path: Path) -> list[str]:
+    spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", str(path))
+    return re.findall(r"[a-z]+", spaced.lower())
+
+
+def _role(path: Path) -> str | None:
+    """By the file's name, or else by its nearest folder that has one."""
+    for part in reversed(path.parts):
+        words = words_of(Path(part))
+        if roles := [role for word in words for role, names in _ROLES.items() if word in names]:
+            return "test" if {"test", "dev"} <= set(words) else roles[-1]  # COCO has a `test-dev`
+    return None
+
+
+def _coco_files(root: Path) -> Iterator[Path]:
+    for folder, names in walk(root, _DEPTH):
+        for name in names:
+            if name.lower().endswith(".json") and not _OTHER_TASKS & set(words_of(Path(name))):
+                file = folder / name
+                if _looks_like_coco(file):
+                    yield file
+
+
+def _looks_like_coco(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(_GLIMPSE)
+            stream.seek(max(stream.seek(0, os.SEEK_END) - _GLIMPSE, 0))
+            tail = stream.read()
+    except OSError:
+        return True  # reading it will name the cause
+    text = (head + tail).replace(b"\0", b"").strip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    # A split that is cut off or damaged must be reported, not passed over.
+    if file.stem.lower() in (name for names in _ROLES.values() for name in names):
+        return True
+    if not text.endswith((b"}", b"]")):
+        return _role(Path(*file.parts[-2:])) is not None or b'"images"' in text
+    return text.startswith(b"{") and bool(
+        re.search(rb'"(images|annotations|categories)"\s*:\s*\[', text)
+    )

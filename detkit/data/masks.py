@@ -1,0 +1,199 @@
+"""The masks of a whole data set in flat arrays: polygons and run lengths, checked before use.
+
+pycocotools' C code trusts its input, so nothing reaches it that has not passed through here.
+"""
+
+import array
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from detkit.data.formats.json_file import as_number
+from detkit.images.decoding import MAX_PIXELS
+from detkit.ops.masks import compress_runs, expand_runs
+from detkit.structures import MASK_SIDE
+
+MAX_RING_POINTS = 1_000_000
+MAX_COORDINATE = 1e6
+_FINE_SIDE = 2 * MASK_SIDE  # polygons are drawn at this size, then averaged
+_QUARTERS = np.array([0, 64, 128, 191, 255], np.uint8)
+
+Report = Callable[[str], None]  # takes a kind of problem
+
+
+class SegmentationsBuilder:
+    def __init__(self) -> None:
+        self._points = array.array("d")
+        self._ring_ends = array.array("q", [0])
+        self._ring_starts = array.array("q", [0])
+        self._runs: dict[int, tuple[int, int, str]] = {}
+
+    def add(self, segmentation: Any, report: Report) -> None:
+        """Appends one row, which stays empty if `segmentation` holds no usable mask."""
+        if type(segmentation) is list:
+            self._add_polygon(segmentation, report)
+        elif segmentation:
+            try:
+                self._runs[len(self._ring_starts) - 1] = check_rle(segmentation)
+            except ValueError:
+                report("mask_invalid")
+        self._ring_starts.append(len(self._ring_ends) - 1)
+
+    def _add_polygon(self, rings: list[Any], report: Report) -> None:
+        if rings and (type(rings[0]) is not list or len(rings[0]) < 6):
+            rings = _as_rings(rings, report)
+        for ring in rings:
+            if type(ring) is list and ring and type(ring[0]) is list:
+                ring = _as_rings(ring, report)[0]
+            if type(ring) is not list or len(ring) > 2 * MAX_RING_POINTS:
+                report("mask_invalid")
+                continue
+            if len(ring) < 6:
+                if ring:
+                    report("ring_short")
+                continue
+            if len(ring) % 2:
+                report("ring_odd")
+                ring = ring[:-1]
+            try:
+                self._points.fromlist(ring)
+            except (TypeError, OverflowError):
+                report("numbers_as_text")
+                self._points.fromlist([as_number(value) for value in ring])
+            self._ring_ends.append(len(self._points))
+
+    def finish(self) -> "Segmentations":
+        return Segmentations(
+            np.frombuffer(self._points, np.float64),
+            np.frombuffer(self._ring_ends, np.int64),
+            np.frombuffer(self._ring_starts, np.int64),
+            self._runs,
+        )
+
+
+def _as_rings(items: list[Any], report: Report) -> list[Any]:
+    """Reads a flat list of numbers, or a list of x, y pairs, as one ring."""
+    if not any(isinstance(item, list | dict) for item in items):
+        ring = items
+    elif len(items) > 2 and all(isinstance(item, list) and len(item) == 2 for item in items):
+        ring = list(itertools.chain.from_iterable(items))
+    else:
+        return items if all(isinstance(item, list) for item in items) else [None]
+    report("polygon_layout")
+    return [ring]
+
+
+def check_rle(rle: Any) -> tuple[int, int, str]:
+    """Height, width and compressed counts. Raises ValueError unless the runs fill the size."""
+    try:
+        height, width = (int(float(side)) for side in rle["size"])
+        counts = rle["counts"]
+        runs = expand_runs(counts) if isinstance(counts, str) else np.array(counts, np.int64)
+    except (TypeError, KeyError, OverflowError) as error:
+        raise ValueError("it is not a run-length mask") from error
+    if not (min(height, width) > 0 and height * width <= MAX_PIXELS and runs.ndim == 1):
+        raise ValueError("its size is impossible")
+    if not (len(runs) and 0 <= runs.min() <= runs.max() <= runs.sum() == height * width):
+        raise ValueError("its runs do not add up to its size")
+    if not isinstance(counts, str):
+        counts = compress_runs(runs, height, width)["counts"]
+    return height, width, counts
+
+
+class Segmentations:
+    """One row for each annotation of the file, in the file's order."""
+
+    def __init__(
+        self,
+        points: np.ndarray,
+        ring_ends: np.ndarray,
+        ring_starts: np.ndarray,
+        runs: dict[int, tuple[int, int, str]],
+    ) -> None:
+        self._points, self._ring_ends, self._ring_starts = points, ring_ends, ring_starts
+        rows = len(ring_starts) - 1
+        self.rle_sizes = np.zeros((rows, 2), np.int32)  # zeros for a polygon
+        self._counts = np.zeros(rows, np.dtypes.StringDType())
+        for row, (height, width, counts) in runs.items():
+            self.rle_sizes[row], self._counts[row] = (height, width), counts
+
+    def extents(self) -> np.ndarray:
+        """[rows, 4]: the corners around each mask; NaN if there is none, inf if it is damaged."""
+        extents = np.full((len(self._counts), 4), np.nan)
+        drawn = np.flatnonzero(np.diff(self._ring_starts))
+        if len(drawn):
+            starts = self._ring_ends[self._ring_starts[drawn]] // 2
+            x, y = self._points[0::2], self._points[1::2]
+            corners = [f.reduceat(v, starts) for f in (np.minimum, np.maximum) for v in (x, y)]
+            found = np.stack(corners, axis=1)
+            sane = (np.abs(found) <= MAX_COORDINATE).all(1, keepdims=True)
+            extents[drawn] = np.where(sane, found, np.inf)
+        for row in np.flatnonzero(self.rle_sizes[:, 0]).tolist():
+            left, top, width, height = coco_mask.toBbox(self._rle(row))
+            extents[row] = left, top, left + width, top + height
+        return extents
+
+    def _rle(self, row: int) -> dict[str, Any]:
+        return {"size": self.rle_sizes[row].tolist(), "counts": self._counts[row]}
+
+    def _rings(self, row: int) -> list[np.ndarray]:
+        ends = self._ring_ends[self._ring_starts[row] : self._ring_starts[row + 1] + 1]
+        return [self._points[start:end].reshape(-1, 2) for start, end in itertools.pairwise(ends)]
+
+    def scale(self, row: int, factors: np.ndarray) -> None:
+        """Multiplies a polygon's x and y in place."""
+        for ring in self._rings(row):
+            ring *= factors
+
+    def segmentation(self, row: int, height: int, width: int) -> Any:
+        """The mask as COCO writes it, for an image of this size."""
+        if self.rle_sizes[row, 0]:
+            return self._rle(row)
+        return _bounded(self._rings(row), height, width)
+
+    def in_box(self, row: int, box: np.ndarray) -> np.ndarray:
+        """uint8 [M, M]: how much of each cell of `box` the mask covers, from 0 to 255."""
+        if self.rle_sizes[row, 0]:
+            return runs_in_box(expand_runs(self._counts[row]), int(self.rle_sizes[row, 0]), box)
+        scale = _FINE_SIDE / (box[2:] - box[:2])
+        rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
+        rle = encode(_bounded(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
+        columns = coco_mask.decode(rle).T  # as they lie in memory
+        pairs = columns[0::2] + columns[1::2]
+        return _QUARTERS.take(pairs[:, 0::2] + pairs[:, 1::2]).T
+
+
+def encode(segmentation: Any, height: int, width: int) -> dict[str, Any]:
+    """A checked polygon or RLE, as RLE."""
+    if isinstance(segmentation, dict):
+        return segmentation
+    rings = coco_mask.frPyObjects(segmentation, height, width)
+    return rings[0] if len(rings) == 1 else coco_mask.merge(rings)
+
+
+def _bounded(rings: list[np.ndarray], height: int, width: int) -> list[list[float]]:
+    # pycocotools walks along every edge pixel by pixel, also outside the image.
+    reach = 4 * max(height, width)
+    return [ring.clip(-reach, reach).ravel().tolist() for ring in rings]
+
+
+def runs_in_box(runs: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:
+    """Looks up the pixels under the box, or a grid of them, without decoding the whole image."""
+    ends = np.cumsum(runs)
+    axes, window = [], []
+    for low, high, size in ((box[0], box[2], ends[-1] // height), (box[1], box[3], height)):
+        first, last = math.floor(low) - 1, math.ceil(high) + 1
+        count = min(last - first, _FINE_SIDE)
+        step = (last - first) / count
+        axes.append((first + (np.arange(count) + 0.5) * step).astype(np.int64).clip(0, size - 1))
+        window.append(((low - first) / step, (high - first) / step))
+    inside = np.searchsorted(ends, axes[0] * height + axes[1][:, None], side="right") % 2
+    (left, right), (top, bottom) = window
+    grid = Image.fromarray((inside * 255).astype(np.uint8))
+    region = (left, top, right, bottom)
+    return np.asarray(grid.resize((MASK_SIDE, MASK_SIDE), Image.Resampling.BILINEAR, region))

@@ -1,0 +1,1 @@
+"""The training pipeline: sampling, augmentation, padding and batching."""

@@ -1,0 +1,126 @@
+"""Turns an image of a split into an augmented training example."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from detkit.config.schema import Settings
+from detkit.data.pipeline import transforms
+from detkit.data.pipeline.copy_paste import copy_paste
+from detkit.data.pipeline.transforms import Example, Transform
+from detkit.data.split import Split
+from detkit.images.decoding import read_image
+from detkit.images.resizing import resize_factor, resized_size, scaled_size
+from detkit.structures import MASK_SIDE, PIXEL_CENTRE, Size
+
+
+class BatchStyle(NamedTuple):
+    """What all images of a batch share, so that they need little padding."""
+
+    scale: float = 1.0
+    turned: bool = False
+
+
+def load_example(
+    split: Split,
+    index: int,
+    white_level: float | None,
+    with_masks: bool,
+    enough: Size | None = None,
+) -> Example:
+    """The image as it is labelled: at its own size, or reduced to no less than `enough`."""
+    frame = split.size_of(index)
+    image = read_image(Path(split.paths[index]), white_level, frame, enough)
+    if enough and (factor := min(image.height // enough[0], image.width // enough[1])) > 1:
+        image = image.resize((image.width // factor, image.height // factor), reducing_gap=2)
+
+    objects = split.objects_of(index)
+    corners, non_crowd = split.corners(objects), ~objects["crowd"]
+    boxes = (corners * np.tile(np.divide(image.size, frame[::-1]), 2)).astype(np.float32)
+    objects, side = objects[non_crowd], MASK_SIDE if with_masks else 0
+    masks = np.zeros((len(objects), side, side), np.uint8)
+    rows, frames = objects["row"].tolist(), corners[non_crowd]
+    for at in np.flatnonzero(objects["has_mask"] & with_masks).tolist():
+        masks[at] = split.shapes.in_box(rows[at], frames[at])
+    labels = objects["label"].astype(np.int64)
+    example = Example(
+        image, boxes[non_crowd], labels, masks, objects["has_mask"], boxes[~non_crowd]
+    )
+    if split.keypoints is None:
+        return example
+    points = split.keypoints.points[objects["row"]].astype(np.float32)
+    points[..., :2] = (points[..., :2] + PIXEL_CENTRE) * np.divide(image.size, frame[::-1])
+    return example._replace(keypoints=points)
+
+
+class TrainingSet:
+    def __init__(
+        self, split: Split, settings: Settings, extra: Sequence[Transform] = (), copies: int = 1
+    ) -> None:
+        """`copies` of it will be in memory at once, each with a cache of its own."""
+        self.split, self._extra = split, extra
+        self._data, self._augment = settings.data, settings.augment
+        self._preprocess, self._with_masks = settings.preprocess, settings.model.mask_head.enabled
+        self._mirror = settings.model.keypoint_head.flip_indices if split.keypoints else None
+        most = resize_factor(split.sizes, self._preprocess, max(self._augment.scales))
+        self._largest_factor = most * max(self._augment.zoom)  # [N]
+
+        # A reduced image is at most twice as large, each way, as it needs to be.
+        pixels = split.sizes.prod(1) * np.minimum(2 * self._largest_factor, 1) ** 2
+        needed = 4 * pixels.sum() + len(split.objects) * MASK_SIDE**2
+        fits = needed * copies <= self._data.cache_megabytes << 20
+        self._cache: dict[int, Example] | None = {} if fits else None
+
+    def _load(self, index: int) -> Example:
+        if self._cache is not None and index in self._cache:
+            return self._cache[index]
+        enough = scaled_size(self.split.size_of(index), self._largest_factor[index])
+        white = self._preprocess.white_level
+        example = load_example(self.split, index, white, self._with_masks, enough)
+        example = example._replace(mirror=self._mirror)
+        if self._cache is not None:
+            self._cache[index] = example
+        return example
+
+    def example(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
+        example = self._augmented(index, style, rng)
+        if self._augment.copy_paste and rng.random() < self._augment.copy_paste:
+            source = self._augmented(int(rng.integers(len(self.split))), style, rng)
+            example = copy_paste(example, source, rng)
+        for transform in self._extra:
+            example = transform(example, rng)
+        if self._data.crowds == "drop":
+            example = example._replace(crowds=example.crowds[:0])
+        return example
+
+    def _augmented(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
+        augment = self._augment
+        example = self._frame(self._load(index), self.split.size_of(index), style.scale, rng)
+        if rng.random() < augment.horizontal_flip:
+            example = transforms.flip(example, vertically=False)
+        if rng.random() < augment.vertical_flip:
+            example = transforms.flip(example, vertically=True)
+        if style.turned:
+            example = transforms.quarter_turn(example, clockwise=rng.random() < 0.5)
+        return transforms.change_colors(example, augment.color, augment.hue, rng)
+
+    def _frame(
+        self, example: Example, frame: Size, scale: float, rng: np.random.Generator
+    ) -> Example:
+        """Resizes, zooms and crops."""
+        plain = resized_size(frame, self._preprocess, scale)
+        low, high = sorted(self._augment.zoom)
+        size = scaled_size(plain, rng.uniform(low, high))
+        window = np.minimum(size, self._data.crop_size or plain)
+        room = size - window
+        corner = (rng.random(2) * (room + 1)).astype(int)
+        # Most windows on a large, sparse image would be empty, so every other one seeks an object.
+        if self._preprocess.short_side is None and len(example.boxes) and rng.random() < 0.5:
+            box = example.boxes[rng.integers(len(example.boxes))]
+            centre = ((box[:2] + box[2:]) / 2 / example.image.size)[::-1] * size
+            corner = (centre - rng.uniform(0.1, 0.9, 2) * window).clip(0, room).astype(int)
+        return transforms.resize_and_crop(
+            example, size, tuple(corner.tolist()), tuple(window.tolist())
+        )

@@ -1,0 +1,130 @@
+"""The stream of training batches. Its content does not depend on the number of workers."""
+
+import itertools
+import os
+import signal
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from detkit.config.schema import Settings
+from detkit.data.checks.images import skip_budget
+from detkit.data.pipeline.collate import collate
+from detkit.data.pipeline.dataset import BatchStyle, TrainingSet
+from detkit.data.pipeline.padding import Padding, plan_padding
+from detkit.data.pipeline.sampler import BatchSampler, repeat_factors
+from detkit.data.pipeline.transforms import Transform
+from detkit.data.split import Split
+from detkit.images.decoding import DamagedImage
+from detkit.structures import Images, Targets
+
+_MOST_GPU_WORKERS = 16
+
+
+class MicroBatch(NamedTuple):
+    """What one forward pass takes."""
+
+    images: Images
+    targets: Targets
+    seed: int  # for the model's own sampling
+
+
+class Batch(NamedTuple):
+    """One process's share of a step."""
+
+    micro_batches: list[MicroBatch]  # empty if no image could be read
+    names: list[str]
+    damaged: list[str]  # a message for each image that had to be replaced
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(
+        self, dataset: TrainingSet, settings: Settings, rank: int, world_size: int, is_gpu: bool
+    ) -> None:
+        self._dataset, self._seed, self._augment = dataset, settings.seed, settings.augment
+        weights = repeat_factors(dataset.split, settings.data.repeat_threshold)
+        self._sampler = BatchSampler(
+            dataset.split.sizes, settings.train.batch_size, self._seed, weights
+        )
+        parts = np.arange(settings.train.batch_size).reshape(
+            world_size, settings.train.accumulate, -1
+        )
+        self._slots = parts[rank].tolist()
+        self._padding = Padding()
+        if is_gpu or settings.train.compile:
+            self._padding = plan_padding(dataset.split, settings, self._sampler, parts.shape[2])
+
+    def __getitem__(self, step: int) -> Batch:
+        shared = np.random.default_rng([self._seed, step, 0, 1])
+        style = BatchStyle(
+            float(shared.choice(self._augment.scales)), shared.random() < self._augment.quarter_turn
+        )
+        split, chosen = self._dataset.split, self._sampler[step]
+        batch = Batch([], [], [])
+        for slots in self._slots:
+            examples = []
+            for slot in slots:
+                rng = np.random.default_rng([self._seed, step, slot, 2])
+                for offset in range(skip_budget(len(split)) + 1):
+                    index = (chosen[slot] + offset) % len(split)
+                    try:
+                        examples.append(self._dataset.example(index, style, rng))
+                    except DamagedImage as error:
+                        batch.damaged.append(str(error))
+                    else:
+                        batch.names.append(split.names[index])
+                        break
+                else:
+                    return batch._replace(micro_batches=[])
+            batch.micro_batches.append(
+                MicroBatch(*collate(examples, *self._padding), int(rng.integers(2**62)))
+            )
+        return batch
+
+
+def count_workers(setting: int | str, device: torch.device) -> int:
+    if isinstance(setting, int):
+        return setting
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # On a CPU, a worker takes its core from the model.
+    return share // 8 if device.type == "cpu" else min(_MOST_GPU_WORKERS, max(share - 1, 0))
+
+
+def ignore_stop_signals(worker: int) -> None:
+    # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step must finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+def training_batches(
+    split: Split,
+    settings: Settings,
+    device: torch.device,
+    first_step: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    extra: Sequence[Transform] = (),
+) -> Generator[Batch, None, None]:
+    """Endless."""
+    workers = count_workers(settings.data.workers, device)
+    dataset = TrainingSet(split, settings, extra, copies=max(workers, 1) * world_size)
+    loader = DataLoader(
+        _Batches(dataset, settings, rank, world_size, device.type == "cuda"),
+        batch_size=None,
+        sampler=itertools.count(first_step),
+        num_workers=workers,
+        collate_fn=unchanged,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+        generator=torch.Generator().manual_seed(settings.seed),
+    )
+    yield from loader

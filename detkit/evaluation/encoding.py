@@ -1,0 +1,70 @@
+"""Turns detections into COCO results beside the model, because pasting masks takes longer."""
+
+import collections
+import contextlib
+import multiprocessing
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from detkit.data.pipeline.loader import ignore_stop_signals
+from detkit.inference.results import make_prediction, to_results
+from detkit.structures import Category, Instances, Size
+
+Results = list[dict[str, Any]]
+
+_WAITING_PER_WORKER = 16  # images; bounds the memory where the model is the faster
+
+
+class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
+    """Encodes in `workers` processes, or without any in one thread."""
+
+    def __init__(self, classes: Sequence[Category], workers: int) -> None:
+        self._classes, self._most_waiting = classes, _WAITING_PER_WORKER * max(workers, 1)
+        self._pool: Executor = (
+            ProcessPoolExecutor(workers, initializer=_start_worker)
+            if workers
+            else ThreadPoolExecutor(1)
+        )
+        self._waiting: collections.deque[Future[Results]] = collections.deque()
+        self._results: Results = []
+
+    def add(self, objects: Instances, image_id: int, size: Size) -> None:
+        """Queue the detections of one image, of that height and width."""
+        # As arrays, because each tensor would take a shared-memory file of its own.
+        arrays = [None if field is None else field.numpy() for field in objects]
+        self._waiting.append(self._pool.submit(_encode, arrays, self._classes, image_id, size))
+        if len(self._waiting) > self._most_waiting:
+            self._results += self._waiting.popleft().result()
+
+    def finish(self) -> Results:
+        """Wait for all results. Their category ids count from 1."""
+        while self._waiting:
+            self._results += self._waiting.popleft().result()
+        return self._results
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _encode(
+    arrays: list[np.ndarray | None], classes: Sequence[Category], image_id: int, size: Size
+) -> Results:
+    fields: Any = (None if array is None else torch.from_numpy(array) for array in arrays)
+    found = make_prediction(Instances(*fields), classes, size)
+    return to_results(found, image_id, range(1, len(classes) + 1))
+
+
+def _start_worker() -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    torch.set_num_threads(1)
+    ignore_stop_signals(0)
+    threading.Thread(target=end_with_parent, daemon=True).start()  # even if that is killed

@@ -1,0 +1,141 @@
+"""Runs a model over a split. With several processes, each image is seen by exactly one."""
+
+import collections
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from detkit.config.schema import PreprocessSettings, Settings
+from detkit.data.pipeline.loader import count_workers, ignore_stop_signals, unchanged
+from detkit.data.split import Split
+from detkit.evaluation.encoding import ResultEncoder
+from detkit.images.decoding import DamagedImage, read_image
+from detkit.inference.runners import ModelRunner, Resized, Runner, resize_images
+from detkit.ops import fast_paths
+from detkit.structures import Images, Instances, Size
+from detkit.utils.console import Progress
+from detkit.utils.distributed import ProcessGroup
+
+log = logging.getLogger(__name__)
+
+
+_GPU_BATCH_PIXELS, _MOST_IN_BATCH = 9_000_000, 16
+# Starting a process takes about as long as reading, or encoding, this many images.
+_IMAGES_PER_READER, _IMAGES_PER_ENCODER = 8, 32
+
+
+class _Loaded(NamedTuple):
+    indices: list[int]  # of the images that could be read
+    images: Resized | list[Image.Image]
+    damaged: list[str]  # a message for each of the others
+
+
+class _Batches(Dataset[_Loaded]):
+    """Reads the images of a list of indices, and with `resizes` makes a batch of them."""
+
+    def __init__(self, split: Split, settings: PreprocessSettings, resizes: bool) -> None:
+        self._split, self._settings, self._resizes = split, settings, resizes
+
+    def __getitem__(self, indices: list[int]) -> _Loaded:
+        images, damaged = {}, []
+        for index in indices:
+            try:
+                images[index] = read_labelled_image(self._split, index, self._settings.white_level)
+            except DamagedImage as error:
+                damaged.append(str(error))
+        pictures = list(images.values())
+        ready = resize_images(pictures, self._settings) if pictures and self._resizes else pictures
+        return _Loaded(list(images), ready, damaged)
+
+
+def read_labelled_image(split: Split, index: int, white_level: float | None) -> Image.Image:
+    """At the size that its labels refer to."""
+    frame = split.size_of(index)
+    image = read_image(Path(split.paths[index]), white_level, frame)
+    return (
+        image if image.size == frame[::-1] else image.resize(frame[::-1], Image.Resampling.BILINEAR)
+    )
+
+
+def predict_split(
+    runner: Runner,
+    split: Split,
+    settings: Settings,
+    device: torch.device,
+    group: ProcessGroup,
+    watch: Callable[[int, Instances], None] | None = None,
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Results, numbered as `Split.to_coco` is, and a message for each damaged image.
+
+    `watch` is shown the index of each of this process's images with its detections, in any order.
+    """
+    share = range(group.rank, len(split), group.world_size)
+    workers = count_workers(settings.data.workers, device)
+    batches = [[index] for index in share]
+    if isinstance(runner, ModelRunner):
+        batches = batches_of_equal_canvas(
+            {index: runner.canvas(split.frame_of(index)) for index in share},
+            batch_pixels(device),
+        )
+    loader = DataLoader(
+        _Batches(split, settings.preprocess, isinstance(runner, ModelRunner)),
+        batch_size=None,
+        sampler=batches,
+        num_workers=min(workers, len(share) // _IMAGES_PER_READER, len(batches)),
+        collate_fn=unchanged,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+    )
+    encoders = min(workers, len(share) // _IMAGES_PER_ENCODER)
+    damaged = []
+    with Progress("Predicting") as progress, ResultEncoder(split.classes, encoders) as encoder:
+        for done, batch in enumerate(loader):
+            progress.update(done / len(batches))
+            damaged += batch.damaged
+            for index, objects in zip(batch.indices, _detect(runner, batch.images), strict=True):
+                encoder.add(objects, index + 1, split.size_of(index))
+                if watch:
+                    watch(index, objects)
+        shares = group.all_gather((encoder.finish(), damaged))
+    results = sorted((entry for part, _ in shares for entry in part), key=lambda e: e["image_id"])
+    return results, [message for _, part in shares for message in part]
+
+
+def batch_pixels(device: torch.device) -> int:
+    """How many pixels a batch may hold. A CPU gains nothing from batches."""
+    return _GPU_BATCH_PIXELS if fast_paths.are_on(device) else 0
+
+
+def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[list[int]]:
+    """Group images by their canvas, as other padding would make a result depend on its batch."""
+    groups = collections.defaultdict(list)
+    for index, canvas in canvases.items():
+        groups[canvas].append(index)
+    batches = []
+    for (height, width), indices in groups.items():
+        size = min(max(1, pixels // (height * width)), _MOST_IN_BATCH)
+        batches += [indices[first : first + size] for first in range(0, len(indices), size)]
+    return sorted(batches)
+
+
+def _detect(runner: Runner, batch: Resized | list[Image.Image]) -> list[Instances]:
+    if not isinstance(batch, Resized):
+        return [runner(image) for image in batch]
+    assert isinstance(runner, ModelRunner)
+    try:
+        return runner.detect_batch(batch)
+    except torch.OutOfMemoryError:
+        if len(batch.originals) == 1:
+            raise
+    # Outside the handler, whose traceback holds on to the failed pass's tensors.
+    halves = zip(*(field.chunk(2) for field in (*batch.images, batch.originals)), strict=True)
+    return [
+        objects
+        for pixels, sizes, originals in halves
+        for objects in _detect(runner, Resized(Images(pixels, sizes), originals))
+    ]

@@ -1,0 +1,35 @@
+"""Images that are given in Python: paths, PIL images, arrays and tensors."""
+
+import os
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from detkit.errors import InputError
+from detkit.images.levels import to_bytes
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+
+
+def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.Image:
+    if isinstance(image, Tensor):
+        pixels = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
+    else:
+        pixels = image
+    pixels = pixels[:, :, None] if pixels.ndim == 2 else pixels
+    # Where both ends could be the channels, each kind is taken to follow its custom.
+    axes = (0, 2) if isinstance(image, Tensor) and image.ndim == 3 else (2, 0)
+    axis = next(
+        (axis for axis in axes if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)), None
+    )
+    if axis is None or pixels.size == 0 or pixels.dtype.kind not in "biuf":
+        raise InputError(
+            f"An image is [H, W], [H, W, C] or [C, H, W] numbers with 1, 3 or 4 channels, not "
+            f"{image.dtype} {list(image.shape)}."
+        )
+    pixels = np.moveaxis(pixels, axis, 2)
+    pixels = pixels if pixels.dtype == np.uint8 else to_bytes(pixels, white_level)
+    return Image.fromarray(
+        np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    )

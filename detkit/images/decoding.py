@@ -1,0 +1,85 @@
+"""Decoding and resizing: one rule for training, evaluation, prediction and export.
+
+Sizes are (height, width) everywhere but in calls to Pillow.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import ExifTags, Image, ImageOps
+
+from detkit.errors import InputError, first_line
+from detkit.images.levels import to_rgb
+from detkit.structures import Size
+
+MAX_PIXELS = 1 << 30
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .avif .ppm .pgm .jp2".split()  # noqa: SIM905
+)
+# Pillow hands some other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM", "JPEG2000")
+
+
+class DamagedImage(InputError):
+    """An image that is missing or cannot be decoded."""
+
+
+class Header(NamedTuple):
+    size: Size  # as a viewer shows it
+    orientation: int  # EXIF's: 1 is upright, and from 5 up the sides are swapped
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    guard, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # too low for slides
+    try:
+        Image.init()
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+            yield image
+    except FileNotFoundError:
+        raise DamagedImage(f"{path}: there is no such image.") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise DamagedImage(f"{path} cannot be read as an image: {first_line(error)}.") from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = guard
+
+
+def _header(image: Image.Image) -> Header:
+    # Pillow turns a TIFF by itself, and would decode a whole PNG to look for late EXIF data.
+    has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+    orientation = orientation if orientation in range(2, 9) else 1
+    return Header(image.size if orientation >= 5 else image.size[::-1], orientation)
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as image:
+        return _header(image)
+
+
+def read_image(
+    path: Path, white_level: float | None, frame: Size | None = None, enough: Size | None = None
+) -> Image.Image:
+    """The image in 8-bit RGB, turned as a viewer shows it.
+
+    Args:
+        frame: The size that its labels refer to. If that is the shape of the pixels as they are
+            stored, the labelling tool ignored EXIF, and so does this.
+        enough: The image may be decoded at a reduced size, but not below this one.
+    """
+    with _opened(path) as image:
+        size, orientation = _header(image)
+        if frame and orientation >= 5 and (size[0] - size[1]) * (frame[0] - frame[1]) < 0:
+            orientation = 1
+        if enough:
+            image.draft(None, enough if orientation >= 5 else enough[::-1])
+        image.load()
+        if orientation != 1:
+            ImageOps.exif_transpose(image, in_place=True)
+        return to_rgb(image, white_level)

@@ -1,0 +1,50 @@
+"""Resizing: one rule for training, evaluation, prediction and export."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from detkit.config.schema import PreprocessSettings
+from detkit.structures import Size
+
+
+def resize_factor(sizes: np.ndarray, settings: PreprocessSettings, scale: float = 1) -> np.ndarray:
+    """[...]: by how much images of `sizes` [..., 2] grow. `scale` multiplies the short side."""
+    if settings.short_side is None:
+        return np.full(sizes.shape[:-1], float(scale))
+    factor = settings.short_side * scale / sizes.min(-1)
+    return np.minimum(factor, (settings.max_long_side or np.inf) / sizes.max(-1))
+
+
+def resized_size(size: Size, settings: PreprocessSettings, scale: float = 1) -> Size:
+    return scaled_size(size, float(resize_factor(np.array(size), settings, scale)))
+
+
+def scaled_size(size: Size, factor: float) -> Size:
+    return max(1, int(size[0] * factor + 0.5)), max(1, int(size[1] * factor + 0.5))
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    """uint8 [3, H, W], with the channels last in memory."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def input_size(size: Size, settings: PreprocessSettings) -> Size:
+    """The size that `resize` gives an image of `size`."""
+    if settings.resize != "plain":
+        return resized_size(size, settings)
+    factor = float(resize_factor(np.array(size), settings))
+    return max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
+
+
+def resize(image: Image.Image, settings: PreprocessSettings) -> Tensor:
+    """[3, h, w]: an RGB image as the model is to see it.
+
+    Bytes, or floats from 0 to 1 under `preprocess.resize=plain`, whose values are never rounded.
+    """
+    height, width = input_size((image.height, image.width), settings)
+    if settings.resize == "plain":
+        pixels = to_tensor(image)[None] / 255
+        return torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear")[0]
+    return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))

@@ -1,0 +1,76 @@
+"""Loads a checkpoint or an ONNX file for prediction."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detkit.checkpoint.exported import exported_settings, from_metadata
+from detkit.checkpoint.format import Checkpoint
+from detkit.checkpoint.reading import read_checkpoint
+from detkit.checkpoint.restore import prediction_settings, restore_model
+from detkit.config import schema
+from detkit.config.schema import Settings
+from detkit.errors import InputError
+from detkit.inference.onnx_runtime import open_onnx
+from detkit.inference.runners import ExportedRunner, ModelRunner, Runner
+from detkit.structures import Category
+from detkit.utils.devices import choose_device
+
+log = logging.getLogger(__name__)
+
+
+class LoadedModel(NamedTuple):
+    runner: Runner
+    settings: Settings
+    classes: list[Category]
+    held_out: list[str] | None
+
+
+def load_runner(
+    name: str,
+    overrides: Mapping[str, Any],
+    sources: Mapping[str, str] | None = None,
+    follow_display_threshold: bool = False,
+) -> LoadedModel:
+    """The model in the file `name`, with the config keys in `overrides` changed.
+
+    With `follow_display_threshold`, a very low `predict.score_threshold` lowers the model's own.
+    """
+    if Path(name).suffix.lower() == ".onnx":
+        return _load_onnx(name, overrides, sources, follow_display_threshold)
+    checkpoint, settings = read_for_prediction(name, overrides, sources)
+    if follow_display_threshold:
+        lowest = min(settings.predict.score_threshold, settings.model.detections.score_threshold)
+        settings = schema.update(settings, {"model.detections.score_threshold": lowest})
+    device = choose_device(settings.device)
+    model = restore_model(checkpoint, settings, name).to(device)
+    runner = ModelRunner(model, settings, device)
+    return LoadedModel(runner, settings, checkpoint.classes, checkpoint.held_out)
+
+
+def read_for_prediction(
+    name: str, overrides: Mapping[str, Any], sources: Mapping[str, str] | None
+) -> tuple[Checkpoint, Settings]:
+    if Path(name).suffix.lower() in (".onnx", ".pt2"):
+        raise InputError(
+            f"{name} is an exported model. Give the checkpoint that it was made from. "
+            "Of the exported formats, eval, predict and Predictor take ONNX."
+        )
+    class_names = schema.to_settings(schema.select(overrides, ["class_names"]), sources).class_names
+    checkpoint = read_checkpoint(name, class_names)
+    return checkpoint, prediction_settings(checkpoint, name, overrides, sources)
+
+
+def _load_onnx(
+    name: str, overrides: Mapping[str, Any], sources: Mapping[str, str] | None, for_display: bool
+) -> LoadedModel:
+    path = Path(name).expanduser()
+    model = open_onnx(path)
+    described = from_metadata(model.metadata, path)
+    settings = exported_settings(described, name, overrides, sources)
+    lowest = settings.model.detections.score_threshold
+    if for_display and settings.predict.score_threshold < lowest:
+        log.warning("%s holds no detections that score %g or less.", name, lowest)
+    runner = ExportedRunner(model.run, settings, model.fixed_size, name)
+    return LoadedModel(runner, settings, described.classes, described.held_out)

@@ -1,0 +1,59 @@
+"""Opens exported files with the runtimes that they are shipped to."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from detkit.checkpoint.exported import INPUT
+from detkit.errors import InputError, first_line
+from detkit.structures import Size
+from detkit.utils.files import read_bytes
+
+MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit on one file
+
+GraphFunction = Callable[
+    [Tensor], Mapping[str, Tensor]
+]  # from uint8 [H, W, 3] to the outputs by name
+
+
+class OnnxModel(NamedTuple):
+    run: GraphFunction
+    metadata: dict[str, str]
+    fixed_size: Size | None
+
+
+def require_packages(purpose: str, *names: str) -> None:
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise InputError(
+                f"{purpose} needs the package {name} ({first_line(error)}). Install detkit's "
+                f"`export` extra, or run: pip install {' '.join(names)}"
+            ) from None
+
+
+def open_onnx(path: Path) -> OnnxModel:
+    require_packages(f"Running {path}", "onnxruntime")
+    import onnxruntime
+
+    content = read_bytes(path, MAX_ONNX_BYTES)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no other base
+        raise InputError(f"{path} is damaged, or is no ONNX file: {first_line(error)}") from None
+    names = [output.name for output in session.get_outputs()]
+    size = next((tuple(i.shape[:2]) for i in session.get_inputs() if i.name == INPUT), ())
+
+    def run(image: Tensor) -> dict[str, Tensor]:
+        outputs = session.run(names, {INPUT: image.numpy()})
+        return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
+
+    is_fixed = len(size) == 2 and all(isinstance(side, int) for side in size)
+    return OnnxModel(run, session.get_modelmeta().custom_metadata_map, size if is_fixed else None)

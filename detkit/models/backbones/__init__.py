@@ -1,0 +1,1 @@
+"""Backbones: timm's networks, plain ViTs and users' own, behind one interface."""

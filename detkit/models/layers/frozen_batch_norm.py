@@ -1,0 +1,94 @@
+"""BatchNorm with fixed statistics, folded into the convolution before it where that is possible.
+
+Both layers keep the names and shapes of those they replace, so a state dict fits either form.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from detkit.ops.convolution import conv2d
+from detkit.utils import torch_private
+
+
+class FrozenBatchNorm(nn.Module):
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, norm: nn.BatchNorm2d, folded: bool) -> None:
+        super().__init__()
+        for name, tensor in norm.state_dict().items():
+            if "." not in name:
+                self.register_buffer(name, tensor)
+        self.width, self.eps = norm.num_features, norm.eps
+        self.folded = folded
+        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include it
+        self.precomputed: tuple[Tensor, Tensor] | None = None  # during `precompute_norms` only
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        if precomputed := self.precomputed:
+            return precomputed
+        scale = self.weight * torch.rsqrt(self.running_var + self.eps)
+        return scale, self.bias - self.running_mean * scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.folded:
+            scale, shift = (part.to(x.dtype)[:, None, None] for part in self.scale_and_shift())
+            x = torch.addcmul(shift, x, scale)
+        return self.act(x)
+
+
+class FoldedConv(nn.Module):
+    """Scales its weight by the frozen norm that follows, which saves two passes over the output."""
+
+    def __init__(self, conv: nn.Conv2d, norm: FrozenBatchNorm) -> None:
+        super().__init__()
+        self.weight = conv.weight
+        self.bias = conv.bias
+        self.geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        self.following = (norm,)  # in a tuple, or it would be registered twice
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, shift = self.following[0].scale_and_shift()
+        bias = shift if self.bias is None else shift + self.bias * scale
+        return conv2d(x, self.weight * scale[:, None, None, None], bias, *self.geometry)
+
+
+@contextlib.contextmanager
+def precompute_norms(norms: Sequence[FrozenBatchNorm]) -> Iterator[None]:
+    """Works out the scales and shifts of all `norms` at once: 9 launches in place of 5 for each.
+
+    Nothing is kept after the block, so a change to a norm's buffers always takes effect.
+    """
+    weight, bias, mean, variance = (
+        torch.cat([torch_private.own_buffers(norm)[name] for norm in norms])
+        for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    scale = weight * torch.rsqrt(variance + norms[0].eps)
+    widths = [norm.width for norm in norms]
+    pairs = zip(scale.split(widths), (bias - mean * scale).split(widths), strict=True)
+    try:
+        for norm, pair in zip(norms, pairs, strict=True):
+            vars(norm)["precomputed"] = pair  # Module.__setattr__ would cost as much as a launch
+        yield
+    finally:
+        for norm in norms:
+            vars(norm)["precomputed"] = None
+
+
+def freeze_norm(network: nn.Module, norm_name: str, conv_name: str | None) -> None:
+    """Freezes one BatchNorm. `conv_name` is a convolution that feeds it and nothing else."""
+    norm = network.get_submodule(norm_name)
+    conv = network.get_submodule(conv_name) if conv_name else None
+    assert isinstance(norm, nn.BatchNorm2d)
+    # A subclass may pad or standardise in its own way.
+    if conv_name and type(conv) is nn.Conv2d and conv.padding_mode == "zeros":
+        frozen = FrozenBatchNorm(norm, folded=True)
+        network.set_submodule(conv_name, FoldedConv(conv, frozen))
+    else:
+        frozen = FrozenBatchNorm(norm, folded=False)
+    network.set_submodule(norm_name, frozen)

@@ -1,0 +1,50 @@
+"""The feature pyramid (Lin et al., 2017)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from detkit.config.schema import FpnSettings
+from detkit.models.layers.conv import Conv
+from detkit.models.layers.init import init_xavier
+from detkit.models.necks.neck import Neck
+from detkit.ops import fast_paths
+from detkit.structures import FeatureSpec
+
+
+class FPN(Neck):
+    """One level for each input, and a coarser one on top that only the RPN reads."""
+
+    def __init__(self, inputs: Sequence[FeatureSpec], settings: FpnSettings) -> None:
+        super().__init__()
+        channels = settings.channels
+
+        def conv(inputs: int, kernel: int) -> nn.Conv2d:
+            return init_xavier(Conv(inputs, channels, kernel, settings.norm))
+
+        self.laterals = nn.ModuleList(conv(spec.channels, 1) for spec in inputs)
+        self.outputs = nn.ModuleList(conv(channels, 3) for _ in inputs)
+        self.pooled = [FeatureSpec(channels, spec.stride) for spec in inputs]
+        self.specs = [*self.pooled, FeatureSpec(channels, 2 * inputs[-1].stride)]
+
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        levels: list[Tensor] = []
+        above = None
+        for index in reversed(range(len(features))):
+            merged = self.laterals[index](features[index])
+            if above is not None:
+                factor = self.specs[index + 1].stride // self.specs[index].stride
+                merged = _add_upsampled(merged, above, factor)
+            levels.insert(0, self.outputs[index](merged))
+            above = merged
+        return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]
+
+
+def _add_upsampled(fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
+    """`fine` plus `coarse`, enlarged `factor` times by nearest-neighbour upsampling."""
+    if not fast_paths.are_on(fine.device):
+        return nn.functional.interpolate(coarse, scale_factor=float(factor)).add_(fine)
+    # Broadcasting makes no enlarged copy, and CUDA's autocast would make that copy in float32.
+    blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))
+    total = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]  # [B, h, f, w, f, C]
+    return total.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)

@@ -1,0 +1,60 @@
+"""The box head of a C4 model (He et al., 2016): the backbone's last stage, run on each region."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from detkit.config.schema import BoxHeadSettings, RoiAlignSettings
+from detkit.errors import InputError, first_line
+from detkit.models.roi_heads.box_head import BoxHead
+from detkit.models.roi_heads.pooler import RoIPooler
+from detkit.structures import FeatureSpec
+
+
+class C4BoxHead(BoxHead):
+    """A region's features are the mean of the stage's output."""
+
+    def __init__(
+        self,
+        stage: nn.Module,
+        specs: Sequence[FeatureSpec],
+        settings: BoxHeadSettings,
+        roi_align: RoiAlignSettings,
+        num_classes: int,
+    ) -> None:
+        width = _measure_width(stage, specs[0].channels, settings.pool_size)
+        outputs_alone = dataclasses.replace(settings, convs=0, pool_size=1, fc_width=width)
+        super().__init__(specs, outputs_alone, roi_align, num_classes)
+        del self.convs, self.fcs
+        self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
+        self.stage = copy.deepcopy(stage)  # each head of a cascade needs its own
+
+    def embed(
+        self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
+    ) -> Tensor:
+        rows = None if valid is None else _without_padding(valid.flatten())
+        return self.stage(self.pooler(features, boxes, rows)).mean((2, 3))
+
+
+@torch.no_grad()
+def _measure_width(stage: nn.Module, channels: int, side: int) -> int:
+    try:
+        return stage.eval()(torch.zeros(1, channels, side, side)).shape[1]
+    except Exception as error:  # networks refuse a size in every way there is
+        raise InputError(
+            "model.fpn.enabled=false makes the backbone's last stage the box head, but that stage "
+            f"cannot run on regions of model.box_head.pool_size={side}: {first_line(error)}"
+        ) from error
+    finally:
+        stage.train()
+
+
+def _without_padding(valid: Tensor) -> Tensor:
+    """[R]: a valid row stands in for each padded one, so that BatchNorm sees real regions only."""
+    rows = torch.arange(len(valid), device=valid.device)
+    valid_first = valid.int().argsort(descending=True, stable=True)
+    in_turn = (~valid).cumsum(0) % valid.sum().clamp(min=1)
+    return torch.where(valid, rows, valid_first[in_turn])

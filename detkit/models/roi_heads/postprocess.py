@@ -1,0 +1,53 @@
+"""From the box head's outputs to the final detections."""
+
+import torch
+from torch import Tensor
+
+from detkit.config.schema import DetectionSettings
+from detkit.models.targets.box_coder import BoxCoder
+from detkit.ops.boxes import clip_boxes, sides_above
+from detkit.ops.padded import take_rows, top_rows
+from detkit.ops.suppression import padded_nms
+from detkit.structures import Detections, Proposals
+
+
+def select_detections(
+    probabilities: Tensor,
+    deltas: Tensor,
+    proposals: Proposals,
+    sizes: Tensor,
+    coder: BoxCoder,
+    settings: DetectionSettings,
+) -> Detections:
+    """Thresholds `probabilities` [B, P, K], decodes `deltas` [B, P, K, 4] and runs NMS by class."""
+    _, count, classes = probabilities.shape
+    threshold = settings.score_threshold
+    # A proposal's probabilities sum to 1, so few can pass; taking that many loses nothing.
+    passing = classes if classes * threshold <= 1 else int(1 / threshold)
+    scores = torch.where(proposals.valid[:, :, None], probabilities, 0).flatten(1)
+    pairs = top_rows(scores, count * passing)
+    scores = scores.gather(1, pairs)
+    labels = pairs % classes
+    references = take_rows(proposals.boxes, pairs // classes)
+    boxes = clip_boxes(coder.decode(take_rows(deltas.flatten(1, 2), pairs), references), sizes)
+
+    groups = torch.where((scores > threshold) & sides_above(boxes, settings.min_size), labels, -1)
+    rows, valid = padded_nms(boxes, scores, groups, settings.nms_iou, settings.limit)
+    return Detections(
+        boxes=torch.where(valid[:, :, None], take_rows(boxes, rows), 0),
+        scores=torch.where(valid, scores.gather(1, rows), 0),
+        labels=torch.where(valid, labels.gather(1, rows), 0),
+        valid=valid,
+    )
+
+
+def rescale_detections(detections: Detections, factors: Tensor, sizes: Tensor) -> Detections:
+    """In the pixels of images of `sizes` [B, 2], which are `factors` [B, 4] times as large.
+
+    A box that rounding has emptied is no longer valid, but keeps its place.
+    """
+    boxes = clip_boxes(detections.boxes * factors[:, None], sizes)
+    if detections.keypoints is not None:
+        scale = torch.cat([factors[:, :2], torch.ones_like(factors[:, :1])], dim=1)
+        detections = detections._replace(keypoints=detections.keypoints * scale[:, None, None])
+    return detections._replace(boxes=boxes, valid=detections.valid & sides_above(boxes, 0))

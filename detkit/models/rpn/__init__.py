@@ -1,0 +1,1 @@
+"""The region proposal network, with its anchors and its head."""

@@ -1,0 +1,1 @@
+"""Target assignment, shared by the RPN and the box head: matching, sampling and box coding."""

@@ -1,0 +1,56 @@
+"""`train.compile=true`: the losses as a few static graphs, which a GPU replays as CUDA graphs."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detkit.data.pipeline.padding import MOST_CANVASES
+from detkit.errors import InputError, first_line
+from detkit.structures import Images, Targets
+from detkit.utils import torch_private
+
+log = logging.getLogger(__name__)
+
+
+class CompiledLosses(nn.Module):
+    """Compiles `model` for the first few shapes of batch, and runs any further shape eagerly."""
+
+    def __init__(self, model: nn.Module, cuda_graphs: bool) -> None:
+        super().__init__()
+        self.model = model
+        mode = "reduce-overhead" if cuda_graphs else None
+        self._compiled = torch.compile(model.forward, dynamic=False, mode=mode)
+        self._shapes: set[Any] = set()
+        self._has_warned = False
+
+    def forward(self, images: Images, targets: Targets, *slots: Tensor) -> dict[str, Tensor]:
+        shape = tuple(None if part is None else part.shape for part in (*images, *targets))
+        if shape not in self._shapes and not self._admit(shape, images):
+            return self.model(images, targets, *slots)
+        for own in slots:
+            torch_private.mark_length_dynamic(own)
+        torch.compiler.cudagraph_mark_step_begin()
+        try:
+            with torch_private.whole_graph_compilation():
+                return self._compiled(images, targets, *slots)
+        except torch_private.CompileError as error:
+            raise InputError(
+                f"PyTorch cannot compile the step here: {first_line(error)}\n"
+                "Set train.compile=false."
+            ) from error
+
+    def _admit(self, shape: Any, images: Images) -> bool:
+        if len(self._shapes) < MOST_CANVASES:
+            self._shapes.add(shape)
+            log.info("Compiling the step for a canvas of %d x %d.", *images.pixels.shape[2:])
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The step has been compiled for %d shapes of batch, and others run uncompiled. "
+                "A transform that enlarges images or adds objects can cause this.",
+                MOST_CANVASES,
+            )
+        return False

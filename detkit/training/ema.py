@@ -1,0 +1,45 @@
+"""An exponential moving average of a model's weights."""
+
+import copy
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from detkit.ops import fast_paths
+from detkit.utils import torch_private
+from detkit.utils.devices import send_scalars
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class ModelEMA(Generic[Model]):
+    """Unlike PyTorch's `AveragedModel`, it reads nothing back from the device."""
+
+    def __init__(self, model: Model, decay: float) -> None:
+        self.model = copy.deepcopy(model).eval()
+        self._decay = decay
+        self._own, self._followed = _changing(self.model), _changing(model)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        # Early on it forgets faster, or a short run would end near its first weights.
+        decay = min(self._decay, (1 + step) / (10 + step))
+        device = self._own[0].device
+        if not fast_paths.are_on(device):
+            torch_private.foreach_lerp_(self._own, self._followed, 1 - decay)
+            return
+        # The same with the weight as a tensor, so that every step launches the same kernels.
+        changes = torch_private.foreach_sub(self._followed, self._own)
+        torch_private.foreach_mul_(changes, send_scalars([1 - decay], device)[0])
+        torch_private.foreach_add_(self._own, changes)
+
+
+def _changing(model: nn.Module) -> list[Tensor]:
+    tensors: list[Tensor] = [
+        parameter for parameter in model.parameters() if parameter.requires_grad
+    ]
+    for module in model.modules():
+        if isinstance(module, torch_private.BatchNormBase):
+            tensors += [buffer for buffer in module.buffers() if buffer.is_floating_point()]
+    return tensors

@@ -1,0 +1,68 @@
+"""The optimiser and the learning-rate schedule."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from detkit.config.schema import OptimSettings
+from detkit.models.backbones.backbone import Backbone
+
+_WARMUP_START = 1e-3
+_LONGEST_WARMUP = 0.1  # of the run
+_NOT_DECAYED = re.compile(
+    r"pos_embed|(cls|reg|dist)_token|rel_pos_[hw]|relative_position_bias_table"
+)
+
+
+def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
+    """Fused, which is faster and lets a step be skipped on the device."""
+    groups = _groups(model, settings)
+    common = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+    if settings.name == "adamw":
+        return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), **common)  # type: ignore[arg-type]
+    optimizer = torch.optim.SGD(groups, momentum=settings.momentum, **common)  # type: ignore[arg-type]
+    # If the first step were skipped, SGD would go on with buffers that it never filled.
+    for group in groups if settings.momentum else []:
+        for parameter in group["params"]:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _groups(model: nn.Module, settings: OptimSettings) -> list[dict[str, Any]]:
+    """A group's `lr_scale` multiplies the schedule's rate."""
+    scales = {
+        parameter: settings.backbone_lr_scale * settings.layer_decay**layers
+        for module in model.modules()
+        if isinstance(module, Backbone)
+        for parameter, layers in module.layers_below_top().items()
+    }
+    # A stored optimiser state counts the parameters in this order.
+    members: dict[tuple[float, bool], list[nn.Parameter]] = {(1, True): [], (1, False): []}
+    for module in model.modules():
+        is_norm = "Norm" in type(module).__name__
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad:
+                is_decayed = not (is_norm or _NOT_DECAYED.fullmatch(name))
+                members.setdefault((scales.get(parameter, 1), is_decayed), []).append(parameter)
+    return [
+        {
+            "params": parameters,
+            "lr_scale": scale,
+            "weight_decay": settings.weight_decay * is_decayed,
+        }
+        for (scale, is_decayed), parameters in members.items()
+    ]
+
+
+def learning_rate(settings: OptimSettings, step: int, progress: float) -> float:
+    """The rate after `step` steps, with `progress` of the run (from 0 to 1) behind it."""
+    warmed = max(
+        step / settings.warmup_steps if settings.warmup_steps else 1, progress / _LONGEST_WARMUP
+    )
+    warmup = _WARMUP_START + (1 - _WARMUP_START) * min(warmed, 1)
+    if settings.schedule == "cosine":
+        return settings.lr * warmup * (1 + math.cos(math.pi * progress)) / 2
+    return settings.lr * warmup * 0.1 ** sum(progress >= drop for drop in settings.drops)

@@ -1,0 +1,97 @@
+"""The settings of a resumed run: the stored ones, with those changes that leave it the same run."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from detkit.checkpoint.format import Checkpoint
+from detkit.checkpoint.reading import read_checkpoint
+from detkit.checkpoint.restore import restore_model
+from detkit.config import schema
+from detkit.config.compose import LENGTH_KEYS, Config
+from detkit.config.schema import Settings, Trait
+from detkit.config.user_code import refuse_stored_code
+from detkit.data.loading import TrainingData, load_training_data
+from detkit.errors import InputError, abridge
+from detkit.models.rcnn import RCNN
+from detkit.training.run_folder import RunFolder, stored_settings
+from detkit.training.setup import absolute_paths
+
+log = logging.getLogger(__name__)
+
+
+def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> None:
+    """Lists what differs from the stored run, and refuses what cannot."""
+    before, refused = schema.flatten(schema.to_settings(stored)), []
+    for key, value in stored_settings(settings).items():
+        if value != before[key]:
+            change = f"{key} from {schema.show(before[key])} to {schema.show(value)}"
+            if schema.has_trait(key, Trait.FIXED_ON_RESUME) and not schema.has_trait(
+                key, Trait.ADJUSTABLE
+            ):
+                refused.append(change)
+            else:
+                log.info("Resuming changes %s.", change)
+    if refused:
+        raise InputError(
+            f"resume=true cannot change {'; '.join(refused)}. Leave that out, or start a new run "
+            f"in another output_dir with weights={where}."
+        )
+
+
+def find_last_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    """None for a run that has saved nothing yet, so that a requeued job can always say `resume`."""
+    if not folder.last.exists():
+        if folder.best.exists():
+            raise InputError(
+                f"{folder.last} is missing, so the run cannot be resumed. Start a new one in "
+                f"another output_dir with weights={folder.best}."
+            )
+        log.warning("%s holds no checkpoint to resume, so the run starts afresh.", folder.path)
+        return None
+    last = read_checkpoint(folder.last)
+    if last.training is None:
+        raise InputError(
+            f"{folder.last} holds no training state. Start anew with weights={folder.last}."
+        )
+    return last
+
+
+def with_stored_config(config: Config, folder: RunFolder) -> Config:
+    """A run that was killed before its first checkpoint starts again as it was set up."""
+    if (
+        config.base
+        or schema.with_trait(config.user, Trait.DATA_PATH)
+        or not folder.config.is_file()
+    ):
+        return config
+    stored = Config(folder.config)
+    refuse_stored_code(stored.user, config.user, str(folder.config))
+    return Config(folder.config, config.user, config.source)
+
+
+def prepare_resumed_run(
+    config: Config, folder: RunFolder, last: Checkpoint
+) -> tuple[Settings, TrainingData, RCNN]:
+    assert last.training is not None
+    # Flattened, because code could otherwise hide from the check in a nested section.
+    stored = schema.flatten(last.training["settings"])
+    overrides = schema.without_auto(config.user)
+    refuse_stored_code(stored, overrides, str(folder.last))
+    if overrides.get(
+        "optim.lr_batch_size"
+    ):  # a preset's rate, which the stored one was scaled from
+        del overrides["optim.lr_batch_size"], overrides["optim.lr"]
+    lengths = dict.fromkeys(LENGTH_KEYS) if overrides.keys() & LENGTH_KEYS else {}
+    settings = schema.to_settings(stored | lengths | overrides, config.sources)
+    data = load_training_data(
+        settings.data, settings.seed, last.held_out, settings.model.keypoint_head
+    )
+    settings = absolute_paths(settings)
+    check_changes(stored, settings, str(folder.last))
+    if data.train.classes != last.classes:
+        raise InputError(
+            f"{data.train.file} has other classes than the run in {folder.path}, whose are "
+            f"{abridge(c.name for c in last.classes)}. Start a new run with weights={folder.last}."
+        )
+    return settings, data, restore_model(last, settings, str(folder.last))

@@ -1,0 +1,242 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detkit.checkpoint.format import Checkpoint, describe_model, save_checkpoint
+from detkit.config.schema import Settings
+from detkit.data.loading import TrainingData
+from detkit.data.pipeline.loader import Batch, training_batches
+from detkit.data.pipeline.sampler import steps_per_epoch
+from detkit.data.pipeline.transforms import Transform
+from detkit.evaluation.metrics import mean_ap
+from detkit.models.rcnn import RCNN
+from detkit.training.clock import Clock
+from detkit.training.ema import ModelEMA
+from detkit.training.hooks import Hook
+from detkit.training.logs import JsonLog, ProgressLog, TensorBoardLog
+from detkit.training.optimizer import learning_rate
+from detkit.training.profiling import Profiler
+from detkit.training.run_folder import RunFolder, stored_settings
+from detkit.training.signals import Interrupted, StopRequest, catch_stop_signals
+from detkit.training.step import TrainStep
+from detkit.training.validator import Validator
+from detkit.training.watchdog import Watchdog
+from detkit.utils.distributed import ProcessGroup
+from detkit.utils.files import write_json
+
+log = logging.getLogger(__name__)
+
+_GPU_STEPS_PER_READ = 20  # reading a loss waits for the device
+
+
+@dataclasses.dataclass
+class State:
+    step: int = 0
+    validated_step: int = 0
+    validated_progress: float = 0.0
+    best_metrics: dict[str, Any] | None = None
+    validations_since_best: int = 0
+
+
+@dataclasses.dataclass
+class Trainer:
+    model: RCNN
+    data: TrainingData
+    settings: Settings
+    folder: RunFolder
+    device: torch.device
+    group: ProcessGroup
+    started: float  # the `time.monotonic()` from which the time budget counts
+    hooks: Sequence[Hook] = ()
+    transforms: Sequence[Transform] = ()
+    licence: str | None = None
+
+    def __post_init__(self) -> None:
+        train = self.settings.train
+        self.state = State()
+        self.steps_per_epoch = steps_per_epoch(len(self.data.train), train.batch_size)
+        self.clock = Clock(train, self.steps_per_epoch, self.started)
+        self.train_step = TrainStep(
+            self.model, self.settings, self.device, self.group.world_size > 1
+        )
+        self.average = ModelEMA(self.model, train.ema) if train.ema else None
+        self.validator = Validator(self.data.val, self.settings, self.device, self.group)
+        self.watchdog = Watchdog(len(self.data.train))
+        self._unread: list[tuple[dict[str, Any], dict[str, Tensor], Batch]] = []
+
+    def run(self) -> dict[str, Any]:
+        """Trains to the end, and returns the best validation's metrics."""
+        state, every = self.state, self.settings.train.checkpoint_every_steps
+        with catch_stop_signals() as stop, self._logging(), self._batches() as batches:
+            if self.clock.has_budget:
+                self.clock.plan(
+                    self.group.all_reduce_max(self.validator.estimate_seconds(self.model))[0]
+                )
+            progress = self._progress(stop)
+            # A resumed run may have been given longer.
+            state.validated_progress = min(state.validated_progress, progress)
+            while True:
+                is_due = self.clock.stage(progress) > self.clock.stage(state.validated_progress)
+                if (is_due or progress == 1) and state.step > state.validated_step:
+                    self._validate(progress)
+                if progress == 1 or self._is_out_of_patience():
+                    break
+                with self.clock.training():
+                    self._step(batches, progress)
+                if state.step % every == 0:
+                    self._save()
+                progress = self._progress(stop)
+        assert state.best_metrics is not None
+        return state.best_metrics
+
+    def _step(self, batches: Iterator[Batch], progress: float) -> None:
+        start = time.monotonic()
+        batch = next(batches)
+        waited = time.monotonic() - start
+        if self.group.all_reduce_max(len(batch.damaged))[0]:
+            damaged = self.group.all_gather(batch.damaged)
+            self.watchdog.note_damaged([message for part in damaged for message in part])
+        lr = learning_rate(self.settings.optim, self.state.step, progress)
+        self.model.train()
+        report = self.train_step(batch.micro_batches, lr)
+        self.state.step += 1
+        if self.average:
+            self.average.update(self.state.step)
+
+        facts = {"lr": lr, "epoch": self.state.step / self.steps_per_epoch, "progress": progress}
+        facts |= {"seconds": round(self.clock.seconds, 3), "data_seconds": round(waited, 4)}
+        self._unread.append(
+            ({"step": self.state.step, **facts}, report, batch._replace(micro_batches=[]))
+        )
+        if self.device.type == "cpu" or len(self._unread) == _GPU_STEPS_PER_READ:
+            self._read_losses()
+
+    def _progress(self, stop: StopRequest) -> float:
+        """By the first process's clock. If any process was told to stop, all save and stop."""
+        own = self.clock.progress(self.state.step, self.state.validated_progress)
+        progress, number = self.group.all_reduce_max(own if self.group.is_main else 0, stop.number)
+        if number:
+            self._save()
+            self._announce_dropped_rois()
+            message = f"Saved at step {self.state.step:,}. Go on with "
+            raise Interrupted(int(number), f"{message}resume=true output_dir={self.folder.path}")
+        return progress
+
+    def _announce_dropped_rois(self) -> None:
+        if self.train_step.budget:
+            self.train_step.budget.announce()
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self.settings.train.patience
+        if is_out := patience is not None and self.state.validations_since_best >= patience:
+            log.info("Stopping early: %d validations in a row brought no better AP.", patience)
+        return is_out
+
+    def _read_losses(self) -> None:
+        """Hands the steps since the last reading to the hooks, averaged over the processes."""
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        own = torch.stack(
+            [torch.stack([v.float() for v in report.values()]) for _, report, _ in unread]
+        ).cpu()
+        shares = self.group.all_gather((own, [batch.names for *_, batch in unread]))
+        means = torch.stack([values for values, _ in shares]).mean(0).tolist()
+        counts = (
+            self.train_step.budget.read(self.group)
+            if self.train_step.budget
+            else [{}] * len(unread)
+        )
+        for at, (facts, report, _) in enumerate(unread):
+            record = {"step": facts["step"], **dict(zip(report, means[at], strict=True)), **facts}
+            record |= counts[at]
+            for hook in self._hooks:
+                hook.on_step(record)
+            self.watchdog.note_step(record, [name for _, names in shares for name in names[at]])
+
+    def _validate(self, progress: float) -> None:
+        state, start = self.state, time.monotonic()
+        self._save()  # first, so that a validation that fails or is killed costs no training
+        self._announce_dropped_rois()
+        if self.group.world_size > 1:
+            for buffer in self._scored_model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        metrics, losses, pictures = self.validator(self._scored_model)
+        for hook in self._hooks:
+            hook.on_validation(state.step, metrics, losses)
+        if self.group.is_main:
+            self._board.add_pictures(state.step, pictures)
+
+        gain = mean_ap(metrics) - (mean_ap(state.best_metrics) if state.best_metrics else -1)
+        state.validations_since_best = 0 if gain > 0 else state.validations_since_best + 1
+        state.validated_step, state.validated_progress = state.step, progress
+        if gain >= 0:
+            state.best_metrics = metrics
+            self.group.on_main(self._save_best)
+        self._save()
+        self.clock.validation_seconds = time.monotonic() - start
+
+    @property
+    def _scored_model(self) -> RCNN:
+        return self.average.model if self.average else self.model
+
+    def _checkpoint(self) -> Checkpoint:
+        weights, classes = self._scored_model.state_dict(), self.data.train.classes
+        described = describe_model(self.settings)
+        return Checkpoint(described, classes, weights, self.licence, self.data.held_out)
+
+    def _save_best(self) -> None:
+        save_checkpoint(self.folder.best, self._checkpoint())
+        write_json(self.folder.metrics, self.state.best_metrics, indent=2)
+
+    def _save(self) -> None:
+        def write() -> None:
+            self._board.flush()
+            training = {
+                "settings": stored_settings(self.settings),
+                "state": dataclasses.asdict(self.state),
+                "clock": self.clock.state_dict(),
+                "stepper": self.train_step.state_dict(),
+                "raw_weights": dict(self.model.state_dict()) if self.average else None,
+            }
+            save_checkpoint(self.folder.last, self._checkpoint()._replace(training=training))
+
+        self._read_losses()
+        self.group.on_main(write)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """The model must already hold the checkpoint's weights, which are the average if any."""
+        assert checkpoint.training is not None
+        if (raw := checkpoint.training["raw_weights"]) is not None:
+            self.model.load_state_dict(raw)
+        self.state = State(**checkpoint.training["state"])
+        self.clock.load_state_dict(checkpoint.training["clock"])
+        self.train_step.load_state_dict(checkpoint.training["stepper"])
+
+    def _batches(self) -> contextlib.closing[Any]:
+        place = (self.state.step, self.group.rank, self.group.world_size)
+        batches = training_batches(
+            self.data.train, self.settings, self.device, *place, self.transforms
+        )
+        return contextlib.closing(batches)
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        self._board = TensorBoardLog(self.folder)
+        own = [JsonLog(self.folder, self.state.validated_step), self._board, ProgressLog()]
+        if self.settings.train.profile:
+            own.append(Profiler(self.model, self.train_step, self.device, self.folder.trace))
+        self._hooks = [*own, *self.hooks] if self.group.is_main else []
+        with contextlib.ExitStack() as stack:
+            for hook in self._hooks:
+                stack.callback(hook.on_end)
+                hook.on_start(self.state.step, stored_settings(self.settings))
+            yield

@@ -1,0 +1,94 @@
+"""Choosing the device and the precision."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from detkit.errors import InputError, first_line
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """Under `torchrun`, each process takes the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"device={name} is unknown. Use auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        if index >= (count := torch.cuda.device_count()):
+            raise InputError(
+                f"device={name} needs GPU {index}, but PyTorch finds {count} GPUs. Use device=cpu."
+            )
+        return torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()
+    except Exception as error:  # each kind of device fails in its own way
+        raise InputError(f"device={name} cannot be used: {first_line(error)}") from None
+    return device
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """What autocast computes in; fp32 means no autocast."""
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    """Mixed precision in `dtype`, or nothing for float32."""
+    return (
+        contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    )
+
+
+@contextlib.contextmanager
+def tuned_convolutions(wanted: bool = True) -> Iterator[None]:
+    """Lets cuDNN time its algorithms on each new shape, unless results must repeat exactly."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark
+    must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = before or (wanted and not must_repeat)
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
+
+
+def to_device(fields: Fields, device: torch.device) -> Fields:
+    """Moves a named tuple of tensors; from pinned memory the copy runs in the background."""
+    moved: Any = (None if part is None else part.to(device, non_blocking=True) for part in fields)
+    return type(fields)(*moved)
+
+
+def send_scalars(values: list[float], device: torch.device) -> torch.Tensor:
+    """[N] on `device`, with no wait. The CPU keeps all the digits; GPU kernels take float32."""
+    dtype = torch.float64 if device.type == "cpu" else torch.float32
+    staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+    return staged.to(device, non_blocking=True)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)

@@ -1,0 +1,80 @@
+"""The fast paths' self-test passes sound code, and catches each damaged path. The CPU stands in."""
+
+import contextlib
+
+import pytest
+import torch
+
+from detkit.models.backbones import backbone as backbones
+from detkit.models.layers.frozen_batch_norm import precompute_norms
+from detkit.models.necks import fpn
+from detkit.models.roi_heads import heads
+from detkit.models.rpn import head as rpn_head
+from detkit.ops import fast_paths, primitives
+from detkit.training import ema, fast_path_check
+from detkit.training import step as step_module
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def own_switch(monkeypatch):
+    monkeypatch.setattr(fast_paths, "_device_types", set())
+    fast_path_check._enable_once.cache_clear()
+
+
+def test_sound_paths_are_turned_on_and_the_random_state_is_kept(messages):
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        fast_path_check._enable_once(CPU)
+    assert fast_paths.are_on(CPU)
+    assert not messages()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_cpu_keeps_its_plain_paths():
+    fast_path_check.enable_fast_paths(CPU)
+    assert not fast_paths.are_on(CPU)
+
+
+def refuse(*_):
+    raise RuntimeError("no such kernel")
+
+
+def doubled(values, device):
+    return 2 * torch.tensor(values)
+
+
+@contextlib.contextmanager
+def without_shifts(norms):
+    with precompute_norms(norms):
+        for norm in norms:
+            norm.precomputed[1].zero_()
+        yield
+
+
+DAMAGES = {
+    "shared gradient": (primitives, "roi_align_accumulate", lambda *_: None, "they change loss"),
+    "row budget": (heads, "draw_rows", lambda valid, slots: slots * 0, "they change grad_norm"),
+    "rates": (step_module, "send_scalars", doubled, "they change loss"),
+    "average": (ema, "send_scalars", doubled, "they change the moving average"),
+    "error": (rpn_head.RPNHead, "_joined_outputs", refuse, "no such kernel"),
+    "not a number": (
+        fpn,
+        "_add_upsampled",
+        lambda fine, *_: fine * torch.nan,
+        "they change loss",
+    ),
+    "frozen norms": (backbones, "precompute_norms", without_shifts, "they change the detections"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGES)
+def test_a_damaged_path_leaves_the_plain_ones_with_one_warning(monkeypatch, messages, name):
+    *damage, symptom = DAMAGES[name]
+    monkeypatch.setattr(*damage)
+    for _ in range(2):
+        fast_path_check._enable_once(CPU)
+    assert not fast_paths.are_on(CPU)
+    assert messages().count("Using the plain ones") == 1
+    assert symptom in messages()
