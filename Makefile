@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 QUICK := runs/quickstart
-# The tests' models are too small to share out over threads, so each core takes tests of its own.
+# The tests' models are too small to gain from threads, so run one single-threaded worker per core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: install quickstart test test-all test-gpu gpu-kit lint docs
@@ -40,4 +40,4 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/python tools/write_key_reference.py docs/keys.md
+	$(BIN)/python tools/write_references.py
