@@ -1,30 +1,31 @@
-"""The error for mistakes that the user can mend."""
+"""`InputError`, and helpers for wording error messages."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake in the config, the data or a checkpoint. The message names the cause and the mend.
+    """A mistake in the config, the data or a checkpoint. The message names the cause and the fix.
 
     The commands print it without a traceback and exit with status 2.
     """
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else lists them."""
+    """Return a sentence that suggests the choice closest to `word`, or else lists the choices."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {abridge(choices, 12)}."
 
 
-def abridge(items: Iterable[object], most: int = 5) -> str:
+def abridge(items: Iterable[object], max_items: int = 5) -> str:
+    """Join the first `max_items` items with commas, and say how many more there are."""
     words = [str(item) for item in items]
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+    rest = f" and {len(words) - max_items} more" if len(words) > max_items else ""
+    return ", ".join(words[:max_items]) + rest
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """Return the first line of an error's message, cut to 200 characters, or its type's name."""
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__

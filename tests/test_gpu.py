@@ -1,4 +1,4 @@
-"""What only a card can show. With one, every test in tests/ops runs on it as well."""
+"""Tests that need a GPU. With one, every test in tests/ops runs on it as well."""
 
 import copy
 import os
@@ -21,27 +21,27 @@ from tests.ops.test_kernels import assert_near, dense_match, exact, pool
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
 ]
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
 def native(monkeypatch):
-    """Without this, a failed self-test would let torchvision's kernels pass in place of ours."""
-    monkeypatch.setenv(backends.VARIABLE, "native")
-    fast_path_check.enable_fast_paths(CARD)
+    """Force the native kernels, or torchvision's could pass instead after a failed self-test."""
+    monkeypatch.setenv(backends.ENV_VAR, "native")
+    fast_path_check.enable_fast_paths(GPU)
 
 
 def test_the_fast_paths_pass_their_self_test():
-    assert fast_path_check.find_fault(CARD) == ""
+    assert fast_path_check.find_fault(GPU) == ""
 
 
 def test_the_self_test_passes_in_its_child():
-    assert backends.cuda_loading().self_test(0, renew=True) == ""
+    assert backends.cuda_loading().self_test(0, refresh=True) == ""
 
 
-def test_an_illegal_access_in_the_self_test_leaves_this_process_whole(monkeypatch, tmp_path):
+def test_an_illegal_access_in_the_self_test_leaves_this_process_intact(monkeypatch, tmp_path):
     child = (
         "from detkit.ops.cuda import compiler, probe\n"
         "sources = compiler.sources()\n"
@@ -54,10 +54,10 @@ def test_an_illegal_access_in_the_self_test_leaves_this_process_whole(monkeypatc
     monkeypatch.setattr(loading, "_CHILD", ["-c", child])
     with pytest.raises(OSError, match="failed their self-test"):
         loading.load(0, forced=False)
-    assert torch.ones(3, device=CARD).sum().item() == 3
+    assert torch.ones(3, device=GPU).sum().item() == 3
 
 
-def test_every_card_from_a_new_thread():
+def test_every_gpu_from_a_new_thread():
     for index in range(torch.cuda.device_count()):
         with ThreadPoolExecutor(1) as thread:
             found = thread.submit(pool, cases.POOLING["7x7"], torch.device("cuda", index)).result()
@@ -66,9 +66,9 @@ def test_every_card_from_a_new_thread():
 
 def test_launches_wait_for_earlier_work_on_the_current_stream():
     case = cases.NMS["limit"]
-    boxes, groups = case.boxes.to(CARD), case.groups.to(CARD)
+    boxes, groups = case.boxes.to(GPU), case.groups.to(GPU)
     late = torch.zeros_like(boxes)
-    backends.choose(CARD)
+    backends.choose(GPU)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**9)  # clock cycles
@@ -81,7 +81,7 @@ def test_a_captured_graph_replays_on_new_values():
     matching = cases.MATCHING["shared-candidates"]
     values = [pooling.rois, pooling.levels, pooling.gradient(), *suppression[:2], *matching]
     values += pooling.features
-    inputs = [torch.zeros_like(value, device=CARD) for value in values]
+    inputs = [torch.zeros_like(value, device=GPU) for value in values]
     rois, levels, grad, boxes, groups, candidates, objects, *features = inputs
     sizes = [side for level in features for side in level.shape[2:]]
     scales, _, _, ratio, aligned = pooling.pooling
@@ -104,23 +104,23 @@ def test_a_captured_graph_replays_on_new_values():
         target.copy_(value)
     graph.replay()
     graph.replay()
-    wanted = [*exact("7x7"), reference.nms(*suppression), *dense_match(*matching)]
-    assert_near([output.cpu() for output in outputs], wanted)
+    expected = [*exact("7x7"), reference.nms(*suppression), *dense_match(*matching)]
+    assert_near([output.cpu() for output in outputs], expected)
 
 
 def test_the_deterministic_backward_repeats_bit_for_bit():
     case = cases.pyramid(channels=64, count=3000, size=(7, 7))
     torch.use_deterministic_algorithms(True)
     try:
-        runs = [pool(case, CARD) for _ in range(3)]
+        runs = [pool(case, GPU) for _ in range(3)]
     finally:
         torch.use_deterministic_algorithms(False)
     assert_close(runs[1:], runs[:1] * 2, atol=0, rtol=0)
 
 
-def test_nms_of_many_images_stays_within_its_work_space():
-    boxes = cases.random_boxes(20_000, 5000, largest=0.01).to(CARD).repeat(200, 1, 1)
-    groups = torch.zeros(boxes.shape[:2], dtype=torch.int64, device=CARD)
+def test_nms_of_many_images_stays_within_its_workspace():
+    boxes = cases.random_boxes(20_000, 5000, largest=0.01).to(GPU).repeat(200, 1, 1)
+    groups = torch.zeros(boxes.shape[:2], dtype=torch.int64, device=GPU)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     kept = primitives.nms(boxes, groups, 0.5, 20_000)
@@ -128,13 +128,13 @@ def test_nms_of_many_images_stays_within_its_work_space():
     assert torch.equal(kept, kept[:1].expand_as(kept))
 
 
-def test_the_model_finds_on_the_card_what_it_finds_on_the_cpu():
+def test_the_model_finds_on_the_gpu_what_it_finds_on_the_cpu():
     model, images = make_model()[0].double(), make_part().images
     with torch.no_grad():
-        wanted = model.eval().predict(images)
-        found = copy.deepcopy(model).to(CARD).predict(to_device(images, CARD))
-    assert wanted.valid.any()
-    assert_close(list(found), list(wanted), atol=1e-5, rtol=1e-5, check_device=False)
+        expected = model.eval().predict(images)
+        found = copy.deepcopy(model).to(GPU).predict(to_device(images, GPU))
+    assert expected.valid.any()
+    assert_close(list(found), list(expected), atol=1e-5, rtol=1e-5, check_device=False)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_the_model_finds_on_the_card_what_it_finds_on_the_cpu():
 )
 def test_a_step_never_synchronises(overrides):
     model, settings = make_model(overrides)
-    train_step, parts = TrainStep(model.to(CARD).train(), settings, CARD), [make_part()]
+    train_step, parts = TrainStep(model.to(GPU).train(), settings, GPU), [make_part()]
     train_step(parts, 1e-3)  # loads the kernels
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -159,10 +159,8 @@ def test_a_step_never_synchronises(overrides):
 def test_compute_sanitizer_is_silent(tool):
     probe = backends.cuda_loading().probe
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    sanitizer += [
-        "--report-api-errors",
-        "no",
-    ]  # CUDA's libraries probe for functions that are missing
+    # CUDA's libraries probe for functions that are missing.
+    sanitizer += ["--report-api-errors", "no"]
     child = subprocess.run(
         [*sanitizer, sys.executable, "-m", probe.__name__, "0"],
         # Each tensor gets its own allocation, so that an access just past it is an error.

@@ -1,4 +1,4 @@
-"""The same program as `detkit benchmark`. Run it with --help."""
+"""Run `detkit benchmark` from a checkout. See --help."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same program as `detkit check_data`. Run it with --help."""
+"""Run `detkit check_data` from a checkout. See --help."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same program as `detkit doctor`. Run it with --help."""
+"""Run `detkit doctor` from a checkout. See --help."""
 
 import sys
 

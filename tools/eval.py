@@ -1,4 +1,4 @@
-"""The same program as `detkit eval`. Run it with --help."""
+"""Run `detkit eval` from a checkout. See --help."""
 
 import sys
 

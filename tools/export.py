@@ -1,4 +1,4 @@
-"""The same program as `detkit export`. Run it with --help."""
+"""Run `detkit export` from a checkout. See --help."""
 
 import sys
 

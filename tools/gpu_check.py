@@ -1,4 +1,4 @@
-"""Checks and times detkit on this machine's GPU. It needs no network if `gpu-kit/` is there.
+"""Check and time detkit on this machine's GPU. It needs no network if `gpu-kit/` is there.
 
 python tools/gpu_check.py [report=runs/gpu] [device=cuda] [kit=gpu-kit] [parts=speed,trainer]
 """

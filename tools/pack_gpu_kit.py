@@ -1,4 +1,4 @@
-"""Packs what an offline GPU machine lacks into `gpu-kit/`, or into the folder that is named."""
+"""Pack what an offline GPU machine needs into `gpu-kit/`, or into the folder given."""
 
 import sys
 from pathlib import Path

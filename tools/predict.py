@@ -1,4 +1,4 @@
-"""The same program as `detkit predict`. Run it with --help."""
+"""Run `detkit predict` from a checkout. See --help."""
 
 import sys
 

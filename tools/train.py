@@ -1,4 +1,4 @@
-"""The same program as `detkit train`. Run it with --help."""
+"""Run `detkit train` from a checkout. See --help."""
 
 import sys
 

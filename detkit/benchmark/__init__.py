@@ -1,1 +1,1 @@
-"""Benchmarks: detkit and a peer take turns in one run, after their answers have been compared."""
+"""Benchmarks that time detkit and a baseline alternately, and compare their results."""

@@ -1,4 +1,4 @@
-"""Loading images with masks, reading a file of COCO's size, and scoring 5,000 images."""
+"""The `data`, `annotations` and `eval` suites: loading images, reading labels and scoring."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ from pycocotools.cocoeval import COCOeval
 from torchvision import datasets
 from torchvision.transforms import v2
 
-from detkit.benchmark.timing import Case, compare, settle_memory
+from detkit.benchmark.timing import Case, compare, reset_peak_memory
 from detkit.config import presets, schema
 from detkit.config.schema import Settings
 from detkit.data.checks.problems import Problems
@@ -39,17 +39,17 @@ def _quietly(work: Callable[[], Any]) -> Any:
 
 
 def run_data(settings: Settings) -> Iterator[Case]:
-    """Decoding, masks, resizing to 800 and flipping, in one process and with no cache."""
+    """Time decoding, masks, resizing to 800 and flipping, in one process and with no cache."""
     with tempfile.TemporaryDirectory() as folder:
-        own: dict[str, Any] = {
+        overrides: dict[str, Any] = {
             "data.workers": 0,
             "data.cache_megabytes": 0,
             "data.keep_empty": False,
         }
-        own |= presets.compose("augment/flip") | {"preprocess.short_side": 800}
+        overrides |= presets.compose("augment/flip") | {"preprocess.short_side": 800}
         if not (settings.data.root or settings.data.train.annotations):
-            own["data.root"] = str(generate_shapes(Path(folder), 48, 1, (480, 640)))
-        settings = schema.update(settings, {**own, "train.batch_size": 2})
+            overrides["data.root"] = str(generate_shapes(Path(folder), 48, 1, (480, 640)))
+        settings = schema.update(settings, {**overrides, "train.batch_size": 2})
         split = load_training_data(settings.data, 0).train
         split = split.subset(np.arange(len(split)) < min(len(split) // 2 * 2, 200))
 
@@ -57,16 +57,18 @@ def run_data(settings: Settings) -> Iterator[Case]:
             [v2.ToImage(), v2.RandomShortestSize(800, 1333), v2.RandomHorizontalFlip()]
         )
         root = split.paths[0].removesuffix(split.names[0])
-        peer = _quietly(lambda: datasets.CocoDetection(root, str(split.file), transforms=augment))
-        peer.ids = [split.id_of(image) for image in range(len(split))]
-        peer = datasets.wrap_dataset_for_transforms_v2(peer, ("boxes", "labels", "masks"))
+        baseline = _quietly(
+            lambda: datasets.CocoDetection(root, str(split.file), transforms=augment)
+        )
+        baseline.ids = [split.id_of(image) for image in range(len(split))]
+        baseline = datasets.wrap_dataset_for_transforms_v2(baseline, ("boxes", "labels", "masks"))
 
         def ours() -> int:
             batches = itertools.islice(training_batches(split, settings, _CPU), len(split) // 2)
             return sum(int(batch.micro_batches[0].targets.valid.sum()) for batch in batches)
 
         def theirs() -> int:
-            return sum(len(peer[image][1]["masks"]) for image in range(len(split)))
+            return sum(len(baseline[image][1]["masks"]) for image in range(len(split)))
 
         torch.testing.assert_close(ours() + int(split.objects["crowd"].sum()), theirs())
         case = compare("load_images", ours, {"torchvision": theirs}, _CPU, 5)
@@ -74,7 +76,7 @@ def run_data(settings: Settings) -> Iterator[Case]:
 
 
 def write_like_coco(path: Path, images: int) -> Path:
-    """80 classes, and as many objects to an image and points to an outline as COCO has."""
+    """Write synthetic labels with COCO's 80 classes, objects per image and points per polygon."""
     rng = np.random.default_rng(0)
     listed = [
         {"id": n, "file_name": f"{n:012}.jpg", "height": 480, "width": 640} for n in range(images)
@@ -112,33 +114,34 @@ def _read(path: Path) -> Split:
     return read_annotations(path, Problems()).finish()
 
 
-def _held(load: Callable[[], Any], count: Callable[[Any], int]) -> tuple[int, int | None]:
-    """The objects that were loaded, and the bytes that stay in use."""
+def _measure_load(load: Callable[[], Any], count: Callable[[Any], int]) -> tuple[int, int | None]:
+    """Return the number of objects loaded, and the bytes that stay in use (None off Linux)."""
     if sys.platform != "linux":
         return count(load()), None
-    before, loaded = settle_memory(), load()
-    return count(loaded), settle_memory() - before
+    before, loaded = reset_peak_memory(), load()
+    return count(loaded), reset_peak_memory() - before
 
 
 def _annotations_case(path: Path, images: int) -> Case:
-    objects, held = _held(lambda: _read(path), lambda split: len(split.objects))
-    peer_objects, peer_held = _held(
+    objects, held = _measure_load(lambda: _read(path), lambda split: len(split.objects))
+    baseline_objects, baseline_held = _measure_load(
         lambda: _quietly(lambda: COCO(path)), lambda coco: len(coco.anns)
     )
-    torch.testing.assert_close(objects, peer_objects)
-    peer = {"pycocotools": lambda: _quietly(lambda: COCO(path))}
-    case = compare(f"read_{images}_images", lambda: _read(path), peer, _CPU, 1, warm_up=False)
-    return case | {"objects": objects, "held_bytes": held, "peer_held_bytes": peer_held}
+    torch.testing.assert_close(objects, baseline_objects)
+    baseline = {"pycocotools": lambda: _quietly(lambda: COCO(path))}
+    case = compare(f"read_{images}_images", lambda: _read(path), baseline, _CPU, 1, warm_up=False)
+    return case | {"objects": objects, "held_bytes": held, "peer_held_bytes": baseline_held}
 
 
 def run_annotations() -> Iterator[Case]:
+    """Time reading label files of COCO's size and of a tenth of it, against pycocotools."""
     with tempfile.TemporaryDirectory() as folder:
         for images in (11_800, 118_000):
             yield _annotations_case(write_like_coco(Path(folder, "labels.json"), images), images)
 
 
 def run_eval() -> Iterator[Case]:
-    """From the two files to the figures, with about seven detections for each object."""
+    """Time scoring 5,000 images from the two files, with about seven detections per object."""
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         labels, results = (
@@ -150,18 +153,16 @@ def run_eval() -> Iterator[Case]:
             noise = rng.uniform(0, 0.5)
             box = entry["bbox"] + noise * rng.uniform(-1, 1, 4) * np.tile(entry["bbox"][2:], 2)
             label = entry["category_id"] if rng.random() < 0.6 else int(rng.integers(1, 81))
-            place = {"image_id": entry["image_id"], "bbox": box.round(2).tolist()}
+            location = {"image_id": entry["image_id"], "bbox": box.round(2).tolist()}
             found.append(
-                {**place, "category_id": label, "score": round(rng.uniform(0.5, 1) - noise, 4)}
+                {**location, "category_id": label, "score": round(rng.uniform(0.5, 1) - noise, 4)}
             )
         results.write_text(json.dumps(found))
-        figures = {}
+        ap = {}
 
         def ours() -> None:
             split = _read(labels)
-            figures["ours"] = score(split.to_coco(), read_results(results, split), "bbox").metrics[
-                "AP"
-            ]
+            ap["ours"] = score(split.to_coco(), read_results(results, split), "bbox").metrics["AP"]
 
         def theirs() -> None:
             truth = COCO(labels)
@@ -169,9 +170,9 @@ def run_eval() -> Iterator[Case]:
             evaluator.evaluate()
             evaluator.accumulate()
             evaluator.summarize()
-            figures["theirs"] = float(evaluator.stats[0])
+            ap["theirs"] = float(evaluator.stats[0])
 
-        peer = {"pycocotools": lambda: _quietly(theirs)}
-        case = compare("score_5000_images", ours, peer, _CPU, 1, warm_up=False)
-        torch.testing.assert_close(figures["ours"], figures["theirs"], rtol=0, atol=1e-6)
-        yield case | {"detections": len(found), "AP": figures["ours"]}
+        baseline = {"pycocotools": lambda: _quietly(theirs)}
+        case = compare("score_5000_images", ours, baseline, _CPU, 1, warm_up=False)
+        torch.testing.assert_close(ap["ours"], ap["theirs"], rtol=0, atol=1e-6)
+        yield case | {"detections": len(found), "AP": ap["ours"]}

@@ -1,4 +1,4 @@
-"""Accuracy for equal time: `finetune_lite` with no setting, against a narrowed torchvision."""
+"""The `finetune` suite: default `finetune_lite` against a slim torchvision model, at equal time."""
 
 import math
 import time
@@ -31,11 +31,11 @@ from detkit.evaluation.metrics import find_tasks, score
 from detkit.images.resizing import resized_size, to_tensor
 from detkit.ops.masks import MaskPatch, paste_mask
 
-_RATE, _WARMUP_STEPS = 1e-3, 50
+_LR, _WARMUP_STEPS = 1e-3, 50
 
 
-def _sizes_for_peer(split: Split) -> tuple[PreprocessSettings, int]:
-    """What an expert would choose: no enlargement, and an anchor for the smallest objects."""
+def _baseline_sizes(split: Split) -> tuple[PreprocessSettings, int]:
+    """Return a fair image size (no upscaling) and smallest anchor size for the baseline."""
     side = int(min(320, np.median(split.sizes.min(1))))
     preprocess = PreprocessSettings(short_side=side, max_long_side=2 * side)
     small = np.percentile(sides_of(resized_boxes(split, preprocess)), 5)
@@ -99,21 +99,21 @@ def _flipped(item: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _train_peer(
+def _train_baseline(
     data: TrainingData, seconds: float, device: torch.device
 ) -> tuple[Any, dict[str, Any]]:
-    """Its clock runs for its steps alone: loading and validation are free."""
-    preprocess, anchor = _sizes_for_peer(data.train)
+    """Train the torchvision baseline for `seconds`, not counting loading and validation."""
+    preprocess, anchor = _baseline_sizes(data.train)
     model = _slim_model(data.train, preprocess, anchor).to(device).train()
     items = [_resized_example(data.train, index, preprocess) for index in range(len(data.train))]
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(learning, _RATE, weight_decay=0.05)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, _LR, weight_decay=0.05)
     order: list[int] = []
     start, steps = time.monotonic(), 0
     while (progress := (time.monotonic() - start) / seconds) < 1:
         steps += 1
-        rate = _RATE * min(1, steps / _WARMUP_STEPS) * (1 + math.cos(math.pi * progress)) / 2
-        optimizer.param_groups[0]["lr"] = rate
+        lr = _LR * min(1, steps / _WARMUP_STEPS) * (1 + math.cos(math.pi * progress)) / 2
+        optimizer.param_groups[0]["lr"] = lr
         while len(order) < 2:
             order += torch.randperm(len(items)).tolist()
         batch = [items[order.pop(0)] for _ in range(2)]
@@ -123,16 +123,18 @@ def _train_peer(
         optimizer.zero_grad()
         torch.stack(list(losses.values())).sum().backward()
         optimizer.step()
-    facts = {
+    details = {
         "peer_steps": steps,
         "peer_short_side": preprocess.short_side,
         "peer_smallest_anchor": anchor,
     }
-    return model.eval(), facts
+    return model.eval(), details
 
 
 @torch.no_grad()
-def _score_peer(model: Any, split: Split, has_masks: bool, device: torch.device) -> dict[str, Any]:
+def _score_baseline(
+    model: Any, split: Split, has_masks: bool, device: torch.device
+) -> dict[str, Any]:
     results = []
     for index in range(len(split)):
         image = read_labelled_image(split, index, None)
@@ -163,19 +165,24 @@ def _score_peer(model: Any, split: Split, has_masks: bool, device: torch.device)
 
 
 def run_finetune(settings: Settings, device: torch.device, folder: Path) -> Iterator[Case]:
+    """Train both models for `train.max_minutes`, 5 by default, and compare their AP."""
     minutes = settings.train.max_minutes or 5
     given = schema.select(
         schema.flatten(settings), ("data.root", "data.train", "data.val", "seed", "device")
     )
-    own = {"train.max_minutes": minutes, "output_dir": str(folder / "finetune"), "overwrite": True}
+    overrides = {
+        "train.max_minutes": minutes,
+        "output_dir": str(folder / "finetune"),
+        "overwrite": True,
+    }
     start = time.monotonic()
-    run = train(Config("finetune_lite", given | own))
+    run = train(Config("finetune_lite", given | overrides))
     seconds = time.monotonic() - start
 
     data = load_training_data(settings.data, settings.seed)
     torch.manual_seed(settings.seed)
-    model, facts = _train_peer(data, 60 * minutes, device)
-    theirs = _score_peer(model, data.val, data.train.has_masks, device)
+    model, details = _train_baseline(data, 60 * minutes, device)
+    theirs = _score_baseline(model, data.val, data.train.has_masks, device)
     task = list(theirs)[-1]
     yield {
         "name": "finetune",
@@ -183,9 +190,9 @@ def run_finetune(settings: Settings, device: torch.device, folder: Path) -> Iter
         "peer": "slim torchvision",
         "peer_seconds": 60 * minutes,
         "speedup": 60 * minutes / seconds,
-        "AP": {task: figures["AP"] for task, figures in run.metrics.items()},
-        "peer_AP": {task: figures["AP"] for task, figures in theirs.items()},
+        "AP": {task: metrics["AP"] for task, metrics in run.metrics.items()},
+        "peer_AP": {task: metrics["AP"] for task, metrics in theirs.items()},
         "margin": (run.metrics[task]["AP"] or 0) - (theirs[task]["AP"] or 0),
         "steps": len((run.output_dir / "log.jsonl").read_text().splitlines()),
-        **facts,
+        **details,
     }

@@ -1,4 +1,4 @@
-"""One Mask R-CNN twice: torchvision's, and detkit's with the same weights."""
+"""A torchvision Mask R-CNN and a detkit one with the same weights."""
 
 import logging
 import tempfile
@@ -30,13 +30,15 @@ _GAINS = {
 
 
 class ModelPair(NamedTuple):
+    """detkit's model, torchvision's with the same weights, and the settings of the first."""
+
     ours: RCNN
     theirs: Any
     settings: Settings
 
 
 def seed_weights(make: Callable[[], nn.Module]) -> Any:
-    """Builds a torchvision detector, skipping its initialisation, and draws each tensor by name."""
+    """Build a torchvision detector without its initialisation, seeding each tensor by its name."""
     with torch.device("meta"):
         model: Any = make()
     model.to_empty(device="cpu")
@@ -60,8 +62,8 @@ def seed_weights(make: Callable[[], nn.Module]) -> Any:
     return model.eval()
 
 
-def make_model_pair(backbone: str, short_side: int, changes: dict[str, Any]) -> ModelPair:
-    """With 91 classes, frozen BatchNorm, and the stem and first stage frozen."""
+def make_model_pair(backbone: str, short_side: int, overrides: dict[str, Any]) -> ModelPair:
+    """Build both models with 91 classes, and BatchNorm, the stem and the first stage frozen."""
 
     def make() -> nn.Module:
         body = resnet_fpn_backbone(backbone_name=backbone, weights=None, trainable_layers=3)
@@ -72,11 +74,11 @@ def make_model_pair(backbone: str, short_side: int, changes: dict[str, Any]) -> 
     logging.disable(logging.INFO)  # the importer's notes are about users' files
     try:
         with tempfile.TemporaryDirectory() as folder:
-            torch.save(theirs.state_dict(), file := Path(folder, "peer.pt"))
+            torch.save(theirs.state_dict(), file := Path(folder, "baseline.pt"))
             checkpoint = read_checkpoint(file)
     finally:
         logging.disable(logging.NOTSET)
-    same = {"preprocess.short_side": short_side, "model.rpn.train_proposals": 2000}
-    same |= {"model.backbone.frozen_stages": 2}
-    settings = schema.to_settings(checkpoint.settings | same | changes)
+    matching = {"preprocess.short_side": short_side, "model.rpn.train_proposals": 2000}
+    matching |= {"model.backbone.frozen_stages": 2}
+    settings = schema.to_settings(checkpoint.settings | matching | overrides)
     return ModelPair(restore_model(checkpoint, settings, backbone), theirs, settings)

@@ -1,4 +1,4 @@
-"""A training step and a prediction of Mask R-CNN, from pixels on the host to the end."""
+"""The `train` and `infer` suites: Mask R-CNN's step and prediction, from pixels on the host."""
 
 import copy
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from detkit.benchmark.batches import OBJECTS, draw_images, draw_targets, peer_step
+from detkit.benchmark.batches import OBJECTS_PER_IMAGE, baseline_step, random_images, random_targets
 from detkit.benchmark.model_pair import ModelPair, make_model_pair
 from detkit.benchmark.timing import Case, Work, compare, matmul_gflops, peak_bytes
 from detkit.config import schema
@@ -23,35 +23,41 @@ from detkit.utils.devices import choose_dtype, to_device
 
 _MODELS = {"r18": ("resnet18", (384, 512)), "r50": ("resnet50", (800, 1088))}
 _DETECTIONS = 30  # about what a model that is trained on COCO finds in an image
-_PEERS = ("torchvision", "torchvision, channels last")
+_BASELINES = ("torchvision", "torchvision, channels last")
 
 
 def _prepare(
     name: str, settings: Settings, device: torch.device
 ) -> tuple[ModelPair, list[Any], Images]:
-    """The twins, both forms of the peer, and a batch on which the twins were seen to agree."""
+    """Return the model pair, the baseline in both layouts, and a batch on which they agree."""
     backbone, size = _MODELS[name]
-    own = {"train.precision": settings.train.precision, "train.compile": settings.train.compile}
-    twins = make_model_pair(backbone, size[0], own)
-    images = draw_images(2, size)
+    overrides = {
+        "train.precision": settings.train.precision,
+        "train.compile": settings.train.compile,
+    }
+    pair = make_model_pair(backbone, size[0], overrides)
+    images = random_images(2, size)
     first = to_device(Images(images.pixels[:1], images.sizes[:1]), device)
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     with torch.no_grad():
-        ours = twins.ours.to(device).predict(first)
-        (theirs,) = twins.theirs.to(device)([first.pixels[0].contiguous() / 255])
+        ours = pair.ours.to(device).predict(first)
+        (theirs,) = pair.theirs.to(device)([first.pixels[0].contiguous() / 255])
     torch.backends.cudnn.allow_tf32 = tf32
     gaps = (theirs["boxes"][:, None] - ours.boxes[0]).abs().amax(2)
     near = (gaps < 0.1) & ((theirs["scores"][:, None] - ours.scores[0]).abs() < 1e-3)
     if not (agreement := near.any(1).float().mean()) >= 0.95:
         raise AssertionError(f"only {agreement:.0%} of the {name} models' detections agree")
-    peers = [twins.theirs, copy.deepcopy(twins.theirs).to(memory_format=torch.channels_last)]
-    return twins, peers, images
+    baselines = [pair.theirs, copy.deepcopy(pair.theirs).to(memory_format=torch.channels_last)]
+    return pair, baselines, images
 
 
 def _add_costs(
     case: Case, ours: Work, theirs: Work, device: torch.device, dtype: torch.dtype
 ) -> Case:
-    """`matmul_share` counts the peer's arithmetic, so doing less of it can take it past 1."""
+    """Add peak memory and FLOP figures to `case`.
+
+    `matmul_share` counts the baseline's FLOPs, so it can exceed 1 when detkit does fewer.
+    """
     with FlopCounterMode(display=False) as counter:
         theirs()
     gflop = counter.get_total_flops() / 1e9
@@ -64,21 +70,21 @@ def _add_costs(
 
 
 def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterator[Case]:
-    twins, peers, images = _prepare(name, settings, device)
-    targets, foreground = draw_targets(twins.ours, images, device)
+    pair, baselines, images = _prepare(name, settings, device)
+    targets, foreground = random_targets(pair.ours, images, device)
     dtype, rounds = (
         choose_dtype(settings.train.precision, device),
         3 if device.type == "cpu" else 15,
     )
-    train_step = TrainStep(twins.ours.train(), twins.settings, device)
+    train_step = TrainStep(pair.ours.train(), pair.settings, device)
 
-    # At a rate of zero the weights stay the same, and so does the work.
-    def step(own: Targets = targets) -> None:
-        train_step([MicroBatch(images, own, seed=0)], lr=0)
+    # With lr=0 the weights stay the same, and so does the work.
+    def step(batch_targets: Targets = targets) -> None:
+        train_step([MicroBatch(images, batch_targets, seed=0)], lr=0)
 
-    steps = [peer_step(peer, images, targets, dtype, device) for peer in peers]
+    steps = [baseline_step(baseline, images, targets, dtype, device) for baseline in baselines]
     case = compare(
-        f"train_step_{name}", step, dict(zip(_PEERS, steps, strict=True)), device, rounds
+        f"train_step_{name}", step, dict(zip(_BASELINES, steps, strict=True)), device, rounds
     )
     yield _add_costs(case, step, steps[0], device, dtype) | {"foreground_rois": foreground}
 
@@ -89,10 +95,12 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
             "train.precision": settings.train.precision,
         }
         train_step = TrainStep(
-            make_model_pair("resnet18", 384, cap).ours.to(device).train(), twins.settings, device
+            make_model_pair("resnet18", 384, cap).ours.to(device).train(), pair.settings, device
         )
         many = Targets._make(None if f is None else f.repeat_interleave(10, 1) for f in targets)
-        many = many._replace(boxes=many.boxes * torch.linspace(1, 0.5, 10).repeat(OBJECTS)[:, None])
+        many = many._replace(
+            boxes=many.boxes * torch.linspace(1, 0.5, 10).repeat(OBJECTS_PER_IMAGE)[:, None]
+        )
         few = {"detkit, a tenth of the objects": step}
         case = compare("train_step_r18_crowded", lambda: step(many), few, device, rounds)
         yield case | {
@@ -102,33 +110,35 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
 
 
 def _infer_case(name: str, settings: Settings, device: torch.device) -> Case:
-    twins, peers, images = _prepare(name, settings, device)
-    picture = Image.fromarray(images.pixels[0].permute(1, 2, 0).numpy())
-    runner = ModelRunner(twins.ours, twins.settings, device)
-    limited = schema.update(twins.settings, {"model.detections.limit": _DETECTIONS})
-    twins.ours.roi_heads.settings = limited.model.detections
+    pair, baselines, images = _prepare(name, settings, device)
+    image = Image.fromarray(images.pixels[0].permute(1, 2, 0).numpy())
+    runner = ModelRunner(pair.ours, pair.settings, device)
+    limited = schema.update(pair.settings, {"model.detections.limit": _DETECTIONS})
+    pair.ours.roi_heads.settings = limited.model.detections
     classes = [Category(id, str(id)) for id in range(90)]
 
     def ours() -> list[Tensor]:
-        return list(make_prediction(runner(picture), classes, picture.size[::-1]).masks or [])
+        return list(make_prediction(runner(image), classes, image.size[::-1]).masks or [])
 
-    def peer(model: Any) -> Work:
+    def baseline(model: Any) -> Work:
         model.roi_heads.detections_per_img = _DETECTIONS
         pixels = images.pixels[0].contiguous()
         return torch.no_grad()(lambda: (model([pixels.to(device) / 255])[0]["masks"] >= 0.5).cpu())
 
-    works = dict(zip(_PEERS, map(peer, peers), strict=True))
+    works = dict(zip(_BASELINES, map(baseline, baselines), strict=True))
     case = compare(f"infer_{name}", ours, works, device, 5)
-    return _add_costs(case, ours, works[_PEERS[0]], device, torch.float32) | {
+    return _add_costs(case, ours, works[_BASELINES[0]], device, torch.float32) | {
         "detections": len(ours())
     }
 
 
 def run_train(settings: Settings, device: torch.device) -> Iterator[Case]:
+    """Time a training step of each model against torchvision's."""
     for name in _MODELS:
         yield from _train_cases(name, settings, device)
 
 
 def run_infer(settings: Settings, device: torch.device) -> Iterator[Case]:
+    """Time a prediction of each model against torchvision's."""
     for name in _MODELS:
         yield _infer_case(name, settings, device)

@@ -1,4 +1,4 @@
-"""RoIAlign and NMS through the public functions, at the sizes of an 800 x 1088 batch of two."""
+"""The `ops` suite: the public RoIAlign and NMS, at the sizes of an 800 x 1088 batch of two."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,16 +14,17 @@ _STRIDES = (4, 8, 16, 32)
 _ROUNDS = 5
 
 
-def random_boxes(count: int, least: float = 16, most: float = 400) -> Tensor:
-    """Inside the image, with sides that are spread evenly over the octaves."""
+def random_boxes(count: int, min_side: float = 16, max_side: float = 400) -> Tensor:
+    """Return boxes [count, 4] inside the image, with log-uniform sizes."""
     extent = torch.tensor(_SIZE[::-1])
-    sides = least * (most / least) ** torch.rand(count, 1) * 2 ** (torch.rand(count, 2) - 0.5)
+    size = min_side * (max_side / min_side) ** torch.rand(count, 1)
+    sides = size * 2 ** (torch.rand(count, 2) - 0.5)
     corner = torch.rand(count, 2) * (extent - sides)
     return torch.cat([corner, corner + sides], dim=1)
 
 
 def clustered_boxes(count: int, objects: int) -> Tensor:
-    """As a detector gives them: many near each object."""
+    """Return boxes [count, 4] clustered around a few objects, like a detector's output."""
     boxes = random_boxes(objects)[torch.randint(objects, (count,))]
     return boxes + 0.12 * torch.randn(count, 4).clamp(-3, 3) * (boxes[:, 2:] - boxes[:, :2]).repeat(
         1, 2
@@ -49,42 +50,44 @@ def _pooling_cases(
     torch.testing.assert_close(pooled[0], pooled[1], rtol=0, atol=5e-4)
     torch.testing.assert_close(backward(0), backward(1), rtol=0, atol=5e-4)
     yield compare(name.format("forward"), ours, {"torchvision": theirs}, device, _ROUNDS)
-    peer = {"torchvision": lambda: backward(1)}
-    yield compare(name.format("backward"), lambda: backward(0), peer, device, _ROUNDS)
+    baseline = {"torchvision": lambda: backward(1)}
+    yield compare(name.format("backward"), lambda: backward(0), baseline, device, _ROUNDS)
 
 
 def _one_level(name: str, layout: torch.memory_format, device: torch.device) -> Iterator[Case]:
     maps = _maps((4,), layout, device)
-    given = (maps[0], [random_boxes(512, most=112).to(device) for _ in range(2)], 7, 0.25, 2, True)
+    boxes = [random_boxes(512, max_side=112).to(device) for _ in range(2)]
+    arguments = (maps[0], boxes, 7, 0.25, 2, True)
     yield from _pooling_cases(
-        name, lambda: ops.roi_align(*given), lambda: torchvision.ops.roi_align(*given), maps
+        name, lambda: ops.roi_align(*arguments), lambda: torchvision.ops.roi_align(*arguments), maps
     )
 
 
 def _pyramid(device: torch.device) -> Iterator[Case]:
     maps = _maps(_STRIDES, torch.channels_last, device)
-    boxes = [random_boxes(512, most=560).to(device) for _ in range(2)]
+    boxes = [random_boxes(512, max_side=560).to(device) for _ in range(2)]
     named = {str(level): feature for level, feature in enumerate(maps)}
-    peer = torchvision.ops.MultiScaleRoIAlign(list(named), 7, 2)
+    baseline = torchvision.ops.MultiScaleRoIAlign(list(named), 7, 2)
     yield from _pooling_cases(
         "multilevel_roi_align_{}",
         lambda: ops.multilevel_roi_align(maps, boxes, 7, [1 / s for s in _STRIDES], 2),
-        lambda: peer(named, boxes, [_SIZE] * 2),
+        lambda: baseline(named, boxes, [_SIZE] * 2),
         maps,
     )
 
 
-def _suppression(name: str, function: str, *given: Tensor | float) -> Case:
+def _suppression(name: str, function: str, *arguments: Tensor | float) -> Case:
     ours, theirs = getattr(ops, function), getattr(torchvision.ops, function)
-    torch.testing.assert_close(ours(*given), theirs(*given))
-    device = ours(*given).device
+    torch.testing.assert_close(ours(*arguments), theirs(*arguments))
+    device = ours(*arguments).device
     case = compare(
-        name, lambda: ours(*given), {"torchvision": lambda: theirs(*given)}, device, _ROUNDS
+        name, lambda: ours(*arguments), {"torchvision": lambda: theirs(*arguments)}, device, _ROUNDS
     )
-    return case | {"kept": len(ours(*given))}
+    return case | {"kept": len(ours(*arguments))}
 
 
 def run_ops(device: torch.device) -> Iterator[Case]:
+    """Time each operator against torchvision's, after checking that their results agree."""
     yield from _one_level("roi_align_{}", torch.channels_last, device)
     yield from _one_level("roi_align_{}_channels_first", torch.contiguous_format, device)
     yield from _pyramid(device)
@@ -93,7 +96,7 @@ def run_ops(device: torch.device) -> Iterator[Case]:
         return boxes.to(device), torch.randperm(len(boxes), device=device) / len(boxes)
 
     yield _suppression("nms", "nms", *scored(clustered_boxes(5000, 50)), 0.5)
-    # On whole pixels, torchvision's shifting of the levels apart rounds nothing.
+    # Integer corners, so that torchvision's offsetting of the boxes by level rounds nothing.
     candidates = scored(clustered_boxes(10_000, 100).clamp(min=0).round())
     levels = torch.arange(10_000, device=device) % 5
     yield _suppression("batched_nms_rpn", "batched_nms", *candidates, levels, 0.7)

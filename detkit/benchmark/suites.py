@@ -1,4 +1,4 @@
-"""Runs one suite, prints its cases and writes `benchmark.json`."""
+"""The `benchmark` command."""
 
 import logging
 import platform
@@ -34,6 +34,7 @@ _HEADLINE = (
 
 
 def run(config: Config) -> None:
+    """Run the suite that `suite` names, log its cases and write `benchmark.json`."""
     settings = config.settings()
     device, folder = choose_device(settings.device), choose_output(settings, "benchmark")
     suites = {
@@ -80,9 +81,11 @@ def _show(case: Case) -> str:
         return f"{entry[f'{prefix}seconds']:.4g} s" + (f" (spread {spread:.0%})" if spread else "")
 
     lines = [f"{case['name']}: {timed(case, '')}"]
-    for peer in [case, *case.get("other_peers", [])]:
-        lines.append(f"{peer['speedup']:.2f}x against {peer['peer']}: {timed(peer, 'peer_')}")
-    facts = [
+    for baseline in [case, *case.get("other_peers", [])]:
+        lines.append(
+            f"{baseline['speedup']:.2f}x against {baseline['peer']}: {timed(baseline, 'peer_')}"
+        )
+    details = [
         f"{key.removesuffix('_bytes')} {value >> 20:,} MB"
         if key.endswith("_bytes")
         else f"{key} {value:.4g}"
@@ -91,4 +94,4 @@ def _show(case: Case) -> str:
         for key, value in case.items()
         if key not in _HEADLINE and value is not None
     ]
-    return "\n    ".join(lines + ([", ".join(facts)] if facts else []))
+    return "\n    ".join(lines + ([", ".join(details)] if details else []))

@@ -1,4 +1,4 @@
-"""RoIAlign and NMS with torchvision's signatures and meaning, which no input can crash."""
+"""RoIAlign and NMS with torchvision's signatures and semantics, memory-safe for any input."""
 
 from detkit.ops.pooling import RoIAlign, multilevel_roi_align, roi_align
 from detkit.ops.suppression import batched_nms, nms

@@ -1,4 +1,4 @@
-"""Chooses the kernels for a device: ours, else torchvision's, else plain PyTorch."""
+"""Selection of the kernel backend for a device: native, else torchvision, else plain PyTorch."""
 
 import functools
 import logging
@@ -15,19 +15,21 @@ from detkit.ops.contract import Backend
 
 log = logging.getLogger(__name__)
 
-VARIABLE = "DETKIT_KERNELS"
+ENV_VAR = "DETKIT_KERNELS"
 
 
 class Choice(NamedTuple):
+    """The backend that was selected for a device."""
+
     name: str
     kernels: Backend
-    reasons: tuple[str, ...]  # why each faster back end was passed over
+    reasons: tuple[str, ...]  # why each faster backend was skipped
 
 
 def cuda_loading() -> ModuleType:
-    """`cuda.loading`, which needs a package that only some machines have. Raises OSError."""
+    """Import and return `cuda.loading`. Raises OSError under ROCm or without `cuda-bindings`."""
     if torch.version.hip:
-        raise OSError("they are written for NVIDIA cards")
+        raise OSError("they are written for NVIDIA GPUs")
     try:
         from detkit.ops.cuda import loading
     except ImportError as error:
@@ -38,7 +40,7 @@ def cuda_loading() -> ModuleType:
 
 def _native(device: torch.device) -> Backend:
     if device.type == "cuda":
-        return cuda_loading().load(device.index, forced=os.environ.get(VARIABLE) == "native")
+        return cuda_loading().load(device.index, forced=os.environ.get(ENV_VAR) == "native")
     if device.type != "cpu":
         raise OSError(f"there are none for {device.type} devices")
     from detkit.ops.cpu import kernels, library
@@ -65,17 +67,24 @@ _LOADERS: dict[str, Callable[[torch.device], Backend]] = {
 
 
 def choose(device: torch.device) -> Choice:
+    """Return the backend for `device`: the one in `DETKIT_KERNELS`, or the first that loads.
+
+    The choice is cached, so a fallback warns once. Raises InputError if the variable names a
+    backend that is unknown or cannot run.
+    """
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return _choose(device, os.environ.get(VARIABLE) or "auto")
+    return _choose(device, os.environ.get(ENV_VAR) or "auto")
 
 
 @functools.cache
-def _choose(device: torch.device, wanted: str) -> Choice:
-    if wanted != "auto" and wanted not in _LOADERS:
-        raise InputError(f"{VARIABLE}={wanted} is unknown. {suggest(wanted, ['auto', *_LOADERS])}")
+def _choose(device: torch.device, requested: str) -> Choice:
+    if requested != "auto" and requested not in _LOADERS:
+        raise InputError(
+            f"{ENV_VAR}={requested} is unknown. {suggest(requested, ['auto', *_LOADERS])}"
+        )
     reasons: list[str] = []
-    for name in _LOADERS if wanted == "auto" else [wanted]:
+    for name in _LOADERS if requested == "auto" else [requested]:
         try:
             kernels = _LOADERS[name](device)
         except OSError as error:
@@ -84,4 +93,4 @@ def _choose(device: torch.device, wanted: str) -> Choice:
         if reasons:
             log.warning("%s Using the %s kernels, which are slower.", " ".join(reasons), name)
         return Choice(name, kernels, tuple(reasons))
-    raise InputError(f"{VARIABLE}={wanted} cannot be obeyed. {reasons[0]}")
+    raise InputError(f"{ENV_VAR}={requested} cannot be used. {reasons[0]}")

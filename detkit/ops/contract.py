@@ -1,4 +1,4 @@
-"""What every back end provides, and the few helpers that they share."""
+"""The interface that every kernel backend implements, and their shared helpers."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Pooling(NamedTuple):
-    """How RoIAlign samples."""
+    """RoIAlign's parameters: level scales, output size and sampling."""
 
     scales: Sequence[float]  # feature pixels per image pixel, for each level
     height: int
@@ -18,10 +18,10 @@ class Pooling(NamedTuple):
 
 
 class Backend(Protocol):
-    """Kernels for one kind of device.
+    """The kernels for one type of device.
 
-    Shapes and dtypes have been checked by `primitives`; values have not, and must do no harm.
-    Boxes are fp32 or fp64, and sums are taken in that type.
+    `primitives` has checked shapes and dtypes but not values, so a kernel must be memory-safe for
+    any value. Boxes are fp32 or fp64, and sums are accumulated in that dtype.
     """
 
     def roi_align(
@@ -32,10 +32,10 @@ class Backend(Protocol):
         pooling: Pooling,
         channels_last: bool,
     ) -> Tensor:
-        """Pools `rois` [K, 5] from `features[levels]` into [K, C, height, width].
+        """Pool `rois` [K, 5] from `features[levels]` into [K, C, height, width].
 
-        A row with no such image or level, or with a corner that is not finite, gives zeros.
-        `channels_last` is the layout that the caller will convert the result to, if need be.
+        A RoI with an invalid image index or level, or a non-finite corner, gives zeros.
+        `channels_last` is a hint: the caller converts the result to that layout if necessary.
         """
 
     def roi_align_backward(
@@ -47,29 +47,29 @@ class Backend(Protocol):
         pooling: Pooling,
         channels_last: bool,
     ) -> list[Tensor]:
-        """The gradient of `roi_align` for each level."""
+        """Return the gradient of `roi_align` for each level, given the levels' `shapes`."""
 
     def roi_align_accumulate(
         self, totals: Sequence[Tensor], grad: Tensor, rois: Tensor, levels: Tensor, pooling: Pooling
     ) -> None:
-        """Adds that gradient to `totals`, which are channels-last and of the boxes' dtype."""
+        """Add the gradient of `roi_align` to `totals`: channels-last maps in the boxes' dtype."""
 
     def nms(self, boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-        """The first `limit` rows [B, limit] that survive in each image, then -1.
+        """Return the indices [B, limit] of the first boxes kept in each image, padded with -1.
 
-        `boxes` [B, N, 4] come best first. Boxes compete within their group [B, N] only, and rows
-        of a negative group are passed over.
+        `boxes` [B, N, 4] are sorted by descending score. A box suppresses only boxes of its own
+        group in `groups` [B, N], and rows with a negative group are ignored.
         """
 
     def match(self, candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Compares `candidates` [B or 1, N, 4] with `objects` [B, G, 4].
+        """Match `candidates` [B or 1, N, 4] to the ground-truth `objects` [B, G, 4] by IoU.
 
-        Returns three [B, N]: the highest IoU, the first object that has it, and whether the
-        candidate is among some object's best, at an IoU above 0.
+        Returns three tensors [B, N]: each candidate's highest IoU, the first object with that IoU,
+        and whether the candidate is (or ties for) some object's best match at an IoU above 0.
         """
 
     def in_crowd(self, candidates: Tensor, crowds: Tensor) -> Tensor:
-        """[B, N]: whether over half of each of `candidates` lies in one of `crowds` [B, R, 4]."""
+        """Return [B, N]: whether over half of a candidate lies in one of `crowds` [B, R, 4]."""
 
 
 def accumulate_with(
@@ -80,7 +80,7 @@ def accumulate_with(
     levels: Tensor,
     pooling: Pooling,
 ) -> None:
-    """`Backend.roi_align_accumulate`, from a `roi_align_backward` that makes maps of its own."""
+    """Implement `Backend.roi_align_accumulate` with a `backward` that allocates its own maps."""
     shapes = [total.shape for total in totals]
     maps = backward(grad.to(rois.dtype), shapes, rois, levels, pooling, True)
     for total, level in zip(totals, maps, strict=True):
@@ -88,20 +88,26 @@ def accumulate_with(
 
 
 def is_channels_last(tensor: Tensor) -> bool:
+    """Return whether `tensor` [N, C, H, W] is contiguous in NHWC order."""
     return tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def memory_format(channels_last: bool) -> torch.memory_format:
+    """Return the channels-last or the contiguous memory format."""
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
 def empty_map(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """Return an uninitialised feature map with the dtype and device of `like`."""
     return torch.empty(
         shape, dtype=like.dtype, device=like.device, memory_format=memory_format(channels_last)
     )
 
 
 def geometry_dtype(*tensors: Tensor) -> torch.dtype:
-    """Box arithmetic is at least fp32: bf16 cannot tell 1333 from 1336."""
+    """Return the dtype for box arithmetic: fp64 if any tensor is fp64, else fp32.
+
+    Half precision is too coarse: bf16 cannot tell 1333 from 1336.
+    """
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if is_double else torch.float32

@@ -1,4 +1,4 @@
-"""Convolution, by a faster way on the CPU where there is one, and through PyTorch elsewhere."""
+"""2D convolution with faster CPU kernels for 3x3 and 1x1 layers, and PyTorch's for the rest."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ from detkit.ops.cpu import library
 from detkit.ops.cpu.conv3x3 import CHANNEL_STEP, Conv3x3
 
 _PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
-_POINTWISE = ((0, 0), (1, 1), 1)  # the last three, at any stride
+_POINTWISE = ((0, 0), (1, 1), 1)  # padding, dilation and groups; any stride
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    """Takes the arguments of `torch.nn.functional.conv2d`, in the form that `nn.Conv2d` keeps."""
+    """Convolve like `torch.nn.functional.conv2d`, with a faster CPU kernel where one applies.
+
+    `geometry` is stride, padding, dilation and groups, in the form that `nn.Conv2d` stores them.
+    """
     if _is_eager_fp32_on_cpu(x, weight, bias):
         if geometry == _PLAIN and weight.shape[2:] == (3, 3) and _suits_winograd(x, weight):
             return Conv3x3.apply(x, weight, bias)
@@ -25,7 +28,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Te
 
 
 class _Conv1x1(torch.autograd.Function):
-    """As a matrix product, the weight's gradient is about three times as fast as oneDNN's."""
+    """1x1 convolution with a matmul backward: the weight gradient is about 3x oneDNN's speed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,7 +61,7 @@ def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
 
 
 def _is_eager_fp32_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Shapes that do not fit are left to PyTorch, which names them."""
+    """Return whether the CPU kernels apply. Mismatched shapes are left for PyTorch to report."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
     tensors = [x, weight] if bias is None else [x, weight, bias]
     return (
@@ -71,12 +74,14 @@ def _is_eager_fp32_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> boo
 
 
 class Conv2d(nn.Conv2d):
+    """An `nn.Conv2d` that runs through `conv2d`."""
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 def use_fast_convolutions(network: nn.Module) -> None:
-    """Changes the class of each plain 3x3 layer in place, which keeps its weights and its name."""
+    """Turn each plain 3x3 `nn.Conv2d` into a `Conv2d` in place, keeping its weights and name."""
     for layer in network.modules():
         if (
             type(layer) is nn.Conv2d

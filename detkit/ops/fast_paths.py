@@ -1,7 +1,7 @@
-"""The switch for the GPU's fast paths: forms of the same arithmetic with fewer launches and copies.
+"""The switch for the GPU fast paths: the same arithmetic with fewer kernel launches and copies.
 
-A kind of device gets them once `engine.fast_path_check` has seen them give the plain results on it.
-Meta tensors always do, so that tests can count a GPU's work without one.
+They are enabled for a device type once `training.fast_path_check` has verified that they match the
+plain paths on it. Meta tensors always use them, so that tests can count a GPU's work without one.
 """
 
 import torch
@@ -11,10 +11,12 @@ _device_types = {"meta"}
 
 @torch.compiler.assume_constant_result
 def are_on(device: torch.device) -> bool:
+    """Return whether the fast paths are enabled for `device`. They are off during export."""
     return device.type in _device_types and not torch.compiler.is_exporting()
 
 
 def switch(device: torch.device, on: bool) -> None:
+    """Enable or disable the fast paths for every device of this type."""
     if on:
         _device_types.add(device.type)
     else:

@@ -1,4 +1,4 @@
-"""Masks that live inside their boxes: resampling, pasting and COCO's run-length encoding."""
+"""Box-relative masks: resampling, pasting into the image and COCO run-length encoding (RLE)."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ from torch import Tensor
 
 
 def _linear_weights(positions: Tensor, size: int) -> Tensor:
-    """[..., P, size]: bilinear weights at `positions` [..., P], where pixel i is centred on i."""
+    """Return interpolation weights [..., P, size] at `positions` [..., P]; pixel i is at i."""
     pixels = torch.arange(size, device=positions.device, dtype=positions.dtype)
     return (1 - (positions[..., None] - pixels).abs()).clamp(min=0)
 
 
 def reframe_masks(masks: Tensor, frames: Tensor, boxes: Tensor, size: int) -> Tensor:
-    """Resamples `masks` [R, M, M], which span `frames` [R, 4], to [R, size, size] over `boxes`."""
+    """Resample `masks` [R, M, M], which span `frames` [R, 4], to [R, size, size] over `boxes`."""
     side = masks.shape[-1]
     steps = (torch.arange(size, device=boxes.device, dtype=boxes.dtype) + 0.5) / size
     centres = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[:, :, None] * steps  # [R, 2, size]
@@ -29,39 +29,43 @@ def reframe_masks(masks: Tensor, frames: Tensor, boxes: Tensor, size: int) -> Te
 
 
 class MaskPatch(NamedTuple):
-    """The part of an image-sized mask that can be set."""
+    """A crop of an image-sized binary mask, which is False outside the crop."""
 
     pixels: np.ndarray  # bool [h, w]
     top: int
     left: int
 
     def to_full(self, height: int, width: int) -> np.ndarray:
+        """Return the whole mask, bool [height, width]."""
         full = np.zeros((height, width), dtype=bool)
         rows, columns = self.pixels.shape
         full[self.top : self.top + rows, self.left : self.left + columns] = self.pixels
         return full
 
     def to_rle(self, height: int, width: int) -> dict[str, Any]:
-        """COCO's compressed run lengths, with no image-sized array on the way."""
-        # Runs go down the columns. A zero above and below each column closes its last run.
+        """Return the mask as COCO's compressed RLE, without allocating an image-sized array."""
+        # RLE is column-major. A zero above and below each column closes its last run.
         padded = np.pad(self.pixels.T, ((0, 0), (1, 1)))
         column, row = np.nonzero(padded[:, 1:] != padded[:, :-1])
         changes = (column + self.left) * height + row + self.top
-        # A run that ends at the foot of one column and goes on at the top of the next is one run.
+        # Merge a run that reaches the bottom of a column with one at the top of the next.
         changes, repeats = np.unique(changes, return_counts=True)
         changes = changes[(repeats == 1) & (changes < height * width)]
         return compress_runs(np.diff(changes, prepend=0, append=height * width), height, width)
 
 
 def compress_runs(runs: np.ndarray, height: int, width: int) -> dict[str, Any]:
-    """Alternating lengths of background and object, as a COCO `segmentation`."""
+    """Encode alternating background and foreground run lengths as a COCO `segmentation`."""
     size = [height, width]
     counts = coco_mask.frPyObjects({"size": size, "counts": runs.tolist()}, height, width)["counts"]
     return {"size": size, "counts": counts.decode("ascii")}
 
 
 def paste_mask(mask: Tensor, box: Tensor, height: int, width: int) -> MaskPatch:
-    """Samples the probabilities `mask` [M, M] of `box` at the image's pixel centres."""
+    """Paste the probabilities `mask` [M, M] of `box` into an image, and threshold them at 0.5.
+
+    The mask is sampled bilinearly at the image's pixel centres.
+    """
     x1, y1, x2, y2 = box.tolist()
     side = mask.shape[-1]
 
@@ -76,10 +80,10 @@ def paste_mask(mask: Tensor, box: Tensor, height: int, width: int) -> MaskPatch:
 
 
 def whole_pixel_frames(boxes: Tensor, side: int) -> Tensor:
-    """[N, 4]: what masks of `side` cells span under `model.mask_head.paste=whole_pixels`.
+    """Return the regions [N, 4] that masks span under `model.mask_head.paste=whole_pixels`.
 
-    The rule adds a border of one cell, cuts that larger box to whole pixels, and counts its last
-    row and column in. `paste_mask` over these frames gives the same pixels.
+    That rule pads a `side` x `side` mask by one cell, truncates the enlarged box to integers, and
+    includes its last row and column. `paste_mask` over these frames gives the same pixels.
     """
     centre, half = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     half = half * ((side + 2) / side)
@@ -89,10 +93,10 @@ def whole_pixel_frames(boxes: Tensor, side: int) -> Tensor:
 
 
 def expand_runs(counts: str) -> np.ndarray:
-    """The lengths in COCO's compressed `counts`. Raises ValueError if they are damaged.
+    """Decode COCO's compressed RLE `counts` to run lengths. Raises ValueError if it is invalid.
 
-    Each character holds five bits of a signed number, lowest first, and a flag that more follow.
-    From the fourth on, a number is the difference from the run before the last.
+    Each character holds five bits of a signed number, lowest first, and a continuation flag. From
+    the fourth on, a number is the difference from the run two before it.
     """
     codes = np.frombuffer(counts.encode("ascii"), np.uint8).astype(np.int64) - 48
     if len(codes) == 0 or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
@@ -102,8 +106,8 @@ def expand_runs(counts: str) -> np.ndarray:
     lengths = last - first + 1
     if lengths.max() > 7:
         raise ValueError("its counts are damaged")
-    place = np.arange(len(codes)) - np.repeat(first, lengths)
-    runs = np.add.reduceat((codes & 31) << 5 * place, first)
+    position = np.arange(len(codes)) - np.repeat(first, lengths)
+    runs = np.add.reduceat((codes & 31) << 5 * position, first)
     runs -= (codes[last] >> 4) << 5 * lengths
     runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
     return runs

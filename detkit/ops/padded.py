@@ -1,4 +1,4 @@
-"""Indexing of padded batches."""
+"""Row selection in padded batches, in forms that can be compiled and exported."""
 
 from typing import cast
 
@@ -10,29 +10,36 @@ from detkit.utils import torch_private
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """[B, R, D]: the `rows` [B, R] of each image's `values` [B, N, D]."""
+    """Gather `rows` [B, R] from each image's `values` [B, N, D], giving [B, R, D]."""
     return values.gather(1, rows[:, :, None].expand(-1, -1, values.shape[2]))
 
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Not traced, because inside `torch.compile` PyTorch 2.11 always answers yes."""
+    """Return whether `torch.export` is tracing.
+
+    The call is kept out of the trace, because inside `torch.compile` PyTorch 2.11 always says yes.
+    """
     return torch.compiler.is_exporting()
 
 
 def is_exporting_onnx() -> bool:
+    """Return whether the ONNX exporter is tracing."""
     return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 def at_most(count: int, size: int) -> int:
-    """`min` for a `size` that may be traced. PyTorch 2.11 cannot compile `sym_min` of two ints."""
+    """Return `min(count, size)` for a `size` that may be symbolic.
+
+    `sym_min` is used only in export, because PyTorch 2.11 cannot compile it on two plain ints.
+    """
     return cast(int, torch.sym_min(count, size)) if is_exporting() else min(count, size)
 
 
 def top_rows(scores: Tensor, count: int) -> Tensor:
-    """[B, count]: the rows of the best `scores` [B, N]. Of equal scores the earlier row is first.
+    """Return the indices [B, count] of the highest `scores` [B, N]; ties go to the earlier row.
 
-    A flat background gives thousands of ties, which `topk` breaks differently on each runtime.
+    A uniform background gives thousands of ties, which `topk` breaks differently on each runtime.
     """
     if is_exporting_onnx():  # whose TopK is stable
         return scores.topk(count).indices
@@ -45,20 +52,20 @@ def top_rows(scores: Tensor, count: int) -> Tensor:
 
 
 def draw_rows(valid: Tensor, slots: Tensor) -> Tensor:
-    """[S]: distinct flat rows of `valid` [B, R], the valid ones first and in a random order.
+    """Sample S distinct indices into the flattened `valid` [B, R]: valid first, in random order.
 
-    `slots` is `arange(S)`: as a tensor's length, S can change without a new compilation.
+    `slots` is `arange(S)`: as a tensor's length, S can change without a recompilation.
     """
     noise = torch.rand(valid.numel(), device=valid.device, dtype=torch.float32)
     return torch.where(valid.flatten(), noise, -1).argsort(descending=True)[slots]
 
 
 def pack_rows(valid: Tensor) -> Tensor:
-    """The flat rows of `valid` [B, R] on which an expensive head should run.
+    """Return the indices into the flattened `valid` [B, R] on which an expensive head should run.
 
-    On the CPU these are exactly the valid ones. Elsewhere counting them would stall the device
-    or put a data-dependent size into a compiled graph, so they are all rows. An exported graph
-    takes the first row in any case, because runtimes stumble over empty tensors.
+    On the CPU these are exactly the valid rows. Elsewhere they are all rows, because counting would
+    synchronise the device or put a data-dependent size into a compiled graph. An exported graph
+    takes the valid rows and always the first, because runtimes mishandle empty tensors.
     """
     if is_exporting():
         is_first = torch.arange(valid.numel(), device=valid.device) == 0

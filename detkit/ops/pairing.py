@@ -1,4 +1,4 @@
-"""Pairs the detections of two lists, for merging tiles and for comparing two runtimes."""
+"""Matching of two lists of detections, for merging tiles and for comparing two runtimes."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch import Tensor
 def mutual_best_matches(affinity: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
     """Return the rows and columns of `affinity` [N, M] that are each other's best match.
 
-    Only pairs that are `allowed` [N, M] count. Of equal ones the first wins, so no row or column
+    Only pairs that are `allowed` [N, M] count. Ties go to the first index, so no row or column
     is in two pairs.
     """
     rows = torch.arange(len(affinity), device=affinity.device)

@@ -1,4 +1,4 @@
-"""RoIAlign, from one feature map or from a pyramid."""
+"""RoIAlign on one feature map or on a feature pyramid."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from detkit.ops import primitives
 from detkit.ops.boxes import box_area
-from detkit.ops.checks import check_corners, check_shape, refuse_rows
+from detkit.ops.checks import check_corners, check_shape, reject_rows
 from detkit.ops.contract import Pooling, geometry_dtype
 from detkit.ops.padded import is_exporting, is_exporting_onnx
 from detkit.ops.pyramid import SharedPyramid
@@ -24,16 +24,26 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """Pools each box from `input` [N, C, H, W] into [K, C, *output_size], as torchvision does.
+    """Pool a fixed-size feature map from each box with RoIAlign, as torchvision does.
 
     Args:
-        boxes: [K, 5] rows of image index, x1, y1, x2, y2; or one [L, 4] tensor for each image.
+        input: Feature maps [N, C, H, W] in float16, bfloat16, float32 or float64. Channels-last is
+            faster, but either memory layout works.
+        boxes: A tensor [K, 5] of image index, x1, y1, x2, y2; or one tensor [L, 4] for each image.
+            Boxes get no gradient.
+        output_size: The output's height and width, or one number for both.
         spatial_scale: Feature pixels per pixel of the boxes: 0.25 for a map of stride 4.
-        sampling_ratio: Samples per bin side. At 0 or below, one for each feature pixel.
-        aligned: Shift by half a pixel, so that pixel centres lie at 0.5, 1.5, and so on.
+        sampling_ratio: Samples per bin side, at most 1024. At 0 or below it is adaptive: the bin's
+            side in feature pixels, rounded up.
+        aligned: Shift the boxes by half a pixel, so that pixel centres lie at 0.5, 1.5, and so on,
+            as in detectron2.
+
+    Returns:
+        The pooled features [K, C, height, width], in the dtype of `input`.
 
     Raises:
-        ValueError: A row names no image of `input`, or has a corner that is not finite.
+        ValueError: A box has an invalid image index or a non-finite corner, or an argument has the
+            wrong shape, dtype, device or range.
     """
     return multilevel_roi_align(
         [input], boxes, output_size, [spatial_scale], sampling_ratio, aligned
@@ -48,9 +58,25 @@ def multilevel_roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """`roi_align` that pools each box from the level that suits its size, by the FPN paper's rule.
+    """Apply RoIAlign to a feature pyramid, pooling each box from the level that suits its size.
 
-    `features` and their `spatial_scales` go from the finest level to the coarsest.
+    Levels are assigned by the FPN paper's rule, as in torchvision's `MultiScaleRoIAlign`: a box of
+    224 x 224 pixels goes to the level of stride 16.
+
+    Args:
+        features: One map [N, C, H, W] for each level, finest first, with the same N, C and dtype.
+        boxes: A tensor [K, 5] of image index, x1, y1, x2, y2; or one tensor [L, 4] for each image.
+            Coordinates are in image pixels.
+        output_size: The output's height and width, or one number for both.
+        spatial_scales: One over each level's stride, in the order of `features`.
+        sampling_ratio: Samples per bin side, as in `roi_align`.
+        aligned: Shift the boxes by half a pixel, as in `roi_align`.
+
+    Returns:
+        The pooled features [K, C, height, width], in the boxes' order and the features' dtype.
+
+    Raises:
+        ValueError: As for `roi_align`, or the scales do not decrease or are not one per level.
     """
     if len(features) == 0 or any(level.ndim != 4 for level in features):
         raise ValueError(f"features must be [N, C, H, W], not {[list(f.shape) for f in features]}")
@@ -77,7 +103,14 @@ def multilevel_roi_align(
 
 
 class RoIAlign(nn.Module):
-    """`roi_align` as a module."""
+    """`roi_align` as an `nn.Module`, with the signature of `torchvision.ops.RoIAlign`.
+
+    Args:
+        output_size: The output's height and width, or one number for both.
+        spatial_scale: Feature pixels per pixel of the boxes: 0.25 for a map of stride 4.
+        sampling_ratio: Samples per bin side, at most 1024. At 0 or below it is adaptive.
+        aligned: Shift the boxes by half a pixel, as in `roi_align`.
+    """
 
     def __init__(
         self,
@@ -93,6 +126,18 @@ class RoIAlign(nn.Module):
         self.aligned = aligned
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        """Pool a fixed-size feature map from each RoI.
+
+        Args:
+            input: Feature maps [N, C, H, W].
+            rois: A tensor [K, 5] of image index, x1, y1, x2, y2; or one tensor [L, 4] per image.
+
+        Returns:
+            The pooled features [K, C, height, width], in the dtype of `input`.
+
+        Raises:
+            ValueError: As for `roi_align`.
+        """
         return roi_align(
             input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
         )
@@ -103,9 +148,10 @@ class RoIAlign(nn.Module):
 
 
 def choose_levels(boxes: Tensor, scales: Sequence[float]) -> Tensor:
-    """[K]: the coarsest level on which each box [K, 4] is 14 pixels across, or else the finest.
+    """Assign each of `boxes` [K, 4] to a pyramid level, and return the level indices [K].
 
-    This is floor(4 + log2(sqrt(area) / 224)) without the logarithm, which rounds at the borders.
+    A box gets the coarsest level on which it is at least 14 pixels across, or else the finest. This
+    is FPN's floor(4 + log2(sqrt(area) / 224)) without the logarithm, which rounds at the borders.
     """
     area = box_area(boxes)
     levels = torch.zeros_like(area, dtype=torch.int64)
@@ -115,13 +161,13 @@ def choose_levels(boxes: Tensor, scales: Sequence[float]) -> Tensor:
 
 
 def _checked_rois(boxes: Tensor | Sequence[Tensor], features: Tensor) -> Tensor:
-    """[K, 5], in the dtype for geometry."""
+    """Validate `boxes`, and return them as RoIs [K, 5] in the dtype for box arithmetic."""
     images = features.shape[0]
     if isinstance(boxes, Tensor):
         check_shape(boxes, 5, "boxes")
         rois = boxes.detach().to(geometry_dtype(features))
         index = rois[:, 0]
-        refuse_rows(
+        reject_rows(
             ~((index >= 0) & (index < images) & (index == index.floor())),
             rois,
             "boxes",
@@ -144,14 +190,15 @@ def _checked_rois(boxes: Tensor | Sequence[Tensor], features: Tensor) -> Tensor:
 
 
 def _batch_note(images: int) -> str:
-    # Printing a traced size would fix it.
+    # Formatting a symbolic size would specialise the graph on it.
     return "" if torch.compiler.is_compiling() else f" of {images}"
 
 
 def pool_levels(features: Sequence[Tensor], rois: Tensor, levels: Tensor, *options: Any) -> Tensor:
-    """`primitives.roi_align`, or in an export the same from standard operators.
+    """Run `primitives.roi_align` or, during export, its equivalent in standard operators.
 
-    Of a `SharedPyramid` or a longer list, it reads as many levels as there are scales.
+    `options` are the fields of `Pooling`, then `channels_last`. `features` may be a
+    `SharedPyramid`, and levels beyond the number of scales are ignored.
     """
     pooling = Pooling(*options[:-1])
     if isinstance(features, SharedPyramid):
@@ -170,13 +217,13 @@ def pool_levels(features: Sequence[Tensor], rois: Tensor, levels: Tensor, *optio
 def _pool_in_onnx(
     features: list[Tensor], rois: Tensor, levels: Tensor, valid: Tensor, pooling: Pooling
 ) -> Tensor:
-    """One RoiAlign for each level, on that level's rows alone."""
+    """Export RoIAlign as one ONNX RoiAlign node per level, each on that level's RoIs only."""
     shape = (features[0].shape[1], pooling.height, pooling.width)
-    # Rows that are not valid read the zeros at place 0.
-    parts, places, taken = [features[0].new_zeros((1, *shape))], torch.zeros_like(levels), 0
+    # Invalid RoIs read the zeros at position 0.
+    parts, positions, taken = [features[0].new_zeros((1, *shape))], torch.zeros_like(levels), 0
     for level, (feature, scale) in enumerate(zip(features, pooling.scales, strict=True)):
         is_here = valid & (levels == level)
-        own = rois.index_select(0, is_here.nonzero()[:, 0])
+        level_rois = rois.index_select(0, is_here.nonzero()[:, 0])
         attributes: dict[str, Any] = {
             "coordinate_transformation_mode": "half_pixel"
             if pooling.aligned
@@ -186,31 +233,35 @@ def _pool_in_onnx(
             "sampling_ratio": pooling.sampling_ratio,
             "spatial_scale": scale,
         }
-        inputs = (feature, own[:, 1:].to(feature.dtype), own[:, 0].long())
+        inputs = (feature, level_rois[:, 1:].to(feature.dtype), level_rois[:, 0].long())
         parts.append(
             torch.onnx.ops.symbolic(
-                "RoiAlign", inputs, attributes, dtype=feature.dtype, shape=(own.shape[0], *shape)
+                "RoiAlign",
+                inputs,
+                attributes,
+                dtype=feature.dtype,
+                shape=(level_rois.shape[0], *shape),
             )
         )
-        places = torch.where(is_here, taken + is_here.long().cumsum(0), places)
-        taken += own.shape[0]
-    return torch.cat(parts).index_select(0, places)
+        positions = torch.where(is_here, taken + is_here.long().cumsum(0), positions)
+        taken += level_rois.shape[0]
+    return torch.cat(parts).index_select(0, positions)
 
 
 def _pool_by_bags(
     features: list[Tensor], rois: Tensor, levels: Tensor, valid: Tensor, pooling: Pooling
 ) -> Tensor:
-    """Each bin is a weighted bag of pixels, so that no [samples, C] tensor ever exists."""
+    """Export RoIAlign as an `embedding_bag` over pixels, which needs no [samples, C] tensor."""
     pixels = torch.cat([level.permute(0, 2, 3, 1).flatten(0, 2) for level in features])
     scale = torch.zeros_like(rois[:, 0])
     first, height, width = (torch.zeros_like(levels) for _ in range(3))  # of each RoI's map
-    passed = 0
+    offset = 0
     for level, feature in enumerate(features):
         is_here, (images, _, rows, columns) = levels == level, feature.shape
         scale = scale + is_here.to(rois.dtype) * pooling.scales[level]
-        first = first + is_here * (passed + rois[:, 0].long() * (rows * columns))
+        first = first + is_here * (offset + rois[:, 0].long() * (rows * columns))
         height, width = height + is_here * rows, width + is_here * columns
-        passed += images * rows * columns
+        offset += images * rows * columns
 
     box = rois[:, 1:] * scale[:, None] - (0.5 if pooling.aligned else 0)
     sides = box[:, 2:] - box[:, :2] if pooling.aligned else (box[:, 2:] - box[:, :2]).clamp(min=1)
@@ -223,7 +274,7 @@ def _pool_by_bags(
     number = torch.arange(roi.shape[0], device=roi.device) - starts[roi]
 
     def taps(axis: int, sample: Tensor, bins: int, size: Tensor) -> tuple[Tensor, Tensor]:
-        """The two pixels [bins, S, 2] around each sample along one axis, and their weights."""
+        """Return the two pixels [bins, S, 2] around each sample on one axis, and their weights."""
         origin = box[roi, axis] + torch.arange(bins, device=roi.device)[:, None] * step[roi, axis]
         position = origin + (sample + 0.5) * step[roi, axis] / grid[roi, axis]
         share = ((position >= -1) & (position <= size) & valid[roi]) / grid[roi, axis]

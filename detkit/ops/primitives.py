@@ -1,7 +1,8 @@
-"""The kernels as PyTorch operators, with fake shapes and gradients; `Backend` gives their meaning.
+"""The kernels as `torch.library` custom operators, with fake implementations and autograd.
 
-These check shapes and dtypes, which is free, and never values, which would stall a GPU. The model
-calls them directly. Under autocast nothing is cast: half features meet fp32 boxes as they are.
+`Backend` defines their semantics, and the model calls them directly. They check shapes and dtypes,
+which is free, but never values, which would synchronise a GPU. Autocast casts nothing:
+half-precision features are used with fp32 boxes as they are.
 """
 
 from collections.abc import Sequence
@@ -67,6 +68,7 @@ def roi_align(
     aligned: bool,
     channels_last: bool,
 ) -> Tensor:
+    """Pool `rois` [K, 5] from `features[levels]` into [K, C, height, width]."""
     pooling = Pooling(scales, height, width, sampling_ratio, aligned)
     _check_boxes(rois, 2, 5, levels, *features)
     _check_pooling([level.shape for level in features], rois, levels, pooling)
@@ -113,7 +115,7 @@ def roi_align_backward(
     aligned: bool,
     channels_last: bool,
 ) -> list[Tensor]:
-    """`sizes` holds the height and the width of each level in turn."""
+    """Return RoIAlign's gradient for each level. `sizes` is each level's height, width in turn."""
     _check_boxes(rois, 2, 5, levels, grad)
     _require(grad.ndim == 4 and len(grad) == len(rois), "the gradient must be [K, C, H, W]")
     pooling = Pooling(scales, grad.shape[2], grad.shape[3], sampling_ratio, aligned)
@@ -150,7 +152,7 @@ def roi_align_accumulate(
     sampling_ratio: int,
     aligned: bool,
 ) -> None:
-    """Adds RoIAlign's gradient to `totals`: [N, H, W, C] for each level, in the boxes' dtype."""
+    """Add RoIAlign's gradient to `totals`: [N, H, W, C] for each level, in the boxes' dtype."""
     _check_boxes(rois, 2, 5, levels, grad, *totals)
     _require(grad.ndim == 4 and len(grad) == len(rois), "the gradient must be [K, C, H, W]")
     _require(
@@ -170,7 +172,7 @@ def _(*arguments: Any) -> None:
     return None
 
 
-def _remember_pooling(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_pooling_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, rois, levels, scales, _, _, sampling_ratio, aligned, _ = inputs
     sizes = [side for level in features for side in level.shape[2:]]
     layout = is_channels_last(features[0])
@@ -182,11 +184,12 @@ def _pooling_gradient(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return roi_align_backward(grad, *ctx.saved_tensors, *ctx.pooling), *[None] * 8
 
 
-roi_align.register_autograd(_pooling_gradient, setup_context=_remember_pooling)
+roi_align.register_autograd(_pooling_gradient, setup_context=_save_pooling_context)
 
 
 @torch.library.custom_op("detkit::nms", mutates_args=())
 def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    """Return the kept indices [B, limit] of score-sorted `boxes` [B, N, 4]; see `Backend.nms`."""
     _check_boxes(boxes, 3, 4, groups)
     _require(
         groups.shape == boxes.shape[:2] and groups.dtype == torch.int64,
@@ -203,6 +206,7 @@ def _(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
 
 @torch.library.custom_op("detkit::match", mutates_args=())
 def match(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each candidate's best IoU, best object and best-match flag; see `Backend.match`."""
     _check_boxes(candidates, 3, 4, objects)
     _check_boxes(objects, 3, 4)
     _require(len(candidates) in (1, len(objects)), "candidates must be shared or given per image")
@@ -218,6 +222,7 @@ def _(candidates: Tensor, objects: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.library.custom_op("detkit::in_crowd", mutates_args=())
 def in_crowd(candidates: Tensor, crowds: Tensor) -> Tensor:
+    """Return [B, N]: whether over half of a candidate lies in one of `crowds` [B, R, 4]."""
     _check_boxes(candidates, 3, 4, crowds)
     _check_boxes(crowds, 3, 4)
     _require(len(candidates) in (1, len(crowds)), "candidates must be shared or given per image")

@@ -1,8 +1,8 @@
 """A feature pyramid whose RoIAlign calls share one gradient buffer.
 
-Left to autograd, each call's backward pass zeroes float32 maps of the whole pyramid, converts them
-and adds them to the others'. Here a chain of empty tensors runs through the calls. Its gradient is
-the one buffer, which each call adds to and hands on.
+With plain autograd, each call's backward pass zeroes float32 maps of the whole pyramid, converts
+them and adds them to those of the other calls. Here a chain of placeholder tensors ("links") runs
+through the calls. The chain's gradient is the one buffer, which each call adds to and passes on.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from detkit.ops.contract import Pooling, geometry_dtype
 
 
 class SharedPyramid(Sequence[Tensor]):
-    """The maps [B, C, H, W] of each level. Only what goes through `pool` shares the buffer."""
+    """A sequence of feature maps [B, C, H, W] whose `pool` calls share one gradient buffer."""
 
     def __init__(self, maps: Sequence[Tensor], links: list[Tensor], gradient_scale: float) -> None:
         self.maps, self.links, self.gradient_scale = maps, links, gradient_scale
@@ -31,11 +31,11 @@ class SharedPyramid(Sequence[Tensor]):
         return iter(self.maps)
 
     def with_gradient_scale(self, factor: float) -> "SharedPyramid":
-        """The same pyramid and buffer, to which `pool` adds `factor` times the gradient."""
+        """Return a view with the same buffer, whose `pool` scales its gradient by `factor`."""
         return SharedPyramid(self.maps, self.links, self.gradient_scale * factor)
 
     def pool(self, rois: Tensor, levels: Tensor, pooling: Pooling, channels_last: bool) -> Tensor:
-        """`primitives.roi_align` on the first `len(pooling.scales)` levels."""
+        """Run `primitives.roi_align` on the first `len(pooling.scales)` levels."""
         count = len(pooling.scales)
         maps = [level.detach() for level in self.maps[:count]]
         pooled, *links = _Pool.apply(
@@ -53,7 +53,10 @@ def share_gradient(maps: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 class _StartChain(torch.autograd.Function):
-    """Makes a link: [B, H, W, C] in one value's memory. Autograd starts its gradient at zero."""
+    """Creates a level's first link: one value expanded to [B, H, W, C].
+
+    Autograd starts the gradient of the chain's last link at zero, which creates the buffer.
+    """
 
     @staticmethod
     def forward(ctx: Any, level: Tensor) -> Tensor:
@@ -66,6 +69,8 @@ class _StartChain(torch.autograd.Function):
 
 
 class _Pool(torch.autograd.Function):
+    """RoIAlign whose backward pass adds to the links' gradient instead of returning new maps."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -80,7 +85,7 @@ class _Pool(torch.autograd.Function):
         ctx.save_for_backward(rois, levels)
         ctx.pooling, ctx.gradient_scale = pooling, gradient_scale
         pooled = primitives.roi_align(maps, rois, levels, *pooling, channels_last)
-        # New links: the compiler refuses a function that hands on views of its inputs.
+        # New links: `torch.compile` rejects a function that returns views of its inputs.
         blank = rois.new_empty(())
         return pooled, *[blank.expand(link.shape) for link in maps_and_links[len(maps) :]]
 

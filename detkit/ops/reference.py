@@ -1,4 +1,7 @@
-"""Every kernel in plain PyTorch, written for clarity: the tests' oracle and the last fallback."""
+"""The reference backend: every kernel in plain PyTorch, as test oracle and last fallback.
+
+It is written for clarity, not speed. `contract.Backend` documents the functions.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +18,7 @@ _CROWD_CHUNK = 8  # regions compared at once
 
 
 def _axis_weights(edges: Tensor, size: int, bins: int, pooling: Pooling) -> Tensor:
-    """[bins, size]: each pixel's share in each bin between two `edges`, along one axis."""
+    """Return each pixel's weight in each bin, [bins, size], between two `edges` on one axis."""
     weights = edges.new_zeros((bins, size))
     start, end = edges - 0.5 if pooling.aligned else edges
     length = end - start
@@ -47,7 +50,7 @@ def _axis_weights(edges: Tensor, size: int, bins: int, pooling: Pooling) -> Tens
 def _weighted_rois(
     shapes: Sequence[Sequence[int]], rois: Tensor, levels: Tensor, pooling: Pooling
 ) -> Iterator[tuple[int, int, int, Tensor, Tensor]]:
-    """Row, level, image, and the weights of rows and of columns, for each RoI that is valid."""
+    """Yield each valid RoI's index, level, image, row weights and column weights."""
     for row, (image, level) in enumerate(zip(rois[:, 0].tolist(), levels.tolist(), strict=True)):
         if 0 <= level < len(shapes) and 0 <= image < shapes[level][0]:
             box = rois[row, 1:] * pooling.scales[level]
@@ -86,14 +89,14 @@ roi_align_accumulate = partial(accumulate_with, roi_align_backward)
 def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     kept = groups.new_full((len(boxes), limit), -1)
     for image in range(len(boxes)):
-        waiting = (groups[image] >= 0).nonzero()[:, 0]
+        remaining = (groups[image] >= 0).nonzero()[:, 0]
         for slot in range(limit):
-            if len(waiting) == 0:
+            if len(remaining) == 0:
                 break
-            best, waiting = waiting[0], waiting[1:]
+            best, remaining = remaining[0], remaining[1:]
             kept[image, slot] = best
-            overlaps = box_iou(boxes[image, best, None], boxes[image, waiting])[0] > threshold
-            waiting = waiting[~(overlaps & (groups[image, waiting] == groups[image, best]))]
+            overlaps = box_iou(boxes[image, best, None], boxes[image, remaining])[0] > threshold
+            remaining = remaining[~(overlaps & (groups[image, remaining] == groups[image, best]))]
     return kept
 
 

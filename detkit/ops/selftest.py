@@ -1,4 +1,4 @@
-"""A quick comparison of a back end's kernels with the reference, on ordinary and hostile input."""
+"""A quick comparison of a backend's kernels with the reference, on normal and degenerate input."""
 
 import functools
 import math
@@ -11,34 +11,43 @@ from torch import Tensor
 from detkit.ops import reference
 from detkit.ops.contract import Backend, Pooling, geometry_dtype
 
-_HOSTILE = [[3, 3, 3, 3], [40, 30, 8, 2], [-1e9, -1e9, 1e9, 1e9], [0, math.nan, 9, math.inf]]
+_DEGENERATE_BOXES = [
+    [3, 3, 3, 3],
+    [40, 30, 8, 2],
+    [-1e9, -1e9, 1e9, 1e9],
+    [0, math.nan, 9, math.inf],
+]
 
-Trial = Callable[[Backend, torch.device], Sequence[Tensor]]
+Check = Callable[[Backend, torch.device], Sequence[Tensor]]
 
 
-def find_faults(kernels: Backend, device: torch.device) -> list[str]:
-    """The names of the trials in which `kernels` give a wrong answer."""
-    faults = []
-    for name, trial, tolerance in _trials():
-        found, wanted = trial(kernels, device), trial(reference, torch.device("cpu"))
+def find_failures(kernels: Backend, device: torch.device) -> list[str]:
+    """Return the names of the checks in which `kernels` disagree with the reference."""
+    failures = []
+    for name, check, tolerance in _checks():
+        found, expected = check(kernels, device), check(reference, torch.device("cpu"))
         if not all(
             ours.shape == exact.shape
             and torch.allclose(ours.cpu().double(), exact.double(), tolerance, tolerance)
-            for ours, exact in zip(found, wanted, strict=True)
+            for ours, exact in zip(found, expected, strict=True)
         ):
-            faults.append(name)
-    return faults
+            failures.append(name)
+    return failures
 
 
-def _trials() -> Iterator[tuple[str, Trial, float]]:
+def _checks() -> Iterator[tuple[str, Check, float]]:
     for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
         name = str(dtype).removeprefix("torch.")
         tolerance = max(torch.finfo(dtype).eps, 1e-4)
         yield f"RoIAlign in {name}", functools.partial(_pool, dtype), tolerance
         for title, deterministic in (("backward", False), ("deterministic backward", True)):
-            trial = functools.partial(_pool_backward, dtype, deterministic)
-            yield f"RoIAlign's {title} in {name}", trial, tolerance
-        yield f"RoIAlign's summed backward in {name}", functools.partial(_sum, dtype), tolerance
+            check = functools.partial(_pool_backward, dtype, deterministic)
+            yield f"RoIAlign's {title} in {name}", check, tolerance
+        yield (
+            f"RoIAlign's summed backward in {name}",
+            functools.partial(_accumulate, dtype),
+            tolerance,
+        )
         if dtype.itemsize >= 4:
             yield f"NMS in {name}", functools.partial(_suppress, dtype), 0
             yield f"matching in {name}", functools.partial(_match, dtype), 0
@@ -49,10 +58,10 @@ def _random(*shape: int) -> Tensor:
 
 
 def _boxes(images: int, count: int) -> Tensor:
-    luck = _random(images, count, 4)
-    corner = luck[..., :2] * 60 - 8
-    boxes = torch.cat([corner, corner + 12 + luck[..., 2:] * 24], dim=2)
-    boxes[:, -len(_HOSTILE) :] = torch.tensor(_HOSTILE)
+    noise = _random(images, count, 4)
+    corner = noise[..., :2] * 60 - 8
+    boxes = torch.cat([corner, corner + 12 + noise[..., 2:] * 24], dim=2)
+    boxes[:, -len(_DEGENERATE_BOXES) :] = torch.tensor(_DEGENERATE_BOXES)
     return boxes
 
 
@@ -61,7 +70,7 @@ _POOLINGS = [Pooling([0.25, 0.125], 3, 4, 2, True), Pooling([0.25, 0.125], 2, 2,
 
 
 def _rois(like: Tensor) -> tuple[Tensor, Tensor]:
-    """The first rows name an image or a level that does not exist."""
+    """Return RoIs and their levels. The first rows have an invalid image index or level."""
     images, levels = torch.arange(16.0) % 2, torch.arange(16) // 2 % 2
     images[:3], levels[3:5] = torch.tensor([-1, 2, math.nan]), torch.tensor([-1, 2])
     rois = torch.cat([images[:, None], _boxes(1, 16)[0]], dim=1)
@@ -91,7 +100,7 @@ def _pool_backward(
         torch.use_deterministic_algorithms(**before)
 
 
-def _sum(dtype: torch.dtype, kernels: Backend, device: torch.device) -> list[Tensor]:
+def _accumulate(dtype: torch.dtype, kernels: Backend, device: torch.device) -> list[Tensor]:
     grad = _random(16, _SHAPES[0][1], 3, 4).to(device, dtype)
     rois, levels = _rois(grad)
     totals = [_random(*shape).to(rois, memory_format=torch.channels_last) for shape in _SHAPES]

@@ -1,4 +1,4 @@
-"""Non-maximum suppression."""
+"""Non-maximum suppression (NMS)."""
 
 import math
 from typing import cast
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from detkit.ops import backends, primitives
 from detkit.ops.boxes import box_iou, sides_above
-from detkit.ops.checks import check_corners, check_shape, may_be_broken, refuse_rows
+from detkit.ops.checks import check_corners, check_shape, may_be_non_finite, reject_rows
 from detkit.ops.contract import geometry_dtype
 from detkit.ops.cpu import kernels
 from detkit.ops.padded import is_exporting, is_exporting_onnx, take_rows, top_rows
@@ -16,36 +16,61 @@ from detkit.utils import torch_private
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """The rows of `boxes` [N, 4] that survive, best first, as in torchvision.
+    """Apply non-maximum suppression to boxes, as torchvision does.
 
-    A box goes if its IoU with a better survivor is strictly above the threshold. Of equal scores
-    the earlier row is the better.
+    Args:
+        boxes: A tensor [N, 4] of x1, y1, x2, y2.
+        scores: The boxes' scores [N]. Of two equal scores, the earlier row ranks higher.
+        iou_threshold: A box is dropped if its IoU with a higher-ranked box that was kept is
+            strictly above this.
+
+    Returns:
+        The int64 indices of the kept boxes, by descending score.
 
     Raises:
-        ValueError: A row has a corner that is not finite, or a score that is NaN.
+        ValueError: A corner is not finite, a score or the threshold is NaN, or the tensors have the
+            wrong shapes or are on different devices.
     """
     _check(boxes, scores, iou_threshold)
     return _suppress(boxes, scores, None, iou_threshold)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`nms` in which only boxes with the same value in `idxs` [N] compete."""
+    """Apply non-maximum suppression to each category of boxes separately, as torchvision does.
+
+    Categories are compared directly, not by offsetting the boxes, so the result is exact for any
+    ids and coordinates.
+
+    Args:
+        boxes: A tensor [N, 4] of x1, y1, x2, y2.
+        scores: The boxes' scores [N]. Of two equal scores, the earlier row ranks higher.
+        idxs: The boxes' categories [N].
+        iou_threshold: A box is dropped if its IoU with a higher-ranked box of its category that was
+            kept is strictly above this.
+
+    Returns:
+        The int64 indices of the kept boxes, by descending score across all categories.
+
+    Raises:
+        ValueError: As for `nms`, or `idxs` does not have the shape of `scores`.
+    """
     _check(boxes, scores, iou_threshold)
     if idxs.shape != scores.shape:
         raise ValueError(f"idxs must have shape {list(scores.shape)}, not {list(idxs.shape)}")
-    # Renumbered, because the kernels pass over negative groups.
+    # Renumbered, because the kernels ignore negative groups.
     return _suppress(boxes, scores, idxs.unique(return_inverse=True)[1], iou_threshold)
 
 
 def padded_nms(
     boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor]:
-    """NMS for the model: rows [B, limit] of `boxes` [B, N, 4], best first, and which are valid.
+    """Apply NMS per image and group to padded `boxes` [B, N, 4], without checking values.
 
-    Rows of a negative group [B, N] never survive.
+    Returns the kept indices [B, limit], by descending score, and a mask [B, limit] of the valid
+    ones. Rows with a negative value in `groups` [B, N] are never kept.
     """
     order = top_rows(scores, scores.shape[1])
-    kept = _survivors(take_rows(boxes, order), groups.gather(1, order), threshold, limit)
+    kept = _nms_on_sorted(take_rows(boxes, order), groups.gather(1, order), threshold, limit)
     return order.gather(1, kept.clamp(min=0)), kept >= 0
 
 
@@ -61,13 +86,13 @@ def _check(boxes: Tensor, scores: Tensor, threshold: float) -> None:
 
 def _check_values(boxes: Tensor, scores: Tensor) -> None:
     check_corners(boxes, "boxes")
-    if may_be_broken(scores):
-        refuse_rows(scores.isnan(), scores, "scores", "is not a number")
+    if may_be_non_finite(scores):
+        reject_rows(scores.isnan(), scores, "scores", "is not a number")
 
 
 def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float) -> Tensor:
     boxes, scores = boxes.detach().to(geometry_dtype(boxes)), scores.detach()
-    if _suits_one_call(boxes, scores, groups):
+    if _can_use_fused_kernel(boxes, scores, groups):
         kept, is_finite = kernels.nms_by_score(boxes, scores, groups, float(threshold))
         if not is_finite:
             _check_values(boxes, scores)
@@ -79,12 +104,15 @@ def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: f
         order = scores.argsort(descending=True, stable=True)
     boxes = boxes.index_select(0, order)
     groups = torch.zeros_like(order) if groups is None else groups.index_select(0, order)
-    kept = _survivors(boxes[None], groups[None], float(threshold), boxes.shape[0])[0]
+    kept = _nms_on_sorted(boxes[None], groups[None], float(threshold), boxes.shape[0])[0]
     return order.index_select(0, kept[kept >= 0])
 
 
-def _suits_one_call(boxes: Tensor, scores: Tensor, groups: Tensor | None) -> bool:
-    """On the CPU, PyTorch's sorting, indexing and dispatch would take longer than the kernel."""
+def _can_use_fused_kernel(boxes: Tensor, scores: Tensor, groups: Tensor | None) -> bool:
+    """Return whether the CPU kernel can sort, check and suppress in one call.
+
+    PyTorch's sorting, indexing and dispatch would take longer than the kernel itself.
+    """
     return (
         kernels.can_read(boxes, scores, *([] if groups is None else [groups]))
         and scores.dtype == torch.float32
@@ -93,12 +121,12 @@ def _suits_one_call(boxes: Tensor, scores: Tensor, groups: Tensor | None) -> boo
     )
 
 
-def _survivors(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    """`primitives.nms`, or in an export the same from standard operators."""
+def _nms_on_sorted(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
+    """Run `primitives.nms` or, during export, its equivalent in standard operators."""
     if not is_exporting():
         return primitives.nms(boxes, groups, threshold, limit)
     lowered = _suppress_in_onnx if is_exporting_onnx() else _suppress_in_a_loop
-    # A last row that never survives keeps every tensor from being empty.
+    # An extra row that is never kept ensures that no tensor is empty.
     boxes = torch.cat([boxes.detach(), boxes.new_zeros((boxes.shape[0], 1, 4))], dim=1)
     groups = torch.cat([groups, groups.new_full((groups.shape[0], 1), -1)], dim=1)
     return torch.stack(
@@ -107,7 +135,10 @@ def _survivors(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> T
 
 
 def _suppress_in_onnx(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    """Each group is a class of NonMaxSuppression: shifting groups apart would round the corners."""
+    """Export NMS as ONNX's NonMaxSuppression, with each group as a class.
+
+    Offsetting the boxes by group instead would round their corners.
+    """
     if threshold < 0:
         raise ValueError(f"ONNX takes no negative iou_threshold: {threshold}")
     count = boxes.shape[0]
@@ -115,20 +146,20 @@ def _suppress_in_onnx(boxes: Tensor, groups: Tensor, threshold: float, limit: in
     classes = cast(int, groups.max().clamp(min=0).item()) + 1
     torch_private.assume(classes > 0)
     scores = (groups == torch.arange(classes, device=boxes.device)[:, None]) * rank  # [G, N]
-    # ONNX would turn an inverted box over, where ours overlaps nothing.
+    # ONNX swaps the corners of an inverted box, whereas in detkit it overlaps nothing.
     boxes = torch.where(sides_above(boxes, 0)[:, None], boxes, 0).float()
     options = [
         groups.new_full((1,), limit),
         rank.new_full((1,), min(threshold, 1)),
         rank.new_zeros(1),
     ]
-    # The number of rows that come back is not known, so the trace is given that of a `nonzero`.
-    some = (groups >= 0).nonzero().shape[0]
+    # The output's length depends on the data, so borrow the symbolic size of a `nonzero`.
+    num_valid = (groups >= 0).nonzero().shape[0]
     chosen = torch.onnx.ops.symbolic(
         "NonMaxSuppression",
         (boxes[None], scores[None], *options),
         dtype=torch.int64,
-        shape=(some, 3),
+        shape=(num_valid, 3),
     )
     rows = torch.cat([chosen[:, 2], groups.new_full((limit,), count)])
     rows = rows.topk(limit, largest=False).values
@@ -136,21 +167,21 @@ def _suppress_in_onnx(boxes: Tensor, groups: Tensor, threshold: float, limit: in
 
 
 def _suppress_in_a_loop(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
-    """One turn for each survivor, so that no [N, N] matrix exists."""
+    """Export NMS as a `while_loop` with one iteration per kept box, and no [N, N] matrix."""
     slots = torch.arange(limit, device=boxes.device)
 
-    def goes_on(slot: Tensor, waiting: Tensor, kept: Tensor) -> Tensor:
-        # Always one turn: after none, AOTInductor reuses the memory that holds the result.
-        return (slot == 0) | (waiting.any() & (slot < kept.shape[0]))
+    def should_continue(slot: Tensor, remaining: Tensor, kept: Tensor) -> Tensor:
+        # Run at least once: after zero iterations, AOTInductor reuses the result's memory.
+        return (slot == 0) | (remaining.any() & (slot < kept.shape[0]))
 
-    def allow_low_quality_matches(
-        slot: Tensor, waiting: Tensor, kept: Tensor
+    def keep_highest(
+        slot: Tensor, remaining: Tensor, kept: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        best = waiting.int().argmax(0, keepdim=True)
+        best = remaining.int().argmax(0, keepdim=True)
         overlaps = box_iou(boxes.index_select(0, best), boxes)[0] > threshold
-        beaten = overlaps & (groups == groups.index_select(0, best))
-        kept = torch.where((slots == slot) & waiting.index_select(0, best), best, kept)
-        return slot + 1, (waiting & ~beaten).index_fill(0, best, False), kept
+        suppressed = overlaps & (groups == groups.index_select(0, best))
+        kept = torch.where((slots == slot) & remaining.index_select(0, best), best, kept)
+        return slot + 1, (remaining & ~suppressed).index_fill(0, best, False), kept
 
     start = (groups.new_zeros(()), groups >= 0, torch.full_like(slots, -1))
-    return torch.while_loop(goes_on, allow_low_quality_matches, start)[2]
+    return torch.while_loop(should_continue, keep_highest, start)[2]

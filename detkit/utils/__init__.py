@@ -1,1 +1,1 @@
-"""Plumbing that every layer uses: files, the console, devices and process groups."""
+"""Utilities that every layer uses: files, the console, devices and process groups."""

@@ -1,4 +1,4 @@
-"""What detkit prints: messages, tables and progress. Users' text is never read as markup."""
+"""Console output: log messages, tables and progress bars. Text is never parsed as Rich markup."""
 
 import datetime
 import logging
@@ -13,7 +13,7 @@ from rich.table import Table
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_LINES = 15  # where there is no terminal to draw a bar on
+_SECONDS_BETWEEN_LINES = 15  # of progress, when the output is not a terminal
 
 log = logging.getLogger("detkit")
 _out = Console(markup=False, highlight=False, emoji=False)
@@ -23,7 +23,7 @@ _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage().encode(errors="replace").decode()
-        text = text.replace("\x1b", "\\x1b")  # a name must not steer the terminal
+        text = text.replace("\x1b", "\\x1b")  # a name must not inject terminal escape codes
         if record.levelno < logging.WARNING:
             _out.print(text, soft_wrap=True)
         else:
@@ -32,7 +32,7 @@ class _Printer(logging.Handler):
 
 
 def start_logging() -> None:
-    """Prints the `detkit` logger's messages, unless the program has set that logger up itself."""
+    """Print the `detkit` logger's messages, unless the application has given it a handler."""
     if not log.handlers:
         log.addHandler(_Printer())
         log.setLevel(log.level or logging.INFO)
@@ -40,11 +40,12 @@ def start_logging() -> None:
 
 
 def shows_progress_bars() -> bool:
-    """Whether there is a terminal to draw on, and the logger has not been silenced."""
+    """Return whether the output is a terminal and the logger is enabled for INFO."""
     return _out.is_terminal and log.isEnabledFor(logging.INFO)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Log a table with its first column aligned left and the others right."""
     table = Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column, title in enumerate(header):
         table.add_column(title, justify="right" if column else "left", overflow="fold")
@@ -57,7 +58,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 class Progress:
-    """A bar with the time left on a terminal, and a line now and then elsewhere."""
+    """A context manager that shows a progress bar on a terminal, and periodic lines elsewhere."""
 
     def __init__(self, title: str) -> None:
         self._title = title
@@ -84,7 +85,7 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: float, note: str = "") -> None:
-        """`done` runs from 0 to 1."""
+        """Set the completed fraction `done`, from 0 to 1, and the note beside the time left."""
         now = time.monotonic()
         if self._first is None:  # a resumed run does not start at 0
             self._first, self._started = done, now
@@ -100,6 +101,7 @@ class Progress:
 
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:
+    """Yield `items` while showing their progress under `title`."""
     with Progress(title) as progress:
         for count, item in enumerate(items):
             progress.update(count / len(items), f"{count} of {len(items)}")

@@ -1,4 +1,4 @@
-"""Choosing the device and the precision."""
+"""Selection of the device and precision, and transfers to the device."""
 
 import contextlib
 import os
@@ -15,7 +15,10 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """Under `torchrun`, each process takes the GPU of its local rank."""
+    """Resolve the `device` key. Raises InputError if that device cannot be used.
+
+    `auto` is a GPU if there is one. Under `torchrun`, each process takes the GPU of its local rank.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -37,7 +40,7 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """What autocast computes in; fp32 means no autocast."""
+    """Return the autocast dtype for a `precision` setting; float32 means no autocast."""
     if precision != "auto":
         return _DTYPES[precision]
     if device.type != "cuda":
@@ -46,19 +49,19 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
-    """Mixed precision in `dtype`, or nothing for float32."""
+    """Return a context for mixed precision in `dtype`, which does nothing for float32."""
     return (
         contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
     )
 
 
 @contextlib.contextmanager
-def tuned_convolutions(wanted: bool = True) -> Iterator[None]:
-    """Lets cuDNN time its algorithms on each new shape, unless results must repeat exactly."""
+def tuned_convolutions(enabled: bool = True) -> Iterator[None]:
+    """Turn on `cudnn.benchmark` inside the block, unless deterministic results are required."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark
-    must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    cudnn.benchmark = before or (wanted and not must_repeat)
+    is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = before or (enabled and not is_deterministic)
     try:
         yield
     finally:
@@ -66,25 +69,30 @@ def tuned_convolutions(wanted: bool = True) -> Iterator[None]:
 
 
 def to_device(fields: Fields, device: torch.device) -> Fields:
-    """Moves a named tuple of tensors; from pinned memory the copy runs in the background."""
+    """Move a named tuple of tensors to `device`. Copies from pinned memory are asynchronous."""
     moved: Any = (None if part is None else part.to(device, non_blocking=True) for part in fields)
     return type(fields)(*moved)
 
 
 def send_scalars(values: list[float], device: torch.device) -> torch.Tensor:
-    """[N] on `device`, with no wait. The CPU keeps all the digits; GPU kernels take float32."""
+    """Return `values` as a tensor [N] on `device`, without synchronising.
+
+    It is float64 on the CPU, to keep every digit, and otherwise float32, which GPU kernels take.
+    """
     dtype = torch.float64 if device.type == "cpu" else torch.float32
     staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
     return staged.to(device, non_blocking=True)
 
 
 def describe_device(device: torch.device) -> str:
+    """Return the device's name for logs, with its GPU model or its number of threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
 def seed_device(seed: int, device: torch.device) -> None:
+    """Seed the random number generator of `device`; on a CPU or CUDA device, no other."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""The processes of a run under `torchrun`. With one process, every call is trivial."""
+"""The process group of a run under `torchrun`. With one process, nothing is communicated."""
 
 import contextlib
 import datetime
@@ -14,11 +14,11 @@ from detkit.errors import InputError
 
 T = TypeVar("T")
 
-_TIMEOUT = datetime.timedelta(hours=1)  # the others wait while the first scores a validation
+_TIMEOUT = datetime.timedelta(hours=1)  # the other ranks wait while rank 0 scores a validation
 
 
 class ProcessGroup:
-    """Its own messages go over the CPU, so that they never stall a GPU."""
+    """The rank, the world size and collectives, which use Gloo so that they never stall a GPU."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -30,7 +30,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's `value`, on every process."""
+        """Return every rank's `value`, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
@@ -38,6 +38,7 @@ class ProcessGroup:
         return values
 
     def all_reduce_max(self, *values: float) -> list[float]:
+        """Return the maximum of each value over all ranks."""
         if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
@@ -45,7 +46,7 @@ class ProcessGroup:
         return tensor.tolist()
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Runs `action` on the first process. All get its result, or its `InputError`."""
+        """Run `action` on rank 0. Every rank gets its result, or raises its `InputError`."""
         outcome: Any = None
         if self.is_main:
             try:
@@ -60,25 +61,28 @@ class ProcessGroup:
 
 @contextlib.contextmanager
 def join_process_group(device: torch.device) -> Iterator[ProcessGroup]:
-    """Only the first process prints."""
+    """Yield this process's `ProcessGroup`, initialising `torch.distributed` if necessary.
+
+    Inside the block, ranks other than 0 log only errors.
+    """
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # or pinned memory would open a context on the first card
+        torch.cuda.set_device(device)  # or pinned memory would create a CUDA context on GPU 0
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
         yield ProcessGroup()
         return
-    is_ours = not dist.is_initialized()
-    if is_ours:
+    owns_group = not dist.is_initialized()
+    if owns_group:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     group = ProcessGroup(dist.new_group(backend="gloo", timeout=_TIMEOUT))
     log = logging.getLogger("detkit")
     level = log.level
     log.setLevel(level if group.is_main else logging.ERROR)
     # After an error NCCL's shutdown would wait for the others, which wait for this process.
-    can_leave = device.type != "cuda"
+    can_destroy = device.type != "cuda"
     try:
         yield group
-        can_leave = True
+        can_destroy = True
     finally:
         log.setLevel(level)
-        if is_ours and can_leave:
+        if owns_group and can_destroy:
             dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that are whole or not there."""
+"""File helpers: reading with clear errors, detecting text encodings, and atomic writes."""
 
 import contextlib
 import json
@@ -16,12 +16,13 @@ log = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Return a file's content. Raises InputError if it is unreadable or exceeds `max_bytes`."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder, where a file is needed.")
-        if path.stat().st_size > most:
-            raise InputError(f"{path} is larger than the limit of {most >> 20:,} MB.")
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is larger than the limit of {max_bytes >> 20:,} MB.")
         return path.read_bytes()
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file.") from None
@@ -30,34 +31,35 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 
 def decode_text(data: bytes, path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a BOM. Raises InputError otherwise."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        # Any guess at a legacy code page could change names without notice.
+        # Guessing a legacy code page could silently change names.
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path}, line {line}: byte {error.start:,} is not Unicode text. "
-            "If the file is whole, save it again as UTF-8."
+            "If the file is not corrupt, save it again as UTF-8."
         ) from None
 
 
 def make_folder(path: Path) -> Path:
+    """Create `path` and its parents, and return it. Raises InputError if that fails."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
-            f"The folder {path} cannot be made: {error.strerror}. Choose another output_dir."
+            f"The folder {path} cannot be created: {error.strerror}. Choose another output_dir."
         ) from None
     return path
 
 
 @contextlib.contextmanager
 def replace_atomically(path: Path, own_folder: bool = False) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once the block has ended and it is on the disk.
+    """Yield a temporary path, which is synced to disk and replaces `path` when the block ends.
 
     With `own_folder` it has the final name, in a temporary folder: for a library that stores the
-    name in the file, or for writers that no lock keeps apart. Raises OSError.
+    name in the file, or for concurrent writers without a lock. Raises OSError.
     """
     with contextlib.ExitStack() as stack:
         partial = path.with_name(path.name + PARTIAL_SUFFIX)
@@ -87,6 +89,7 @@ def write_atomically(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def explain_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OS error from writing `path` inside the block into an InputError."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -96,22 +99,27 @@ def explain_write_errors(path: Path) -> Iterator[None]:
             raise
         raise InputError(
             f"{path} could not be written: {cause.strerror or cause}. "
-            "What was saved before is whole."
+            "What was saved before is intact."
         ) from error
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write `text` to `path` atomically, as UTF-8."""
     with write_atomically(path) as file:
         file.write(text.encode(errors="replace"))
 
 
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:
+    """Write `content` to `path` atomically, as JSON. NaN and infinity raise ValueError."""
     # ASCII, because pycocotools opens files in the locale's encoding.
     write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
 
 
 def walk(root: Path, depth: int) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its files, in order, without hidden ones and without detkit's own runs."""
+    """Yield each folder down to `depth` with its file names, sorted.
+
+    Hidden files and folders, `__MACOSX` and detkit's own run folders are skipped.
+    """
     for name, folders, files in os.walk(root, followlinks=True):
         folder = Path(name)
         is_run = folder != root and "log.jsonl" in files and "config.yaml" in files

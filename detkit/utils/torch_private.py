@@ -25,7 +25,7 @@ batch_norm_backward_elemt = torch.batch_norm_backward_elemt
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """Return the module's table of buffers, which is several times faster than its attributes."""
+    """Return the module's dictionary of buffers, several times faster than attribute access."""
     return module._buffers
 
 
@@ -35,7 +35,7 @@ def assume(condition: bool) -> None:
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode or a `torch.func` transform is watching operators."""
+    """Return whether a dispatch mode or a `torch.func` transform is intercepting operators."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
@@ -59,14 +59,14 @@ def mark_length_dynamic(tensor: Tensor) -> None:
 
 
 class CompileError(Exception):
-    """The compiler's back end failed. The message is its own."""
+    """The backend of `torch.compile` failed. The message is the backend's own."""
 
 
 @contextlib.contextmanager
 def whole_graph_compilation() -> Iterator[None]:
     """Configure Dynamo for the training step. Raises `CompileError`."""
-    # Dynamo's limit counts the graphs of every model in the process. Left whole, the graph under
-    # DistributedDataParallel is the one that a single process runs.
+    # Dynamo's limit counts the graphs of every model in the process. Without optimize_ddp, the
+    # graph under DistributedDataParallel is the one that a single process runs.
     with torch._dynamo.config.patch(recompile_limit=64, optimize_ddp=False):
         try:
             yield
@@ -75,7 +75,7 @@ def whole_graph_compilation() -> Iterator[None]:
 
 
 def allow_sides_of_one() -> contextlib.AbstractContextManager[Any]:
-    """Keep `torch.export` from assuming that every free side is at least 2."""
+    """Keep `torch.export` from assuming that every dynamic dimension is at least 2."""
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
@@ -106,10 +106,10 @@ def aoti_load(path: Path) -> Any:
 
 @contextlib.contextmanager
 def _convolutions_channels_last() -> Iterator[None]:
-    """Tells Inductor the layout that its convolutions really give.
+    """Patch Inductor to declare the channels-last layout that its convolutions really produce.
 
-    It feeds them channels last, but for sizes that are computed in the graph it takes their
-    outputs to be channels first, and the package then reads its features scrambled.
+    It gives them channels-last input, but for sizes that are computed in the graph it assumes
+    channels-first output, and the package then reads its features scrambled.
     """
     from torch._inductor import ir
     from torch._inductor.kernel import conv

@@ -25,9 +25,9 @@ def run(suite, folder):
 def test_sides_take_turns_and_medians_are_compared(monkeypatch):
     seconds, order = {"ours": iter([1, 9, 2]), "theirs": iter([6, 6, 6])}, []
     monkeypatch.setattr(
-        timing, "seconds_of", lambda work, *_: order.append(work) or next(seconds[work])
+        timing, "time_call", lambda work, *_: order.append(work) or next(seconds[work])
     )
-    case = timing.compare("case", "ours", {"peer": "theirs"}, CPU, rounds=3, warm_up=False)
+    case = timing.compare("case", "ours", {"baseline": "theirs"}, CPU, rounds=3, warm_up=False)
     assert order == ["ours", "theirs"] * 3
     assert (case["seconds"], case["spread"], case["speedup"]) == (2, 4, 3)
 

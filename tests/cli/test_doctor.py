@@ -1,4 +1,4 @@
-"""The doctor's report on the CPU. tests/ops/cuda/test_cuda_loading.py covers its cards."""
+"""The doctor's report on the CPU. tests/ops/cuda/test_cuda_loading.py covers GPUs."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from detkit.ops.cpu import kernels
 
 
 @pytest.fixture(autouse=True)
-def no_card(monkeypatch):
+def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("DETKIT_KERNELS", raising=False)
 
@@ -27,7 +27,7 @@ def test_versions_kernels_and_self_test(messages):
     assert "self-test: passed" in messages()
 
 
-def test_a_forced_back_end_is_explained(monkeypatch, messages):
+def test_a_forced_backend_is_explained(monkeypatch, messages):
     monkeypatch.setenv("DETKIT_KERNELS", "torchvision")
     doctor.run()
     assert "DETKIT_KERNELS=torchvision is set" in messages()

@@ -1,4 +1,4 @@
-"""Seeded inputs for the kernels. Every back end, on every device, meets the same ones."""
+"""Seeded inputs for the kernels. Every backend, on every device, is tested on the same ones."""
 
 import math
 from typing import NamedTuple
@@ -16,19 +16,19 @@ def seeded(seed=0):
 
 
 def random_boxes(count, extent, seed=0, largest=0.6):
-    """Some cross the border of a square image of side `extent`, and a few lie beyond it."""
-    luck = torch.rand((count, 4), generator=seeded(seed))
-    centres, sides = (luck[:, :2] * 1.2 - 0.1) * extent, luck[:, 2:] * largest * extent
+    """Return boxes in a square image of side `extent`; some cross its border or lie outside."""
+    noise = torch.rand((count, 4), generator=seeded(seed))
+    centres, sides = (noise[:, :2] * 1.2 - 0.1) * extent, noise[:, 2:] * largest * extent
     return torch.cat([centres - sides / 2, centres + sides / 2], dim=1)
 
 
 def clustered_boxes(count, clusters, seed=0):
-    """Like a detector's output: near copies of a few objects."""
-    luck = seeded(seed + 1)
+    """Return jittered copies of a few objects, like a detector's output."""
+    generator = seeded(seed + 1)
     objects = random_boxes(clusters, 800, seed, largest=0.3) + torch.tensor([0, 0, 20, 20])
-    boxes = objects[torch.randint(clusters, (count,), generator=luck)]
+    boxes = objects[torch.randint(clusters, (count,), generator=generator)]
     sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    return boxes + torch.randn((count, 4), generator=luck) * 0.08 * sides
+    return boxes + torch.randn((count, 4), generator=generator) * 0.08 * sides
 
 
 def random_rois(count, images, extent, seed=0):
@@ -41,7 +41,7 @@ def random_map(*shape, seed=0):
 
 
 # Finite, so the public functions accept them.
-AWKWARD_BOXES = torch.tensor(
+DEGENERATE_BOXES = torch.tensor(
     [
         [3, 3, 3, 3],
         [2, 1, 2, 7],
@@ -61,7 +61,7 @@ AWKWARD_BOXES = torch.tensor(
         [0, 0, 1e-40, 1e-40],
     ]
 )
-BROKEN_BOXES = torch.tensor(
+NON_FINITE_BOXES = torch.tensor(
     [
         [value if column == broken else corner for column, corner in enumerate([1, 1, 6, 6])]
         for value in (NAN, INF, -INF)
@@ -94,7 +94,7 @@ def pyramid(channels=8, count=12, size=(3, 4), ratio=2, aligned=True, depth=3, i
 
 
 def on_one_map(boxes, ratio=2, aligned=True, size=(3, 3), shape=(2, 8, 9, 11)):
-    """`boxes` is [K, 5], or [K, 4] for the last image."""
+    """Return a single-level case. `boxes` is [K, 5], or [K, 4] for the last image."""
     if boxes.shape[1] == 4:
         boxes = torch.nn.functional.pad(boxes, (1, 0), value=shape[0] - 1)
     levels = torch.zeros(len(boxes), dtype=torch.int64)
@@ -126,8 +126,8 @@ def _bad_images():
 
 
 # No row of these is valid.
-VOID_POOLING = {
-    **{f"broken-{name}": on_one_map(BROKEN_BOXES, **mode) for name, mode in MODES.items()},
+INVALID_POOLING = {
+    **{f"non-finite-{name}": on_one_map(NON_FINITE_BOXES, **mode) for name, mode in MODES.items()},
     "bad-images": _bad_images(),
     "bad-levels": pyramid(count=6)._replace(
         levels=torch.tensor([-1, 3, 8, 2**32, 2**63 - 1, -(2**63)])
@@ -137,9 +137,9 @@ VOID_POOLING = {
     "no-images": on_one_map(random_rois(3, 1, 9), shape=(0, 8, 9, 11)),
 }
 
-AWKWARD_POOLING = {
-    **{name: on_one_map(AWKWARD_BOXES, **mode) for name, mode in MODES.items()},
-    "one-pixel-map": on_one_map(AWKWARD_BOXES, shape=(1, 8, 1, 1)),
+DEGENERATE_POOLING = {
+    **{name: on_one_map(DEGENERATE_BOXES, **mode) for name, mode in MODES.items()},
+    "one-pixel-map": on_one_map(DEGENERATE_BOXES, shape=(1, 8, 1, 1)),
     "last-pixel": on_one_map(torch.tensor([[10.0, 8, 12, 10], [10.4, 8.4, 11.4, 9.4]])),
 }
 
@@ -151,7 +151,7 @@ class NmsCase(NamedTuple):
     limit: int
 
 
-def crowd(count, images=1, groups=1, clusters=20, threshold=0.5, limit=None):
+def nms_case(count, images=1, groups=1, clusters=20, threshold=0.5, limit=None):
     boxes = torch.stack([clustered_boxes(count, clusters, seed) for seed in range(images)])
     lowest = -1 if groups > 1 else 0
     labels = torch.randint(lowest, groups, (images, count), generator=seeded())
@@ -163,32 +163,32 @@ def one_group(boxes, threshold=0.5):
 
 
 def _chain(count):
-    """Each box suppresses only the next, so every decision waits for the one before."""
+    """Return boxes that each suppress only the next, so every decision depends on the last."""
     left = torch.arange(count)[:, None] * 2.0
     return torch.tensor([0.0, 0, 10, 10]) + left * torch.tensor([1, 0, 1, 0])
 
 
-HOSTILE_BOXES = torch.cat([AWKWARD_BOXES, BROKEN_BOXES, random_boxes(10, 9)]).repeat(2, 1)
+EXTREME_BOXES = torch.cat([DEGENERATE_BOXES, NON_FINITE_BOXES, random_boxes(10, 9)]).repeat(2, 1)
 SCATTERED_BOXES = random_boxes(600, 800, largest=0.1)
 
 NMS = {
-    **{f"{count}-boxes": crowd(count) for count in (0, 1, 31, 32, 33, 256, 257)},
-    "images-and-groups": crowd(600, images=3, groups=4, threshold=0.7),
-    "limit": crowd(600, images=2, groups=3, limit=37),
-    "limit-0": crowd(40, limit=0),
-    "limit-above-count": crowd(40, limit=100),
-    "70-images": crowd(5, images=70, clusters=2),
+    **{f"{count}-boxes": nms_case(count) for count in (0, 1, 31, 32, 33, 256, 257)},
+    "images-and-groups": nms_case(600, images=3, groups=4, threshold=0.7),
+    "limit": nms_case(600, images=2, groups=3, limit=37),
+    "limit-0": nms_case(40, limit=0),
+    "limit-above-count": nms_case(40, limit=100),
+    "70-images": nms_case(5, images=70, clusters=2),
     "no-images": NmsCase(torch.zeros((0, 5, 4)), torch.zeros((0, 5), dtype=torch.int64), 0.5, 3),
-    "4500-boxes": crowd(4500, groups=2, clusters=150, threshold=0.4),
-    "all-passed-over": crowd(40)._replace(groups=torch.full((1, 40), -1)),
-    "huge-group-ids": crowd(90)._replace(groups=torch.arange(90)[None] % 3 << 32),
+    "4500-boxes": nms_case(4500, groups=2, clusters=150, threshold=0.4),
+    "all-ignored": nms_case(40)._replace(groups=torch.full((1, 40), -1)),
+    "huge-group-ids": nms_case(90)._replace(groups=torch.arange(90)[None] % 3 << 32),
     "chain": one_group(_chain(600)),
     "iou-equals-threshold": one_group(torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 3]]), 0.3),
-    **{f"hostile-at-{at}": one_group(HOSTILE_BOXES, at) for at in (-1, 0, 0.5, 1)},
+    **{f"extreme-at-{at}": one_group(EXTREME_BOXES, at) for at in (-1, 0, 0.5, 1)},
     # Enough survive for the CPU to sort them into a grid, whose range the first of them set.
     **{f"scattered-at-{at}": one_group(SCATTERED_BOXES, at) for at in (0, 0.1)},
-    "hostile-first": one_group(torch.cat([HOSTILE_BOXES, SCATTERED_BOXES]), 0.1),
-    "hostile-last": one_group(torch.cat([SCATTERED_BOXES[:200], HOSTILE_BOXES]), 0.1),
+    "extreme-first": one_group(torch.cat([EXTREME_BOXES, SCATTERED_BOXES]), 0.1),
+    "extreme-last": one_group(torch.cat([SCATTERED_BOXES[:200], EXTREME_BOXES]), 0.1),
 }
 
 
@@ -211,7 +211,7 @@ MATCHING = {
     "tied-objects": (_batch(1, 100, 0), _batch(2, 4, 1).repeat(1, 3, 1)),
     "padded-objects": (_grid_of_anchors(8), torch.zeros((2, 3, 4))),
     "object-beyond-all": (_grid_of_anchors(8), torch.tensor([[[900.0, 900, 950, 950]]])),
-    "hostile": (HOSTILE_BOXES[None], HOSTILE_BOXES.flip(0)[None]),
+    "extreme": (EXTREME_BOXES[None], EXTREME_BOXES.flip(0)[None]),
     "no-objects": (_batch(1, 10, 0), _batch(2, 0, 1)),
     "no-candidates": (_batch(1, 0, 0), _batch(2, 3, 1)),
     "no-images": (_batch(1, 10, 0), _batch(0, 3, 1)),

@@ -35,14 +35,14 @@ def _targets():
 @pytest.fixture(params=_targets())
 def device(request, monkeypatch):
     kind, name, build = request.param
-    monkeypatch.setenv(backends.VARIABLE, name)
+    monkeypatch.setenv(backends.ENV_VAR, name)
     if build:
         loaded = ctypes.CDLL(str(build))
         monkeypatch.setattr(library, "load", lambda: loaded)
     if kind == "emulated":
         from tests.ops.cuda import emulator
 
-        emulator.take_over(monkeypatch)
+        emulator.install(monkeypatch)
     return torch.device("cuda" if kind == "cuda" else "cpu")
 
 
@@ -56,9 +56,9 @@ def either_backward(request):
 
 
 @pytest.fixture
-def fresh_choice(monkeypatch):
-    """Forgets which back end was chosen, before the test and after it."""
-    monkeypatch.delenv(backends.VARIABLE, raising=False)
+def reset_backend_choice(monkeypatch):
+    """Clear the cached choice of backend, before the test and after it."""
+    monkeypatch.delenv(backends.ENV_VAR, raising=False)
     backends._choose.cache_clear()
     yield
     backends._choose.cache_clear()

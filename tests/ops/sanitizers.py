@@ -23,7 +23,7 @@ def _runtime(name):
 
 
 def run_pytest(arguments, **variables):
-    """The exit status and the output. PyTorch's tensors get red zones too, through malloc."""
+    """Return pytest's exit status and output. Tensors get red zones too, through malloc."""
     environment = os.environ | {
         # ASan must find the C++ runtime when it starts, or the first exception aborts.
         "LD_PRELOAD": f"{_runtime('libasan.so')} {_runtime('libstdc++.so')}",

@@ -10,7 +10,7 @@ from detkit.ops import backends
 from detkit.ops.cpu import library
 from tests.ops import cases
 
-pytestmark = pytest.mark.usefixtures("fresh_choice")
+pytestmark = pytest.mark.usefixtures("reset_backend_choice")
 CPU = torch.device("cpu")
 
 
@@ -42,19 +42,19 @@ def test_the_reference_is_the_last_resort(not_built, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("name", ["native", "torchvision", "reference"])
-def test_the_variable_forces_a_back_end(monkeypatch, caplog, name):
+def test_the_variable_forces_a_backend(monkeypatch, caplog, name):
     monkeypatch.setenv("DETKIT_KERNELS", name)
     assert backends.choose(CPU).name == name
     assert not caplog.records
 
 
-def test_a_forced_back_end_is_never_replaced(not_built, monkeypatch):
+def test_a_forced_backend_is_never_replaced(not_built, monkeypatch):
     monkeypatch.setenv("DETKIT_KERNELS", "native")
-    with pytest.raises(InputError, match=r"cannot be obeyed.*not built"):
+    with pytest.raises(InputError, match=r"cannot be used.*not built"):
         backends.choose(CPU)
 
 
-def test_a_misspelt_back_end_gets_the_nearest(monkeypatch):
+def test_a_misspelt_backend_gets_a_suggestion(monkeypatch):
     monkeypatch.setenv("DETKIT_KERNELS", "torchvison")
     with pytest.raises(InputError, match="Did you mean 'torchvision'"):
         backends.choose(CPU)

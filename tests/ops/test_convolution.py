@@ -1,3 +1,5 @@
+"""The CPU's 3x3 and 1x1 convolutions, against PyTorch's."""
+
 import ctypes
 
 import pytest
@@ -68,7 +70,7 @@ def test_the_number_of_threads_changes_no_bit(build):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_a_nan_in_an_otherwise_empty_gradient_is_not_passed_over(build):
+def test_a_nan_in_an_otherwise_empty_gradient_is_not_skipped(build):
     x, weight, bias, grad = operands(SHAPES[2])
     grad.zero_()[1, 7, 3, 4] = torch.nan
     assert all(found.isnan().any() for found in results(conv2d, x, weight, bias, grad)[1:])

@@ -1,4 +1,4 @@
-"""Each back end against the oracles, through the unchecked operators that the model calls."""
+"""Each backend against the oracles, through the unchecked operators that the model calls."""
 
 import functools
 
@@ -16,7 +16,7 @@ def each(table):
 
 
 def pool(case, device, dtype=torch.float32, layouts=(True, True)):
-    """The pooled values and each level's gradient. `layouts`: is input, is output channels-last."""
+    """Return the output and each level's gradient. `layouts`: channels-last input and output."""
     maps, pooled_layout = (memory_format(layout) for layout in layouts)
     features = [
         level.to(device, dtype, copy=True, memory_format=maps).requires_grad_()
@@ -45,8 +45,8 @@ def exact(name, values=torch.float32):
     return oracle(cases.POOLING[name], values=values)
 
 
-def assert_near(found, wanted, tolerance=1e-5):
-    assert_close(found, wanted, atol=tolerance, rtol=0, check_dtype=False)
+def assert_near(found, expected, tolerance=1e-5):
+    assert_close(found, expected, atol=tolerance, rtol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", cases.POOLING)
@@ -79,7 +79,7 @@ def test_roi_align_rounds_half_features_once(device, either_backward, name, dtyp
     )
 
 
-@each(cases.AWKWARD_POOLING)
+@each(cases.DEGENERATE_POOLING)
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_roi_align_of_empty_inverted_and_enormous_boxes(
     device, either_backward, case, channels_last
@@ -90,7 +90,7 @@ def test_roi_align_of_empty_inverted_and_enormous_boxes(
     assert_near(found, oracle(case, torch.float32))
 
 
-@each(cases.VOID_POOLING)
+@each(cases.INVALID_POOLING)
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_roi_align_gives_zeros_for_invalid_rows(device, either_backward, case, channels_last):
     found = pool(case, device, layouts=(channels_last, channels_last))
@@ -120,7 +120,7 @@ def greedy(name, dtype):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, torch.float32) for name in cases.NMS]
-    + [(name, torch.float64) for name in ("images-and-groups", "hostile-at-0.5")],
+    + [(name, torch.float64) for name in ("images-and-groups", "extreme-at-0.5")],
     ids=str,
 )
 def test_nms_is_identical_to_the_reference(device, name, dtype):
@@ -130,7 +130,7 @@ def test_nms_is_identical_to_the_reference(device, name, dtype):
 
 
 def dense_match(candidates, objects):
-    """From the whole IoU matrix, with no code of the product."""
+    """Match by the full IoU matrix, using none of detkit's code."""
     a, b = objects[:, :, None], candidates[:, None]
     sides = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
     overlap = sides.clamp(min=0).prod(3)

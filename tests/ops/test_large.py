@@ -14,30 +14,35 @@ SHAPE = (33, 64, 1024, 1024)  # the last image starts at element 2 ** 31
 
 
 @pytest.fixture
-def roomy(device):
+def large_device(device):
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        room = torch.cuda.mem_get_info()[0]
+        free_bytes = torch.cuda.mem_get_info()[0]
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if room < 15 << 30:
+        free_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if free_bytes < 15 << 30:
         pytest.skip("needs 15 GB of memory")
     return device
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_roi_align_reads_past_2_to_the_31(roomy, layout):
-    features = torch.empty(SHAPE, device=roomy, memory_format=layout)
-    features[-1] = torch.arange(64.0, device=roomy)[:, None, None]
-    rois = torch.tensor([[32.0, 1000, 1000, 1020, 1020]], device=roomy)
+def test_roi_align_reads_past_2_to_the_31(large_device, layout):
+    features = torch.empty(SHAPE, device=large_device, memory_format=layout)
+    features[-1] = torch.arange(64.0, device=large_device)[:, None, None]
+    rois = torch.tensor([[32.0, 1000, 1000, 1020, 1020]], device=large_device)
     pooled = ops.roi_align(features, rois, 2, sampling_ratio=2).cpu()
     torch.testing.assert_close(pooled, torch.arange(64.0)[:, None, None].expand(1, 64, 2, 2))
 
 
-def test_roi_align_backward_writes_past_2_to_the_31(roomy):
-    rois = torch.tensor([[32.0, 1000, 1000, 1020, 1020]], device=roomy)
-    grad, levels = torch.ones((1, 64, 2, 2), device=roomy), rois.new_zeros(1, dtype=torch.int64)
-    layout = backends.choose(roomy).name == "native"  # the others would convert, and need twice
+def test_roi_align_backward_writes_past_2_to_the_31(large_device):
+    rois = torch.tensor([[32.0, 1000, 1000, 1020, 1020]], device=large_device)
+    grad, levels = (
+        torch.ones((1, 64, 2, 2), device=large_device),
+        rois.new_zeros(1, dtype=torch.int64),
+    )
+    layout = (
+        backends.choose(large_device).name == "native"
+    )  # the others would convert, and need twice
     (found,) = primitives.roi_align_backward(
         grad, rois, levels, [1.0], SHAPE[0], SHAPE[2:], 2, False, layout
     )

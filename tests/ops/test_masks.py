@@ -1,3 +1,5 @@
+"""Mask pasting and run-length encoding."""
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,6 @@ def test_pasting_samples_each_pixel_centre(box):
     grid, box = torch.rand(28, 28, generator=torch.Generator().manual_seed(0)), torch.tensor(box)
     x = (torch.arange(50) + 0.5 - box[0]) / (box[2] - box[0]) * 2 - 1
     y = (torch.arange(40) + 0.5 - box[1]) / (box[3] - box[1]) * 2 - 1
-    places = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2)
-    expected = F.grid_sample(grid[None, None], places[None], align_corners=False)[0, 0] >= 0.5
+    grid_points = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2)
+    expected = F.grid_sample(grid[None, None], grid_points[None], align_corners=False)[0, 0] >= 0.5
     assert np.array_equal(paste_mask(grid, box, 40, 50).to_full(40, 50), expected.numpy())

@@ -35,12 +35,12 @@ def test_values_and_gradients_are_torchvisions(device, ratio, aligned):
         pooled.square().sum().backward()
         return pooled.cpu(), features.grad.cpu()
 
-    wanted = run(torchvision.ops.roi_align, "cpu")
-    assert_close(run(ops.roi_align, device), wanted, atol=1e-5, rtol=1e-5)
+    expected = run(torchvision.ops.roi_align, "cpu")
+    assert_close(run(ops.roi_align, device), expected, atol=1e-5, rtol=1e-5)
 
 
 def test_empty_and_inverted_boxes_are_sampled_as_torchvision_does(device):
-    rois = torch.nn.functional.pad(cases.AWKWARD_BOXES[:6], (1, 0))
+    rois = torch.nn.functional.pad(cases.DEGENERATE_BOXES[:6], (1, 0))
     for aligned in (False, True):
         pooled = ops.roi_align(FEATURES.to(device), rois.to(device), 3, 1.0, 2, aligned)
         assert_close(pooled.cpu(), torchvision.ops.roi_align(FEATURES, rois, 3, 1.0, 2, aligned))
@@ -93,10 +93,10 @@ def test_multilevel_is_torchvisions_multiscale(device):
     boxes = [cases.random_boxes(20, 640, seed, largest=1) for seed in range(2)]
     scales = [1 / 4, 1 / 8, 1 / 16, 1 / 32]
     assert choose_levels(torch.cat(boxes), scales).unique().tolist() == [0, 1, 2, 3]
-    peer = torchvision.ops.MultiScaleRoIAlign(list("0123"), 7, 2)
-    wanted = peer(dict(zip("0123", features, strict=True)), boxes, [(640, 640)] * 2)
+    baseline = torchvision.ops.MultiScaleRoIAlign(list("0123"), 7, 2)
+    expected = baseline(dict(zip("0123", features, strict=True)), boxes, [(640, 640)] * 2)
     moved = ([tensor.to(device) for tensor in group] for group in (features, boxes))
-    assert_close(ops.multilevel_roi_align(*moved, 7, scales, 2).cpu(), wanted, atol=5e-5, rtol=0)
+    assert_close(ops.multilevel_roi_align(*moved, 7, scales, 2).cpu(), expected, atol=5e-5, rtol=0)
 
 
 def test_levels_change_at_exact_powers_of_two():

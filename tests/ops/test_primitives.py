@@ -23,12 +23,12 @@ def test_opcheck_roi_align(device, channels_last):
 
 
 def test_opcheck_nms_and_match(device):
-    boxes, groups, threshold, limit = cases.crowd(20, images=2, groups=2)
+    boxes, groups, threshold, limit = cases.nms_case(20, images=2, groups=2)
     opcheck(primitives.nms, (boxes.to(device), groups.to(device), threshold, limit))
     opcheck(primitives.match, tuple(x.to(device) for x in cases.MATCHING["tied-objects"]))
 
 
-def test_public_roi_align_compiles_whole():
+def test_public_roi_align_compiles_as_one_graph():
     inputs = (cases.random_map(2, 3, 9, 9), cases.random_rois(4, 2, 9), 3)
     compiled = torch.compile(ops.roi_align, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*inputs), ops.roi_align(*inputs))
@@ -36,7 +36,7 @@ def test_public_roi_align_compiles_whole():
 
 def test_shapes_that_would_mislead_a_kernel_are_refused():
     case = cases.pyramid()
-    boxes, groups, *_ = cases.crowd(20, images=3)
+    boxes, groups, *_ = cases.nms_case(20, images=3)
     with pytest.raises(ValueError, match="levels must be int64"):
         primitives.roi_align(case.features, case.rois, case.levels[1:], *case.pooling, True)
     with pytest.raises(ValueError, match="groups must be int64"):

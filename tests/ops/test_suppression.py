@@ -20,7 +20,7 @@ def survivors(device, boxes, scores, threshold, dtype=torch.float32):
 
 
 def class_by_class(boxes, scores, classes, threshold):
-    """torchvision's own `batched_nms` shifts the boxes apart, which rounds them."""
+    """Run torchvision's `nms` per class; its `batched_nms` offsets and so rounds the boxes."""
     members = [(classes == label).nonzero()[:, 0] for label in classes.unique()]
     kept = torch.cat([m[torchvision.ops.nms(boxes[m], scores[m], threshold)] for m in members])
     return kept[scores[kept].argsort(descending=True)].tolist()
@@ -29,8 +29,8 @@ def class_by_class(boxes, scores, classes, threshold):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("threshold", [0, 0.3, 0.7, 1.5])
 def test_nms_is_torchvisions(device, threshold, dtype):
-    wanted = torchvision.ops.nms(BOXES.to(dtype), SCORES.to(dtype), threshold).tolist()
-    assert survivors(device, BOXES, SCORES, threshold, dtype) == wanted
+    expected = torchvision.ops.nms(BOXES.to(dtype), SCORES.to(dtype), threshold).tolist()
+    assert survivors(device, BOXES, SCORES, threshold, dtype) == expected
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_nms_is_torchvisions(device, threshold, dtype):
     [(BOXES, 0), (BOXES - 2000, -2), (BOXES / 50 + 4000, 1200)],
     ids=["plain", "negative", "small-and-far"],
 )
-def test_classes_never_meet(device, boxes, first_class):
+def test_classes_never_suppress_each_other(device, boxes, first_class):
     classes = torch.arange(300) % 4 + first_class
     kept = ops.batched_nms(boxes.to(device), SCORES.to(device), classes.to(device), 0.5)
     assert kept.tolist() == class_by_class(boxes, SCORES, classes, 0.5)
@@ -63,7 +63,7 @@ def test_scores_of_any_sign_and_size_are_ranked(device):
 
 
 @pytest.mark.parametrize("box", [[3, 3, 3, 3], [8, 8, 2, 2], [-3e38, -3e38, 3e38, 3e38]])
-def test_twins_without_a_usable_area_both_stay(device, box):
+def test_duplicates_without_a_usable_area_are_both_kept(device, box):
     assert survivors(device, [box, box], [1, 2], 0.5) == [1, 0]
 
 
@@ -109,8 +109,8 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_the_kernel_ranks_scores_as_a_stable_sort_does(device, spread):
     scores = cases.random_map(700).mul(spread).repeat(3)
     boxes = torch.tensor([0, 0, 5, 5]) + 10 * torch.arange(len(scores))[:, None]
-    wanted = scores.argsort(descending=True, stable=True).tolist()
-    assert survivors(device, boxes, scores, 0.5) == wanted
+    expected = scores.argsort(descending=True, stable=True).tolist()
+    assert survivors(device, boxes, scores, 0.5) == expected
 
 
 def test_views_with_gaps_and_gradients_are_read_as_their_values(device):

@@ -1,4 +1,4 @@
-"""The GPU check's limits and report, the kit's size, and the rehearsal of both without a card."""
+"""The GPU check's limits and report, the kit's size, and the rehearsal of both without a GPU."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def job(name, code, waits=False):
 
 def run(folder, *parts):
     report = Report(folder / "report")
-    check.Runner(report, os.environ | {"GPU_CHECK_WORK": str(folder)}, width=2).run(parts)
+    check.Runner(report, os.environ | {"GPU_CHECK_WORK": str(folder)}, workers=2).run(parts)
     verdict = report.close()
     jobs = json.loads((folder / "report/results.json").read_text())["jobs"]
     return verdict, {entry["job"]: entry for entry in jobs}
@@ -137,8 +137,8 @@ def test_the_rehearsal_passes_with_the_machines_packages_and_no_index(bare_pytho
     assert subprocess.run([bare_python, "-c", "import hydra"], capture_output=True).returncode
 
     offline = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PIP_NO_INDEX": "1"}
-    words = ["device=cpu", f"kit={kit}", f"report={report}"]
-    status = subprocess.run([bare_python, ROOT / "tools/gpu_check.py", *words], env=offline)
+    arguments = ["device=cpu", f"kit={kit}", f"report={report}"]
+    status = subprocess.run([bare_python, ROOT / "tools/gpu_check.py", *arguments], env=offline)
     assert status.returncode == 0, (report / "summary.txt").read_text()
     jobs = json.loads((report / "results.json").read_text())["jobs"]
     assert [entry["status"] for entry in jobs] == ["passed" for p in plan.parts(0) for _ in p.jobs]

@@ -1,4 +1,4 @@
-"""Packs the kit: wheels, a backbone's ImageNet weights and, if there are any, small real sets."""
+"""The kit's packer: wheels, a backbone's ImageNet weights and any small real data sets."""
 
 import os
 import shutil
@@ -38,7 +38,7 @@ def pack(kit: Path) -> None:
 
 
 def check_size(paths: Iterable[Path]) -> int:
-    """Return the bytes in `paths`, or exit with the largest files if they pass the limit."""
+    """Return the bytes in `paths`, or exit with the largest files if they reach the limit."""
     sizes = sorted(((path.stat().st_size, path) for path in paths if path.is_file()), reverse=True)
     total = sum(size for size, _ in sizes)
     if total >= LIMIT_BYTES:
@@ -60,14 +60,14 @@ def missing_packages() -> list[str]:
 
 def _closure(requirements: Iterable[str], skipped: set[str]) -> set[str]:
     found: set[str] = set()
-    waiting = list(requirements)
-    while waiting:
-        requirement = Requirement(waiting.pop())
+    pending = list(requirements)
+    while pending:
+        requirement = Requirement(pending.pop())
         name = canonicalize_name(requirement.name)
         applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
         if applies and name not in found | skipped:
             found.add(name)
-            waiting += metadata.requires(name) or []
+            pending += metadata.requires(name) or []
     return found
 
 

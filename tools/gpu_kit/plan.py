@@ -1,9 +1,9 @@
-"""What the GPU check runs, in which order, and for how long at most."""
+"""The GPU check's plan: its parts and jobs, their order and their time limits."""
 
 from typing import NamedTuple
 
 RESULT = "RESULT "  # starts a line of a job's output that holds figures, as JSON
-READY = "READY"  # a job prints this line, and then waits for one, before it starts timing
+READY = "READY"  # a job prints this line, then waits for a line on stdin before it starts timing
 
 
 class Job(NamedTuple):
@@ -15,10 +15,12 @@ class Job(NamedTuple):
 
 
 class Part(NamedTuple):
+    """A named group of jobs that share a time limit."""
+
     name: str
-    seconds: int  # the limit on a GPU, to which is added what earlier parts left over
+    seconds: int  # the limit on a GPU; time that earlier parts left over is added
     jobs: list[Job]
-    is_timed: bool = True  # so its jobs run one by one, with nothing beside them
+    is_timed: bool = True  # if so, its jobs run one by one, with nothing beside them
 
 
 def _job(name: str, function: str, *arguments: object, waits: bool = False) -> Job:
@@ -35,25 +37,25 @@ def _ranks(name: str, count: int, *arguments: str) -> Job:
     return Job(name, [*launcher, "-m", "gpu_kit.jobs", "distributed", *arguments])
 
 
-def parts(cards: int) -> list[Part]:
-    """The parts for a machine with that many GPUs; with none, those of the rehearsal."""
-    if cards:
+def parts(gpus: int) -> list[Part]:
+    """Return the parts for a machine with that many GPUs; for 0, those of the CPU rehearsal."""
+    if gpus:
         operators = [
             _tests("kernels", "-m", "gpu", "tests/ops"),
             _tests("streams and graphs", "-m", "gpu", "tests/test_gpu.py", "-k", "not sanitizer"),
             _tests("compute-sanitizer", "-m", "gpu", "tests/test_gpu.py", "-k", "sanitizer"),
         ]
-        # NCCL refuses two processes on one card, and Gloo does not.
-        ranks = [_ranks("NCCL", min(cards, 2), "nccl")]
-        ranks += [_ranks("two processes on one card, over Gloo", 2, "gloo")] * (cards == 1)
+        # NCCL refuses two processes on one GPU, and Gloo does not.
+        ranks = [_ranks("NCCL", min(gpus, 2), "nccl")]
+        ranks += [_ranks("two processes on one GPU, over Gloo", 2, "gloo")] * (gpus == 1)
     else:
         operators = [_tests("kernels", "tests/ops/test_kernels.py", "tests/test_gpu.py")]
         ranks = [_ranks("Gloo", 2, "gloo")]
-    batches = (2, 16) if cards else (2,)
-    precisions = ("bf16", "fp16") if cards else ("fp32",)
+    batches = (2, 16) if gpus else (2,)
+    precisions = ("bf16", "fp16") if gpus else ("fp32",)
     variants = [_job(f"variants {half + 1} of 2", "variants", half, 2) for half in range(2)]
     compiled = [_job(f"batch {n}", "compiled_speed", n, waits=True) for n in batches]
-    if cards:
+    if gpus:
         compiled.append(_job("fine-tune", "compiled_fine_tune", waits=True))
         compiled.append(_job("DDP", "compiled_distributed", waits=True))
     return [

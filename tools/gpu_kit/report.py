@@ -1,4 +1,4 @@
-"""The GPU check's report folder. Each job is added as it ends, so a stop loses nothing."""
+"""The GPU check's report folder. Each job is written as it ends, so an interruption loses none."""
 
 import json
 import threading
@@ -13,7 +13,7 @@ _TAIL_LINES = 25  # of a failed job, on the screen
 
 
 class Report:
-    """`summary.txt` is for people, `results.json` for programs, and `log.txt` has all output."""
+    """Writes `summary.txt` for people, `results.json` for programs, and all output to `log.txt`."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -24,10 +24,11 @@ class Report:
         self._write_results("unfinished")
 
     def add(self, part: str, job: str, status: str, seconds: float, output: str) -> None:
+        """Record and print a finished job, with the figures from its `RESULT` lines."""
         lines = output.splitlines()
         figures = [json.loads(x.removeprefix(RESULT)) for x in lines if x.startswith(RESULT)]
         title = f"{part}: {job}: {status} in {seconds:.0f} s"
-        shown = [", ".join(f"{k} {_show(v)}" for k, v in own.items()) for own in figures]
+        shown = [", ".join(f"{k} {_show(v)}" for k, v in result.items()) for result in figures]
         entry = {"part": part, "job": job, "status": status, "seconds": round(seconds, 1)}
         with self._lock:
             self._jobs.append(entry | {"figures": figures})

@@ -1,1 +1,1 @@
-"""The C++ kernels for the CPU, and their binding."""
+"""The C++ kernels for the CPU, and their ctypes bindings."""

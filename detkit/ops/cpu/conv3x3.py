@@ -1,4 +1,4 @@
-"""The binding of the Winograd kernel. Maps and weights are fp32 with the channels last."""
+"""Autograd binding of the Winograd 3x3 convolution. Tensors are fp32 and channels-last."""
 
 import ctypes
 from ctypes import c_int64, c_void_p
@@ -11,24 +11,24 @@ from torch.autograd.function import once_differentiable
 from detkit.ops.contract import empty_map
 from detkit.ops.cpu.kernels import call, fields
 
-CHANNEL_STEP = 32  # the widest build's panel
+CHANNEL_STEP = 32  # channel counts must be multiples of this: kPanel in the widest build
 
 _OUTPUT, _INPUT_GRADIENT, _WEIGHT_GRADIENT = range(3)
 
 
 class _ConvArgs(ctypes.Structure):
+    """Mirrors the structure in conv3x3.cpp, where `mode` is called `wanted`."""
+
     _fields_ = (
         *fields(c_void_p, "input weight output bias"),
-        *fields(c_int64, "images height width inputs outputs wanted is_double threads"),
+        *fields(c_int64, "images height width inputs outputs mode is_double threads"),
     )
 
 
-def _run(wanted: int, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
+def _run(mode: int, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
     sizes = dict(zip(("images", "inputs", "height", "width"), x.shape, strict=True))
     tensors = {"input": x, "weight": weight, "output": y, "bias": bias}
-    call(
-        "detkit_conv3x3", _ConvArgs, x.dtype, **tensors, **sizes, outputs=len(weight), wanted=wanted
-    )
+    call("detkit_conv3x3", _ConvArgs, x.dtype, **tensors, **sizes, outputs=len(weight), mode=mode)
 
 
 def _packed(tensor: Tensor) -> Tensor:
@@ -36,6 +36,8 @@ def _packed(tensor: Tensor) -> Tensor:
 
 
 class Conv3x3(torch.autograd.Function):
+    """3x3 convolution with stride 1 and padding 1, by Winograd's F(4x4, 3x3)."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight = _packed(x), _packed(weight)

@@ -1,6 +1,7 @@
-"""The C++ back end: lays tensors out for the kernels and calls them through ctypes.
+"""The C++ backend: prepares tensors for the kernels and calls them through ctypes.
 
-The structures mirror those of the same names in the .cpp files, field for field.
+`contract.Backend` documents the kernels. The structures mirror those of the same names in the .cpp
+files, field for field.
 """
 
 import ctypes
@@ -19,6 +20,7 @@ from detkit.utils import torch_private
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Return ctypes `_fields_` entries of one type for the space-separated `names`."""
     return [(name, kind) for name in names.split()]
 
 
@@ -56,7 +58,10 @@ class _MatchArgs(ctypes.Structure):
 
 
 def call(kernel: str, layout: type[ctypes.Structure], dtype: torch.dtype, **fields: Any) -> None:
-    """Tensors among `fields` are passed by address, and stay alive until the kernel returns."""
+    """Call the C function `kernel` with `fields` packed into the structure `layout`.
+
+    Tensors are passed by address, and stay alive until the kernel returns.
+    """
     values = {
         name: value.data_ptr() if isinstance(value, Tensor) else value
         for name, value in fields.items()
@@ -67,21 +72,21 @@ def call(kernel: str, layout: type[ctypes.Structure], dtype: torch.dtype, **fiel
 
 
 def can_read(*tensors: Tensor) -> bool:
-    """Whether a kernel may be called past PyTorch's dispatcher.
+    """Return whether a kernel may read `tensors` directly, bypassing PyTorch's dispatcher.
 
-    Nothing may be recording or transforming the call, and memory must hold the very values.
+    Nothing may be tracing or transforming the call, and the storage must hold the actual values.
     """
-    is_watched = (
+    is_traced = (
         torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.is_intercepted()
     )
-    return not is_watched and all(
+    return not is_traced and all(
         type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr()
         for tensor in tensors
     )
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The [N, C, H, W] tensor in one of the two layouts that the kernel reads."""
+    """Return `tensor` [N, C, H, W] as `dtype`, either channels-last or contiguous."""
     tensor = tensor.to(dtype)
     return tensor if is_channels_last(tensor) else tensor.contiguous()
 
@@ -167,9 +172,9 @@ def nms(boxes: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
 def nms_by_score(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float
 ) -> tuple[Tensor, bool]:
-    """Also ranks `boxes` [N, 4], by float32 `scores` [N].
+    """Sort `boxes` [N, 4] by float32 `scores` [N] and apply NMS, in one kernel call.
 
-    Returns the rows that survive, and whether all values are finite.
+    Returns the kept indices, and whether all corners and scores are finite.
     """
     count = boxes.shape[0]
     kept, tally = boxes.new_empty(count, dtype=torch.int64), _NmsTally()

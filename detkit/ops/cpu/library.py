@@ -1,4 +1,4 @@
-"""Finds the compiled kernels and loads the widest build that this processor runs."""
+"""Loading of the compiled C++ kernels, in the widest SIMD build that this CPU supports."""
 
 import ctypes
 import functools
@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-# By PyTorch's name for the processor's ability, so that ATEN_CPU_CAPABILITY governs both.
+# Keyed by PyTorch's CPU capability, so that ATEN_CPU_CAPABILITY applies to these kernels too.
 _WIDTHS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
 
 
 def runnable_builds() -> dict[str, Path]:
-    """The installed builds that this processor can run, by vector width, widest first."""
+    """Return the installed builds that this CPU can run, keyed by SIMD width, widest first."""
     widths = _WIDTHS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
     # An editable install leaves this file in the checkout and the builds in site-packages.
     folders = [
@@ -30,7 +30,10 @@ def runnable_builds() -> dict[str, Path]:
 
 
 def _is_current(build: ctypes.CDLL) -> bool:
-    """After an update of a checkout, the old build would misread its arguments and crash."""
+    """Return whether `build` was compiled from the C++ sources beside this file.
+
+    After a checkout is updated, a stale build would misread its arguments and crash.
+    """
     if not hasattr(build, "detkit_sources"):
         return False
     build.detkit_sources.restype = ctypes.c_char_p
@@ -38,13 +41,13 @@ def _is_current(build: ctypes.CDLL) -> bool:
     return all(
         hashlib.sha256(source.read_bytes()).hexdigest() == digest
         for name, digest in digests
-        if (source := Path(__file__).with_name(name)).is_file()  # a packed application has none
+        if (source := Path(__file__).with_name(name)).is_file()  # a bundled application has none
     )
 
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    """Raises OSError if no build is installed, none loads, or it is out of date."""
+    """Load the widest build. Raises OSError if there is none, it fails to load, or it is stale."""
     builds = runnable_builds()
     if not builds:
         raise OSError("they were not built; install a C++ compiler, then install detkit again")

@@ -1,4 +1,4 @@
-"""Results kept on disk between runs. A cache that cannot be used costs time and nothing else."""
+"""Disk cache of compiled kernels and self-test verdicts. If it is unusable, only time is lost."""
 
 import contextlib
 import hashlib
@@ -14,27 +14,30 @@ _LOCK_SECONDS = 300
 
 
 def folder() -> Path:
+    """Return the cache's folder: `detkit/cuda` under `XDG_CACHE_HOME` or `~/.cache`."""
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(root, "detkit", "cuda")
 
 
 def entry(kind: str, *key: object) -> Path:
+    """Return the path of the entry for `key`, with `kind` as its suffix."""
     return folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.{kind}"
 
 
-def remembered(path: Path, make: Callable[[], bytes], renew: bool = False) -> bytes:
-    """What `make` returned for this entry before, or returns now. If it raises, nothing is kept.
+def get_or_create(path: Path, make: Callable[[], bytes], refresh: bool = False) -> bytes:
+    """Return the cached content of `path`, or call `make` and cache its result.
 
-    Of several processes that start together, one makes the entry while the others wait.
+    `refresh` ignores an existing entry. If `make` raises, nothing is cached. Of several processes
+    that start together, one creates the entry while the others wait.
     """
-    if not renew and (content := _read(path)) is not None:
+    if not refresh and (content := _read(path)) is not None:
         return content
     with contextlib.ExitStack() as stack:
-        # Some file systems have no locks. Then each process makes the entry, which is still safe.
+        # Some file systems have no locks. Then each process creates the entry, which is safe.
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS))
-        if renew or (content := _read(path)) is None:
+        if refresh or (content := _read(path)) is None:
             content = make()
             _write(path, content)
     return content
@@ -45,7 +48,7 @@ def _digest(content: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
-    """The driver trusts the code that it is given, so a damaged entry counts as none."""
+    """Return the entry, or None if it is absent or corrupt: the driver does not validate code."""
     try:
         digest, _, content = path.read_bytes().partition(b"\n")
     except OSError:

@@ -1,7 +1,7 @@
-// What every kernel needs. No toolkit header is included, so NVRTC alone compiles all of this.
+// Definitions shared by all kernels. No CUDA toolkit header is included, so NVRTC alone suffices.
 //
-// Products are not fused with sums (--fmad=false), so that sample positions and IoUs round exactly
-// as on the CPU. Where fusing does no harm, the code calls fma itself.
+// FMA contraction is off (--fmad=false), so that sample positions and IoUs round exactly as on the
+// CPU. Where fusing is harmless, the code calls fma itself.
 #pragma once
 
 using i64 = long long;
@@ -24,7 +24,7 @@ DEVICE T smaller(T a, T b) { return a < b ? a : b; }
 
 DEVICE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-// The position of the lowest set bit, which is then cleared.
+// Clears the lowest set bit and returns its position.
 DEVICE int pop_lowest(unsigned& bits) {
   const int position = __ffs(bits) - 1;
   bits &= bits - 1;
@@ -43,7 +43,7 @@ struct Box {
     return width * height;
   }
 
-  // NaN, which passes no comparison, if both boxes are empty or either holds a NaN.
+  // NaN, which fails every comparison, if both boxes are empty or either holds a NaN.
   DEVICE T iou(const Box& other) const {
     const T shared = overlap(other);
     return shared / (area() + other.area() - shared);

@@ -1,4 +1,4 @@
-"""Compiles the .cu files with the NVRTC that comes with PyTorch. This needs no card."""
+"""Compilation of the .cu files with the NVRTC that ships with PyTorch. It needs no GPU."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +13,8 @@ OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
 class Output(NamedTuple):
+    """What NVRTC produced for one target."""
+
     cubin: bytes  # empty for a virtual architecture
     ptx: bytes
     log: str
@@ -29,38 +31,45 @@ def _call(function: str, *arguments: Any) -> Any:
 
 
 def version() -> tuple[int, int]:
+    """Return NVRTC's major and minor version."""
     return _call("nvrtcVersion")
 
 
 def architectures() -> list[int]:
+    """Return the architectures that NVRTC supports, such as 86 for sm_86."""
     return list(_call("nvrtcGetSupportedArchs"))
 
 
 def sources() -> dict[str, bytes]:
+    """Return the content of each .cu and .cuh file by name."""
     return {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.cu*"))}
 
 
 def choose_target(capability: tuple[int, int]) -> str:
-    """Machine code for the card or, for a card newer than NVRTC, PTX for the driver to finish."""
-    card = 10 * capability[0] + capability[1]
-    known = [number for number in architectures() if number <= card]
+    """Return the target for a compute capability: `sm_N`, or `compute_N` if NVRTC lacks that.
+
+    The second gives PTX, which the driver compiles for a GPU that is newer than NVRTC.
+    """
+    arch = 10 * capability[0] + capability[1]
+    known = [number for number in architectures() if number <= arch]
     if not known:
-        raise OSError(f"NVRTC {version()[0]} does not support a card as old as sm_{card}")
-    return f"sm_{card}" if card in known else f"compute_{max(known)}"
+        raise OSError(f"NVRTC {version()[0]} does not support a GPU as old as sm_{arch}")
+    return f"sm_{arch}" if arch in known else f"compute_{max(known)}"
 
 
 def build(capability: tuple[int, int]) -> bytes:
-    """What the driver loads for a card. Raises OSError if it cannot be made."""
+    """Return the cubin or PTX for a compute capability, cached on disk. Raises OSError."""
     target = choose_target(capability)
 
     def make() -> bytes:
         output = compile_sources(target)
         return output.cubin or output.ptx
 
-    return cache.remembered(cache.entry("image", sources(), OPTIONS, target, version()), make)
+    return cache.get_or_create(cache.entry("image", sources(), OPTIONS, target, version()), make)
 
 
 def compile_sources(target: str, extra_options: Sequence[str] = ()) -> Output:
+    """Compile all .cu files as one program. Raises OSError with NVRTC's log on failure."""
     files = sources()
     main = "".join(f'#include "{name}"\n' for name in files if name.endswith(".cu")).encode()
     names = [name.encode() for name in files]
@@ -79,7 +88,7 @@ def compile_sources(target: str, extra_options: Sequence[str] = ()) -> Output:
 
 
 def _fetch(program: Any, part: str) -> bytes:
-    """Text keeps its closing zero, which the driver needs in PTX."""
+    """Return one of NVRTC's outputs. Text keeps its NUL terminator, which PTX needs."""
     content = bytearray(_call(f"nvrtcGet{part}Size", program))
     if content:
         _call(f"nvrtcGet{part}", program, content)

@@ -1,4 +1,4 @@
-"""Loads compiled kernels onto a card and launches them, through the CUDA driver API."""
+"""Loading and launching of compiled kernels through the CUDA driver API."""
 
 import contextlib
 import ctypes
@@ -14,18 +14,18 @@ from detkit.errors import first_line
 WARP = 32
 THREADS = 256  # kThreads in common.cuh
 MAX_GRID = (2**31 - 1, 65535, 65535)
-# PyTorch's default stream. Its usual name, 0, means another stream under a setting of the bindings.
+# PyTorch's default stream. Its usual handle, 0, is another stream under a setting of the bindings.
 _LEGACY_STREAM = 1
 
 Argument = Tensor | int | float | ctypes.Structure
 
 
 class DriverError(RuntimeError):
-    pass
+    """A call to the CUDA driver failed."""
 
 
 def _call(function: str, *arguments: Any) -> Any:
-    """The function's one output, if it has one."""
+    """Call a driver function and return its output, if it has one. Raises `DriverError`."""
     try:
         status, *outputs = getattr(api, function)(*arguments)
     except RuntimeError as error:  # the driver's library, or this function in it, is missing
@@ -36,12 +36,12 @@ def _call(function: str, *arguments: Any) -> Any:
 
 
 def version() -> int:
-    """The newest CUDA that the driver supports: 12080 for 12.8."""
+    """Return the newest CUDA version that the driver supports: 12080 for 12.8."""
     return _call("cuDriverGetVersion")
 
 
 def to_c(argument: Argument) -> Any:
-    """A kernel's parameters are pointers, 64-bit integers, doubles and structures."""
+    """Convert a kernel argument to its C type: pointer, 64-bit integer, double or structure."""
     if isinstance(argument, Tensor):
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int):
@@ -50,18 +50,19 @@ def to_c(argument: Argument) -> Any:
 
 
 def kernel_name(stem: str, dtype: torch.dtype) -> str:
+    """Return the name of a kernel's instantiation for `dtype`, such as `nms_mask_float32`."""
     return f"{stem}_{str(dtype).removeprefix('torch.')}"
 
 
 def blocks_for(tasks: int) -> int:
-    """The grid's width for a kernel whose blocks stride over the tasks."""
+    """Return the number of blocks for a kernel with a grid-stride loop over `tasks`."""
     return min(tasks, MAX_GRID[0])
 
 
 class Module:
-    """Kernels in the primary context of one card, which is the context that PyTorch uses.
+    """A CUDA module, loaded into one GPU's primary context, which is the one that PyTorch uses.
 
-    They stay loaded until the process ends, because a captured CUDA graph may refer to them.
+    It stays loaded until the process ends, because a captured CUDA graph may refer to its kernels.
     """
 
     def __init__(self, image: bytes, names: Iterable[str], index: int) -> None:
@@ -70,14 +71,14 @@ class Module:
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
         with self._current():
             module = _call("cuModuleLoadData", image)
-            # All now: the driver loads lazily, which must not happen during a graph's capture.
+            # Load every kernel now: the driver's lazy loading must not happen in a graph capture.
             self._functions = {
                 name: _call("cuModuleGetFunction", module, name.encode()) for name in names
             }
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        # The calling thread may have another card's context, or none, as autograd's threads can.
+        # The calling thread may have another GPU's context, or none, as autograd's threads can.
         _call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -87,11 +88,11 @@ class Module:
     def launch(
         self, name: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Argument
     ) -> None:
-        """Queues a kernel on PyTorch's current stream for this card, and does not wait.
+        """Launch a kernel asynchronously on PyTorch's current stream for this GPU.
 
-        The tensors may be dropped at once: PyTorch reuses their memory in that stream's order.
+        The tensors may be freed at once: PyTorch reuses their memory in that stream's order.
         """
-        if 0 in grid:  # no work, which the driver would call an error
+        if 0 in grid:  # the driver rejects an empty grid
             return
         values = [to_c(argument) for argument in arguments]
         # The driver copies the values before it returns.

@@ -1,4 +1,4 @@
-"""The CUDA back end of one card."""
+"""The CUDA backend."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ NAMES = [*pooling.KERNELS, *suppression.KERNELS, *matching.KERNELS]
 
 
 class Kernels:
-    """A `Backend`. `image` is what the compiler made of the .cu files."""
+    """The `Backend` for the GPU `index`. `image` is the cubin or PTX from `compiler.build`."""
 
     def __init__(self, image: bytes, index: int) -> None:
         module = driver.Module(image, NAMES, index)

@@ -1,4 +1,4 @@
-"""From the .cu files to kernels that have passed their self-test on the user's card."""
+"""Compiling, self-testing and loading the CUDA kernels for a GPU."""
 
 import logging
 import os
@@ -14,15 +14,15 @@ from detkit.ops.cuda.kernels import Kernels
 log = logging.getLogger(__name__)
 
 _CHILD = ["-m", probe.__name__]
-_CHILD_SECONDS = 240
+_TIMEOUT_SECONDS = 240
 
 
 class NoVerdictError(OSError):
-    """The self-test did not get far enough to say anything about the kernels."""
+    """The self-test could not run to the point of passing or failing the kernels."""
 
 
 def load(index: int, forced: bool) -> Kernels:
-    """Raises OSError, with the reason, if the kernels cannot be trusted on this card.
+    """Return the kernels for the GPU `index`. Raises OSError, with the reason, if unusable.
 
     `forced` accepts kernels that could not be tested, but never kernels that failed.
     """
@@ -32,8 +32,8 @@ def load(index: int, forced: bool) -> Kernels:
             "Run the code once before capturing it."
         )
     try:
-        if fault := self_test(index):
-            raise OSError(f"they failed their self-test: {fault}")
+        if failure := self_test(index):
+            raise OSError(f"they failed their self-test: {failure}")
     except NoVerdictError:
         if not forced:
             raise
@@ -44,15 +44,18 @@ def load(index: int, forced: bool) -> Kernels:
 
 
 def _is_capturing(index: int) -> bool:
-    # The question goes to the current card, where it would open a context.
-    is_other_card = torch.cuda.is_initialized() and torch.cuda.current_device() != index
-    return not is_other_card and torch.cuda.is_current_stream_capturing()
+    # The query goes to the current GPU, and would create a CUDA context there.
+    is_other_gpu = torch.cuda.is_initialized() and torch.cuda.current_device() != index
+    return not is_other_gpu and torch.cuda.is_current_stream_capturing()
 
 
-def self_test(index: int, renew: bool = False) -> str:
-    """The fault that a child process found, now or in an earlier run; empty if there is none."""
+def self_test(index: int, refresh: bool = False) -> str:
+    """Test the kernels in a child process, and return the failure, or "" if they passed.
+
+    The verdict is cached on disk; `refresh` runs the test again.
+    """
     image = compiler.build(torch.cuda.get_device_capability(index))
-    card = torch.cuda.get_device_name(index)
+    gpu_name = torch.cuda.get_device_name(index)
     launchers = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     try:
         versions = (driver.version(), torch.__version__)
@@ -60,11 +63,11 @@ def self_test(index: int, renew: bool = False) -> str:
         raise OSError(str(error)) from error
 
     def run() -> bytes:
-        log.info("Checking the CUDA kernels on %s; the result is kept for later runs.", card)
+        log.info("Checking the CUDA kernels on %s; the result is cached for later runs.", gpu_name)
         return _run_child(index).encode()
 
-    entry = cache.entry("verdict", image, launchers, card, versions)
-    return cache.remembered(entry, run, renew).decode()
+    entry = cache.entry("verdict", image, launchers, gpu_name, versions)
+    return cache.get_or_create(entry, run, refresh).decode()
 
 
 def _run_child(index: int) -> str:
@@ -78,10 +81,10 @@ def _run_child(index: int) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_CHILD_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise NoVerdictError(f"their self-test took over {_CHILD_SECONDS} seconds") from None
+        raise NoVerdictError(f"their self-test took over {_TIMEOUT_SECONDS} seconds") from None
     except OSError as error:
         raise NoVerdictError(f"their self-test could not start: {error}") from error
     for line in child.stdout.splitlines():

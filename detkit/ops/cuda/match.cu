@@ -1,10 +1,10 @@
-// Each candidate's best object and each object's best candidates, without their IoU matrix: the
-// first pass keeps each object's peak IoU, and the second works the IoUs out again to find it.
-// A thread owns one candidate. Neighbouring anchors lie close together, so most objects miss a
-// whole warp of them.
+// Anchor matching: each candidate's best object and each object's best candidates, without an IoU
+// matrix. The first pass records each object's peak IoU, and the second recomputes the IoUs to find
+// the candidates that reach it. A thread owns one candidate. Consecutive anchors lie close
+// together, so most objects overlap none of a warp's anchors.
 #include "common.cuh"
 
-// Numbers that are not negative have the order of their bits.
+// Non-negative floats sort like their bit patterns, so an integer atomicMax works on them.
 DEVICE u64 ordered_bits(float value) { return __float_as_uint(value); }
 DEVICE u64 ordered_bits(double value) { return __double_as_longlong(value); }
 
@@ -31,7 +31,7 @@ DEVICE void for_candidates(const Sizes& sizes, const Box<T>* candidates, Visit v
   }
 }
 
-// `peaks` [images, object_count] starts at zero.
+// The first pass. `peaks` [images, object_count] must start at zero.
 template <class T>
 DEVICE void find_best_objects(const Sizes& sizes, const Box<T>* candidates, const Box<T>* objects,
                               u64* peaks, T* best_ious, i64* best_objects) {
@@ -70,7 +70,7 @@ DEVICE void mark_best_candidates(const Sizes& sizes, const Box<T>* candidates,
   });
 }
 
-// The objects are crowd regions here.
+// Marks the candidates that lie more than half inside a crowd region. `object_count` counts those.
 template <class T>
 DEVICE void mark_in_crowd(const Sizes& sizes, const Box<T>* candidates, const Box<T>* crowds,
                           bool* in_crowd) {

@@ -1,4 +1,4 @@
-"""Launches match.cu."""
+"""Launchers for match.cu: anchor matching and the crowd test, as `Backend` documents them."""
 
 import ctypes
 import math
@@ -26,7 +26,7 @@ def match(module: Module, candidates: Tensor, objects: Tensor) -> tuple[Tensor, 
     index = torch.empty_like(iou, dtype=torch.int64)
     is_best = torch.empty_like(iou, dtype=torch.bool)
     peaks = index.new_zeros(objects.shape[:2])
-    sizes, grid = _lay_out(candidates, objects)
+    sizes, grid = _launch_config(candidates, objects)
     inputs = (sizes, candidates.contiguous(), objects.contiguous(), peaks)
     module.launch(kernel_name("match_objects", iou.dtype), grid, (THREADS,), *inputs, iou, index)
     module.launch(kernel_name("match_candidates", iou.dtype), grid, (THREADS,), *inputs, is_best)
@@ -35,14 +35,14 @@ def match(module: Module, candidates: Tensor, objects: Tensor) -> tuple[Tensor, 
 
 def in_crowd(module: Module, candidates: Tensor, crowds: Tensor) -> Tensor:
     found = candidates.new_empty((len(crowds), candidates.shape[1]), dtype=torch.bool)
-    sizes, grid = _lay_out(candidates, crowds)
+    sizes, grid = _launch_config(candidates, crowds)
     inputs = (sizes, candidates.contiguous(), crowds.contiguous())
     module.launch(kernel_name("match_crowds", crowds.dtype), grid, (THREADS,), *inputs, found)
     return found
 
 
-def _lay_out(candidates: Tensor, objects: Tensor) -> tuple[Sizes, tuple[int]]:
-    """The kernels' sizes and their grid."""
+def _launch_config(candidates: Tensor, objects: Tensor) -> tuple[Sizes, tuple[int]]:
+    """Return the kernels' `Sizes` argument and their grid."""
     images, count = len(objects), candidates.shape[1]
     sizes = Sizes(images, count, objects.shape[1], 0 if len(candidates) == 1 else count)
     return sizes, (blocks_for(images * math.ceil(count / THREADS)),)

@@ -1,10 +1,10 @@
 // Greedy non-maximum suppression by bit mask, on one chunk of the sorted boxes at a time:
 //
-//   nms_mask    notes, for each box, which earlier boxes of the chunk would suppress it;
-//   nms_sift    strikes out the boxes that a survivor of an earlier chunk suppresses;
-//   nms_scan    walks through the mask and appends the chunk's survivors to the result.
+//   nms_mask    records, for each box, which earlier boxes of the chunk ("rivals") suppress it;
+//   nms_sift    removes the boxes that a survivor of an earlier chunk suppresses;
+//   nms_scan    scans the mask and appends the chunk's survivors to the result.
 //
-// The work space depends on the chunk's size alone. An image that has reached its limit is skipped.
+// The workspace depends on the chunk's size alone. An image that has reached its limit is skipped.
 // A thread owns one box, a block owns a slab of kThreads boxes, and blockIdx.z is the image.
 #include "common.cuh"
 
@@ -12,7 +12,7 @@ constexpr int kMaxChunk = 4096;  // CHUNK in suppression.py
 
 // Mirrors the structure of the same name in suppression.py.
 struct Chunk {
-  const i64* groups;  // [images, count]; a negative group marks a row to pass over
+  const i64* groups;  // [images, count]; a negative group marks a row to ignore
   i64* kept;          // [images, limit]
   i64* kept_counts;   // [images]
   unsigned* mask;     // [images, capacity / kWarp, capacity]: a word of rivals, then the box
@@ -40,7 +40,7 @@ struct Entry {
   }
 };
 
-// A row of this block's image, or else an entry of a group that is passed over.
+// Loads a row of this block's image, or an entry with an ignored group if it does not exist.
 template <class T>
 DEVICE Entry<T> load_entry(const Chunk& chunk, const Box<T>* boxes, i64 row, bool exists) {
   if (!exists) return {{0, 0, 0, 0}, -1};
@@ -71,7 +71,7 @@ DEVICE void fill_mask(const Chunk& chunk, const Box<T>* boxes, T threshold) {
   }
 }
 
-// The blocks along y share out the survivors so far.
+// Tests each box against the earlier chunks' survivors, which are split over blockIdx.y.
 template <class T>
 DEVICE void sift(const Chunk& chunk, const Box<T>* boxes, T threshold) {
   __shared__ Entry<T> survivors[kThreads];
@@ -94,7 +94,7 @@ DEVICE void sift(const Chunk& chunk, const Box<T>* boxes, T threshold) {
   if (suppressed) chunk.is_alive(box) = false;  // several blocks may, but all write the same
 }
 
-// Which of a warp's boxes survive each other. Lane 0 is right after one round, lane 1 after two,
+// Returns the bit mask of a warp's survivors. Lane 0 is final after one round, lane 1 after two,
 // and so on; a round that changes nothing has found the greedy answer, usually within a few.
 DEVICE unsigned settle_warp(bool alive, unsigned rivals) {
   unsigned survivors = __ballot_sync(kAllLanes, alive), before;

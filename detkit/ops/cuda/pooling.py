@@ -1,4 +1,4 @@
-"""Lays tensors out for roi_align.cu and launches it."""
+"""Launchers for roi_align.cu: RoIAlign and its gradient, as `Backend` documents them."""
 
 import ctypes
 import math
@@ -53,7 +53,7 @@ def roi_align(
             for part, part_levels, part_pooling in _split(features, levels, pooling)
         )
         return first + rest
-    maps = [_vectors(level, rois.dtype) for level in features]
+    maps = [_vectorized(level, rois.dtype) for level in features]
     pooled = empty_map(maps[0], (len(rois), maps[0].shape[1], pooling.height, pooling.width), True)
     _launch(module, "pool", maps, pooled, rois, levels, pooling)
     # Not a view, which autograd would forbid the caller to change in place.
@@ -76,7 +76,7 @@ def roi_align_backward(
             for part, part_levels, part_pooling in _split(shapes, levels, pooling)
         )
         return first + rest
-    pooled = _vectors(grad, rois.dtype)
+    pooled = _vectorized(grad, rois.dtype)
     padded = [(images, pooled.shape[1], height, width) for images, _, height, width in shapes]
     if torch.are_deterministic_algorithms_enabled():
         stem, maps = "gather", [empty_map(pooled, shape, True) for shape in padded]
@@ -98,33 +98,33 @@ def roi_align_accumulate(
         torch.are_deterministic_algorithms_enabled()
         or len(totals) > MAX_LEVELS
         or grad.shape[1] * grad.itemsize % VECTOR_BYTES
-        or not all(map(_is_in_vectors, totals))
+        or not all(map(_is_vectorized, totals))
     ):
         accumulate_with(partial(roi_align_backward, module), totals, grad, rois, levels, pooling)
     else:
-        _launch(module, "scatter", totals, _vectors(grad, rois.dtype), rois, levels, pooling)
+        _launch(module, "scatter", totals, _vectorized(grad, rois.dtype), rois, levels, pooling)
 
 
 def _split(
     per_level: Sequence, levels: Tensor, pooling: Pooling
 ) -> list[tuple[Sequence, Tensor, Pooling]]:
-    """The levels that fit in one launch, and the rest."""
+    """Split the levels into those that fit in one launch and the rest."""
     return [
         (per_level[part], levels - part.start, pooling._replace(scales=pooling.scales[part]))
         for part in (slice(0, MAX_LEVELS), slice(MAX_LEVELS, None))
     ]
 
 
-def _is_in_vectors(tensor: Tensor) -> bool:
+def _is_vectorized(tensor: Tensor) -> bool:
     has_whole_vectors = tensor.shape[1] * tensor.itemsize % VECTOR_BYTES == 0
     return has_whole_vectors and is_channels_last(tensor) and tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def _vectors(tensor: Tensor, geometry: torch.dtype) -> Tensor:
-    """[N, C, H, W] as the kernels read it: channels-last, each pixel a row of aligned vectors."""
+def _vectorized(tensor: Tensor, geometry: torch.dtype) -> Tensor:
+    """Return `tensor` [N, C, H, W] channels-last, with C padded to aligned 16-byte vectors."""
     is_half = tensor.dtype in (torch.float16, torch.bfloat16) and geometry == torch.float32
     tensor = tensor if is_half else tensor.to(geometry)
-    if _is_in_vectors(tensor):
+    if _is_vectorized(tensor):
         return tensor
     images, channels, height, width = tensor.shape
     missing = -channels % (VECTOR_BYTES // tensor.itemsize)
@@ -152,7 +152,7 @@ def _launch(
         strips = max(level.shape[2] * math.ceil(level.shape[3] / _WARPS) for level in maps)
         grid, warps = (blocks_for(images * strips * slices), len(maps)), _WARPS
     else:
-        # As many warps as share a row of bins evenly: 7 for a row of 7 or 14.
+        # A warp count that splits a row of bins evenly: 7 for a row of 7 or 14.
         warps = math.ceil(pooling.width / math.ceil(pooling.width / _WARPS))
         grid = (blocks_for(len(rois) * pooling.height), 1)
     module.launch(

@@ -1,7 +1,7 @@
 """The self-test's child process: `python -m detkit.ops.cuda.probe INDEX`.
 
-An illegal access spoils a CUDA context for good, so the kernels first run in one that is not the
-user's. The child prints a verdict only if the outcome says something about the kernels.
+An illegal memory access corrupts a CUDA context permanently, so the kernels first run in a separate
+process. It prints a verdict only if the outcome is due to the kernels.
 """
 
 import sys
@@ -15,29 +15,31 @@ from detkit.ops.contract import Backend
 from detkit.ops.cuda import compiler
 from detkit.ops.cuda.kernels import Kernels
 
-VERDICT = "detkit self-test:"  # followed by the fault, or by nothing
-# Troubles of this machine or this one card, where a verdict holds for every card of its model.
-_NOT_THE_KERNELS = ("out of memory", "can't allocate memory", "uncorrectable")
+VERDICT = "detkit self-test:"  # followed by the failure, or by nothing if the kernels passed
+# Errors of this machine or this one GPU. They give no verdict, as that is cached per GPU model.
+_ENVIRONMENT_ERRORS = ("out of memory", "can't allocate memory", "uncorrectable")
 
 
-def judge(load: Callable[[], Backend], device: torch.device) -> None:
+def print_verdict(load: Callable[[], Backend], device: torch.device) -> None:
+    """Self-test the kernels that `load` returns, and print the verdict line."""
     try:
-        faults = selftest.find_faults(load(), device)
-        fault = f"wrong answers from {abridge(faults, 3)}" if faults else ""
+        failures = selftest.find_failures(load(), device)
+        failure = f"wrong answers from {abridge(failures, 3)}" if failures else ""
     except RuntimeError as error:
-        if any(cause in str(error).lower().replace("_", " ") for cause in _NOT_THE_KERNELS):
+        if any(cause in str(error).lower().replace("_", " ") for cause in _ENVIRONMENT_ERRORS):
             raise
-        fault = first_line(error)
-    print(f"\n{VERDICT} {fault}", flush=True)
+        failure = first_line(error)
+    print(f"\n{VERDICT} {failure}", flush=True)
 
 
 def main(index: int) -> None:
+    """Self-test the kernels on the GPU `index`."""
     device = torch.device("cuda", index)
-    # A card that is full or taken fails here, with no verdict.
+    # A GPU that is out of memory or in exclusive use fails here, with no verdict.
     torch.cuda.set_device(device)
     torch.ones(1, device=device).item()
     image = compiler.build(torch.cuda.get_device_capability(index))
-    judge(lambda: Kernels(image, index), device)
+    print_verdict(lambda: Kernels(image, index), device)
 
 
 if __name__ == "__main__":

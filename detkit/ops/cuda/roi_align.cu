@@ -4,7 +4,7 @@
 #include "sampling.cuh"
 #include "values.cuh"
 
-// What every pass is given. `pooled` is the result of the forward pass, or its gradient.
+// The arguments of every pass. `pooled` is the forward pass's output, or the gradient of that.
 template <class V>
 struct Job {
   const Pyramid& pyramid;
@@ -35,7 +35,7 @@ DEVICE void for_bins(const Job<V>& job, int slice, Visit visit) {
 }
 
 // Calls visit(pixel, weight) for the pixels of one bin, where `pixel` points to channel 0 in a map
-// of M. A RoI that names no image or level has none.
+// of M. A RoI with an invalid image index or level has none.
 template <class M, class V, class Visit>
 DEVICE void for_pixels(const Job<V>& job, i64 roi, i64 bin_y, i64 bin_x, Visit visit) {
   const i64 image = job.rois[roi].image(job.pyramid), number = job.levels[roi];
@@ -65,7 +65,7 @@ DEVICE void pool(const Job<V>& job) {
 }
 
 // The default backward pass: adds each bin's gradient to zeroed maps of V::Real. A lane's channels
-// lie a warp apart here, because an atomic sum moves one value.
+// lie a warp apart here, because atomicAdd takes one value at a time.
 template <class V>
 DEVICE void scatter(const Job<V>& job) {
   using T = typename V::Real;
@@ -82,7 +82,7 @@ DEVICE void scatter(const Job<V>& job) {
     for_pixels<T>(job, roi, y, x, [&](T* pixel, T weight) {
 #pragma unroll
       for (int at = 0; at < kHeld; ++at) {
-        // This leaves out channels past the last, and the padded rows of a batch.
+        // This skips channels past the last, and the padded rows of a batch.
         if (held[at] != 0) atomicAdd(pixel + channel + at * kWarp, weight * held[at]);
       }
     });
@@ -104,7 +104,7 @@ DEVICE bool may_touch(const Job<V>& job, i64 roi, const Strip& strip) {
   return rows.meets({strip.y, strip.y + 1}) && columns.meets({strip.left, strip.left + kWarps});
 }
 
-// Each warp owns one pixel of the strip, and sums what the RoIs give to it in their order.
+// Each warp owns one pixel of the strip, and sums the RoIs' contributions to it in their order.
 template <class V>
 DEVICE void gather_strip(const Job<V>& job, const Strip& strip) {
   __shared__ unsigned nearby[kWarps];  // a bit for each of kThreads RoIs
@@ -141,7 +141,7 @@ DEVICE void gather_strip(const Job<V>& job, const Strip& strip) {
 }
 
 // The deterministic backward pass: writes every value of maps of V once, with no atomics and no
-// work space. blockIdx.y is the level.
+// workspace. blockIdx.y is the level.
 template <class V>
 DEVICE void gather(const Job<V>& job) {
   constexpr int kSlice = kWarp * Vector<V>::kSize;
@@ -156,7 +156,7 @@ DEVICE void gather(const Job<V>& job) {
   }
 }
 
-// __grid_constant__ lets a kernel index the levels where they are, without a copy for each thread.
+// __grid_constant__ lets a kernel index the levels in place, without a copy for each thread.
 #define ROI_ALIGN_KERNEL(pass, dtype, V)                                                       \
   KERNEL roi_align_##pass##_##dtype(const __grid_constant__ Pyramid pyramid, const Bins bins,  \
                                     const Roi<V::Real>* __restrict__ rois,                     \

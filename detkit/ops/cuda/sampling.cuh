@@ -1,5 +1,5 @@
-// Where RoIAlign samples. Bilinear sampling on a regular grid is separable, so a pixel's share in
-// a bin is its row's share times its column's. The lanes of a warp work those shares out together.
+// RoIAlign's sampling weights. Bilinear sampling on a regular grid is separable, so a pixel's
+// weight in a bin is its row's weight times its column's. A warp's lanes compute them together.
 #pragma once
 
 #include "common.cuh"
@@ -22,7 +22,7 @@ struct Bins {
   i64 height, width, sampling_ratio, aligned;
 };
 
-// From `first` up to `end`, without it.
+// The half-open range [first, end).
 struct Range {
   i64 first, end;
 
@@ -48,7 +48,7 @@ struct Axis {
     samples = !isfinite(length) ? T(0) : adaptive ? ceil(step) : T(bins.sampling_ratio);
   }
 
-  // The pixels that can have a share in some `bins`. Whatever the box holds, they are on the map.
+  // The pixels that can contribute to `bins`. They are inside the map for any box values.
   DEVICE Range reach(Range bins) const {
     if (!(samples >= 1)) return {0, 0};
     const T from = start + T(bins.first) * step, to = start + T(bins.end) * step;
@@ -58,7 +58,7 @@ struct Axis {
     return {i64(low), smaller(i64(high), size)};
   }
 
-  // The share of one pixel in one bin.
+  // The weight of one pixel in one bin.
   DEVICE T weight(i64 bin, i64 pixel) const {
     const T origin = start + T(bin) * step;
     // An adaptive grid grows with the box, but its samples are over half a pixel apart: only
@@ -84,7 +84,7 @@ template <class T>
 struct Roi {
   T index, x1, y1, x2, y2;
 
-  // -1 if the row names no image.
+  // The image's index, or -1 if it is invalid.
   DEVICE i64 image(const Pyramid& pyramid) const {
     return index >= 0 && index < T(pyramid.images) ? i64(index) : -1;
   }
@@ -100,7 +100,7 @@ struct Roi {
 
 // Calls visit(y, x, weigh_row(y) * weigh_column(x)) wherever both weights are above zero.
 // A whole warp calls this with the same ranges: each lane weighs one row and one column, and then
-// all lanes visit the same places.
+// all lanes visit the same positions.
 template <class WeighRow, class WeighColumn, class Visit>
 DEVICE void for_weighted(Range rows, Range columns, WeighRow weigh_row, WeighColumn weigh_column,
                          Visit visit) {

@@ -1,4 +1,4 @@
-"""Launches nms.cu, a chunk at a time. Nothing is read back, so the host never waits."""
+"""Launcher for nms.cu, one chunk of boxes at a time. It never synchronises with the host."""
 
 import ctypes
 import math
@@ -10,8 +10,8 @@ from torch import Tensor
 from detkit.ops.cuda.driver import THREADS, WARP, Module, kernel_name
 
 CHUNK = 4096  # boxes; a multiple of THREADS, and at most kMaxChunk in nms.cu
-IMAGES_AT_ONCE = 64  # of 2 MB of mask each
-SIFTING_BLOCKS = 64  # for each slab
+MAX_IMAGES_PER_LAUNCH = 64  # each needs a bit mask of 2 MB
+SIFTING_BLOCKS = 64  # the most blocks of nms_sift for each slab of THREADS boxes
 
 KERNELS = ["nms_scan"] + [
     kernel_name(stem, dtype)
@@ -31,8 +31,8 @@ def nms(module: Module, boxes: Tensor, groups: Tensor, threshold: float, limit: 
     kept = groups.new_full((len(boxes), limit), -1)
     if limit == 0 or groups.numel() == 0:
         return kept
-    for first in range(0, len(boxes), IMAGES_AT_ONCE):
-        part = slice(first, first + IMAGES_AT_ONCE)
+    for first in range(0, len(boxes), MAX_IMAGES_PER_LAUNCH):
+        part = slice(first, first + MAX_IMAGES_PER_LAUNCH)
         _suppress(
             module,
             boxes[part].contiguous(),
@@ -55,8 +55,8 @@ def _suppress(
     for first in range(0, count, CHUNK):
         chunk = Chunk(*addresses, count, limit, capacity, first, min(CHUNK, count - first))
         slabs = math.ceil(chunk.size / THREADS)
-        sifting = min(math.ceil(min(first, limit) / THREADS), SIFTING_BLOCKS)  # none at first
-        for stem, rivals in (("nms_mask", slabs), ("nms_sift", sifting)):
+        sifting = min(math.ceil(min(first, limit) / THREADS), SIFTING_BLOCKS)  # 0 for chunk 0
+        for stem, grid_height in (("nms_mask", slabs), ("nms_sift", sifting)):
             name = kernel_name(stem, boxes.dtype)
-            module.launch(name, (slabs, rivals, images), (THREADS,), chunk, boxes, threshold)
+            module.launch(name, (slabs, grid_height, images), (THREADS,), chunk, boxes, threshold)
         module.launch("nms_scan", (1, 1, images), (THREADS,), chunk)

@@ -1,4 +1,4 @@
-// The types that features are stored in, and their conversion to and from the type of the sums.
+// The storage types of features, and their conversion to and from the accumulation type.
 #pragma once
 
 #include "common.cuh"
@@ -34,7 +34,7 @@ struct Half {
   DEVICE void set(float sum) { bits = float_to_half(sum); }
 };
 
-// The upper half of a float.
+// bfloat16: the upper 16 bits of a float.
 struct BFloat {
   using Real = float;
   unsigned short bits;

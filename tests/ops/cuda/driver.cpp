@@ -42,7 +42,7 @@ void* scheduler_point[5];
 std::uint64_t exchanged[33];
 void (*kernel)(void**);
 void** parameters;
-std::minstd_rand luck;
+std::minstd_rand rng;
 
 [[noreturn]] void fail(const char* what, int line) {
   std::fprintf(stderr, "CUDA emulator: %s, at line %d\n", what, line);
@@ -87,7 +87,7 @@ void require_same_place(const Fiber* first, unsigned count) {
 
 // Until the warp ends or reaches a barrier.
 void run_warp(Fiber* lanes) {
-  for (const unsigned order = luck() % 32;;) {
+  for (const unsigned order = rng() % 32;;) {
     for (unsigned turn = 0; turn < 32; ++turn) resume(lanes[turn ^ order]);
     require_same_place(lanes, 32);
     if (lanes->state != State::kAtWarpOperation) return;
@@ -102,7 +102,7 @@ void run_warp(Fiber* lanes) {
 std::vector<unsigned> shuffled(unsigned count) {
   std::vector<unsigned> order(count);
   std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), luck);
+  std::shuffle(order.begin(), order.end(), rng);
   return order;
 }
 
@@ -153,7 +153,7 @@ struct Function {
   Context* context;
 };
 
-Context primary_contexts[2];  // of two cards
+Context primary_contexts[2];  // of two GPUs
 thread_local std::vector<Context*> context_stack;
 bool initialized;
 
@@ -161,9 +161,9 @@ bool initialized;
 
 extern "C" {
 
-// What the tests ask about the last launch.
+// The last launch's GPU and stream, for the tests to inspect.
 void* emulator_last_stream;
-int emulator_last_card;
+int emulator_last_gpu;
 int emulator_context_depth() { return context_stack.size(); }
 
 Result cuInit(unsigned flags) { return (initialized = flags == 0) ? kSuccess : kInvalidValue; }
@@ -208,7 +208,7 @@ Result cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsi
       threads > emulator::kMaxThreads || threads % 32 || shared_bytes || extra) {
     return kInvalidValue;
   }
-  emulator_last_stream = stream, emulator_last_card = function->context - primary_contexts;
+  emulator_last_stream = stream, emulator_last_gpu = function->context - primary_contexts;
   gridDim = {grid_x, grid_y, grid_z}, blockDim = {block_x, block_y, block_z};
   emulator::kernel = function->entry, emulator::parameters = parameters;
   emulator::run_grid(threads);

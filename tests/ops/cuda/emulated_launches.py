@@ -17,14 +17,14 @@ pytestmark = pytest.mark.usefixtures("device")
 LIBRARY = ctypes.CDLL("libcuda.so.1")
 
 
-def test_a_launch_takes_its_cards_context_and_stream_from_any_thread():
-    cards = [kernels.Kernels(emulator.image(), index) for index in range(2)]
-    case = cases.crowd(9)
+def test_a_launch_takes_its_gpus_context_and_stream_from_any_thread():
+    gpus = [kernels.Kernels(emulator.image(), index) for index in range(2)]
+    case = cases.nms_case(9)
 
     def launch(index):
-        assert torch.equal(cards[index].nms(*case), reference.nms(*case))
+        assert torch.equal(gpus[index].nms(*case), reference.nms(*case))
         return (
-            ctypes.c_int.in_dll(LIBRARY, "emulator_last_card").value,
+            ctypes.c_int.in_dll(LIBRARY, "emulator_last_gpu").value,
             ctypes.c_void_p.in_dll(LIBRARY, "emulator_last_stream").value,
             LIBRARY.emulator_context_depth(),
         )
@@ -35,7 +35,7 @@ def test_a_launch_takes_its_cards_context_and_stream_from_any_thread():
 
 def test_pytorchs_default_stream_is_the_legacy_stream(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
-    primitives.nms(*cases.crowd(9))
+    primitives.nms(*cases.nms_case(9))
     assert ctypes.c_void_p.in_dll(LIBRARY, "emulator_last_stream").value == api.CU_STREAM_LEGACY
 
 
@@ -77,9 +77,9 @@ def test_pooled_values_can_be_changed_in_place(channels, side, channels_last):
 def test_nms_in_many_chunks(monkeypatch, limit, sifting_blocks):
     monkeypatch.setattr(suppression, "CHUNK", 512)
     monkeypatch.setattr(suppression, "SIFTING_BLOCKS", sifting_blocks)
-    case = cases.crowd(1500, clusters=600, threshold=0.6, limit=limit)
+    case = cases.nms_case(1500, clusters=600, threshold=0.6, limit=limit)
     assert torch.equal(primitives.nms(*case), reference.nms(*case))
 
 
 def test_the_self_test_passes(device):
-    assert selftest.find_faults(backends.choose(device).kernels, device) == []
+    assert selftest.find_failures(backends.choose(device).kernels, device) == []

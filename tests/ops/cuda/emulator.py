@@ -1,7 +1,7 @@
 """Runs the .cu files on the CPU.
 
 device.h lets g++ compile them, under ASan and UBSan, and driver.cpp stands in for the driver's
-library. Everything above that is the product's own: its launch code, and cuda.bindings.
+library. Everything above that is detkit's own: its launch code, and cuda.bindings.
 """
 
 import functools
@@ -22,7 +22,7 @@ _CHECKS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-re
 
 
 def build(folder, sources=None):
-    """`sources` maps the name of each .cu and .cuh file to its text."""
+    """Compile the emulator in `folder`, from `sources` as `compiler.sources` returns them."""
     sources = sources or compiler.sources()
     for name, text in sources.items():
         (folder / name).write_bytes(text)
@@ -45,7 +45,7 @@ def build(folder, sources=None):
 
 
 def run_pytest(folder, arguments):
-    """In a child process, whose `device` fixture gives the kernels built in `folder`."""
+    """Run pytest in a child process whose `device` fixture uses the kernels built in `folder`."""
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
     variables = {sanitizers.EMULATED_BUILD: folder, "LD_LIBRARY_PATH": path, "OMP_NUM_THREADS": 1}
     return sanitizers.run_pytest(arguments, **variables)
@@ -60,8 +60,8 @@ def _kernels():
     return kernels.Kernels(image(), 0)
 
 
-def take_over(monkeypatch):
-    """In the child: sends CPU tensors to the CUDA back end. Card N's stream is 100 + N."""
+def install(monkeypatch):
+    """Send CPU tensors to the emulated CUDA backend. GPU N's stream is 100 + N."""
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=100 + index)
     )

@@ -21,7 +21,7 @@ def test_cuda_cache_is_filled_once_by_ranks_that_start_together():
     def rank(_):
         start.wait()
         # A file lock belongs to the open file, so threads contend for it as processes do.
-        return cache.remembered(cache.entry("image", "key"), make)
+        return cache.get_or_create(cache.entry("image", "key"), make)
 
     with ThreadPoolExecutor(6) as ranks:
         assert list(ranks.map(rank, range(6))) == [b"code\n\0"] * 6
@@ -29,17 +29,17 @@ def test_cuda_cache_is_filled_once_by_ranks_that_start_together():
 
 
 @pytest.mark.parametrize("kept", [0, 30, -1])
-def test_cuda_cache_replaces_an_entry_that_was_cut_off(kept):
+def test_cuda_cache_replaces_an_entry_that_was_truncated(kept):
     path = cache.entry("image", "key")
-    cache.remembered(path, lambda: b"first")
+    cache.get_or_create(path, lambda: b"first")
     path.write_bytes(path.read_bytes()[:kept])
-    assert cache.remembered(path, lambda: b"second") == b"second"
-    assert cache.remembered(path, lambda: b"third") == b"second"
+    assert cache.get_or_create(path, lambda: b"second") == b"second"
+    assert cache.get_or_create(path, lambda: b"third") == b"second"
 
 
 def test_cuda_cache_may_be_unwritable(cache_folder):
     cache_folder.parent.write_text("a file where the folder should be")
-    assert cache.remembered(cache.entry("image", "key"), lambda: b"code") == b"code"
+    assert cache.get_or_create(cache.entry("image", "key"), lambda: b"code") == b"code"
 
 
 def test_cuda_cache_may_have_no_locks(monkeypatch):
@@ -48,4 +48,4 @@ def test_cuda_cache_may_have_no_locks(monkeypatch):
 
     monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
     for content in (b"first", b"second"):
-        assert cache.remembered(cache.entry("image", "key"), lambda c=content: c) == b"first"
+        assert cache.get_or_create(cache.entry("image", "key"), lambda c=content: c) == b"first"

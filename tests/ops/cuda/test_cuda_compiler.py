@@ -1,4 +1,4 @@
-"""What NVRTC makes of the kernels, and whether the launch code fits it. No card is needed."""
+"""NVRTC's output for the kernels, and whether the launch code matches it. No GPU is needed."""
 
 import ctypes
 import re
@@ -48,12 +48,12 @@ def test_cuda_kernels_compile_without_spills(compiled, number):
     assert cubin.startswith(b"\x7fELF")
     assert "warning" not in log
     usage = r"properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores"
-    found = {name: (int(stack), int(spilt)) for name, stack, spilt in re.findall(usage, log)}
+    found = {name: (int(stack), int(spilled)) for name, stack, spilled in re.findall(usage, log)}
     assert found == dict.fromkeys(kernels.NAMES, (0, 0))
 
 
 class Recorder:
-    """Stands for a loaded module."""
+    """A stand-in for a loaded module that records its launches."""
 
     def __init__(self):
         self.launches = []
@@ -70,7 +70,7 @@ def recorded(monkeypatch):
 
 
 def declaration(value, marks_pointers):
-    """How PTX declares a parameter of this C type."""
+    """Return the PTX declaration of a parameter of this C type."""
     if isinstance(value, ctypes.Structure):
         return f".align {ctypes.alignment(value)} .b8 [{ctypes.sizeof(value)}]"
     pointer = ".u64 .ptr" if marks_pointers else ".u64"
@@ -79,7 +79,7 @@ def declaration(value, marks_pointers):
 
 def test_cuda_launches_fit_the_parameter_lists_in_the_ptx(entries, recorded):
     backend, launches = recorded
-    selftest.find_faults(backend, torch.device("cpu"))
+    selftest.find_failures(backend, torch.device("cpu"))
     assert {name for name, *_ in launches} == set(entries)  # so the self-test runs every kernel
     for name, _, block, values in launches:
         parameters, body = entries[name]
@@ -106,7 +106,7 @@ def test_cuda_features_move_in_vectors(entries):
 
 
 @pytest.mark.parametrize(("images", "count"), [(1, 3_000_000), (70_000, 5), (1000, 20_000)])
-def test_cuda_nms_keeps_its_work_space_and_its_grid_within_bounds(recorded, images, count):
+def test_cuda_nms_keeps_its_workspace_and_its_grid_within_bounds(recorded, images, count):
     backend, launches = recorded
     groups = torch.empty((images, count), dtype=torch.int64, device="meta")
     backend.nms(torch.empty((images, count, 4), device="meta"), groups, 0.5, count)
@@ -114,17 +114,17 @@ def test_cuda_nms_keeps_its_work_space_and_its_grid_within_bounds(recorded, imag
     for _, grid, _, (chunk, *_) in launches:
         assert isinstance(chunk, suppression.Chunk)
         assert grid[2] * chunk.capacity * (chunk.capacity // 8 + 1) <= 256e6
-        assert all(side <= most for side, most in zip(grid, driver.MAX_GRID, strict=True))
+        assert all(side <= maximum for side, maximum in zip(grid, driver.MAX_GRID, strict=True))
 
 
-def test_cuda_target_for_old_and_future_cards(supported):
+def test_cuda_target_for_old_and_future_gpus(supported):
     assert compiler.choose_target((8, 6)) == "sm_86"
     assert compiler.choose_target((99, 0)) == f"compute_{max(supported)}"
     with pytest.raises(OSError, match="as old as sm_20"):
         compiler.choose_target((2, 0))
 
 
-def test_cuda_images_are_cached_by_source_options_and_card(monkeypatch, cache_folder):
+def test_cuda_images_are_cached_by_source_options_and_gpu(monkeypatch, cache_folder):
     source = {"one.cu": b'extern "C" __global__ void one(int* x) { *x = 1; }'}
     monkeypatch.setattr(compiler, "sources", lambda: source)
     image = compiler.build((8, 0))

@@ -1,4 +1,4 @@
-"""The .cu text on the CPU, under the sanitizers, on the cases that the C++ kernels meet."""
+"""The .cu sources emulated on the CPU, under the sanitizers, on the C++ kernels' test cases."""
 
 import re
 
@@ -25,8 +25,8 @@ WRONG, UNSAFE, DIVERGES = (
 )
 RACE = f"{WRONG}|{DIVERGES}"
 
-# A text that stands once in the sources, what replaces it, and what the tests must report.
-DAMAGES = {
+# A string that occurs once in the sources, its replacement, and what the tests must report.
+MUTATIONS = {
     "barrier-before-gather": ("__syncthreads();  // `nearby` is written", "", RACE),
     "barrier-after-gather": ("__syncthreads();  // `nearby` is read", "", RACE),
     "barrier-in-mask": ("__syncthreads();  // the rivals are loaded", "", RACE),
@@ -48,17 +48,17 @@ DAMAGES = {
 }
 
 
-def test_cuda_damages_still_apply():
+def test_cuda_mutations_still_apply():
     text = b"".join(compiler.sources().values()).decode()
-    counts = {name: text.count(damage[0]) for name, damage in DAMAGES.items()}
-    assert counts == dict.fromkeys(DAMAGES, 1)
+    counts = {name: text.count(mutation[0]) for name, mutation in MUTATIONS.items()}
+    assert counts == dict.fromkeys(MUTATIONS, 1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DAMAGES)
-def test_cuda_damage_is_caught(tmp_path, name):
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_cuda_mutation_is_caught(tmp_path, name):
     sources = compiler.sources()
-    text, replacement, symptom = DAMAGES[name]
+    text, replacement, symptom = MUTATIONS[name]
     (file,) = [file for file in sources if text.encode() in sources[file]]
     sources[file] = sources[file].replace(text.encode(), replacement.encode())
     subject = {"nms.cu": "nms", "match.cu": "match"}.get(file, "roi_align")

@@ -1,4 +1,4 @@
-"""The safety net: what follows from each outcome of the self-test. The card is made up."""
+"""Which backend is chosen after each outcome of the CUDA self-test, on a fake GPU."""
 
 import json
 import logging
@@ -16,24 +16,24 @@ from detkit.ops import backends, reference
 from detkit.ops.cuda import compiler, driver, loading, probe
 from tests.tiny import TINY
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 PASSES = f"print('{probe.VERDICT}')"
 FAILS = f"print('{probe.VERDICT} wrong answers from NMS')"
-# The real child's own judgement, of kernels whose NMS ignores the threshold.
-JUDGES_FAULTY_KERNELS = """
+# The real self-test, run on kernels whose NMS ignores the threshold.
+TESTS_WRONG_KERNELS = """
 import torch, types
 from detkit.ops import reference
 from detkit.ops.cuda import probe
-faulty = types.SimpleNamespace(**vars(reference))
-faulty.nms = lambda boxes, groups, threshold, limit: reference.nms(boxes, groups, 0.5, limit)
-probe.judge(lambda: faulty, torch.device("cpu"))
+wrong = types.SimpleNamespace(**vars(reference))
+wrong.nms = lambda boxes, groups, threshold, limit: reference.nms(boxes, groups, 0.5, limit)
+probe.print_verdict(lambda: wrong, torch.device("cpu"))
 """
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch, fresh_choice):
+def fake_gpu(monkeypatch, reset_backend_choice):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Test Card")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Test GPU")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(driver, "version", lambda: 13000)
     monkeypatch.setattr(driver, "Module", lambda *_: None)
@@ -42,12 +42,12 @@ def card(monkeypatch, fresh_choice):
 
 @pytest.fixture
 def choose_after(monkeypatch):
-    """The choice of a new process whose self-test's child runs `code`."""
+    """A function that chooses a backend as a new process would, with `code` as the self-test."""
 
     def choose(code):
         monkeypatch.setattr(loading, "_CHILD", ["-c", code])
         backends._choose.cache_clear()
-        return backends.choose(CARD)
+        return backends.choose(GPU)
 
     return choose
 
@@ -56,12 +56,12 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def test_cuda_pass_is_remembered(choose_after, caplog):
+def test_cuda_pass_is_cached(choose_after, caplog):
     assert [choose_after(code).name for code in (PASSES, FAILS)] == ["native"] * 2
     assert not warnings(caplog)
 
 
-def test_cuda_wrong_answer_is_remembered(choose_after):
+def test_cuda_wrong_answer_is_cached(choose_after):
     for code in (FAILS, PASSES):
         choice = choose_after(code)
         assert choice.name == "torchvision"
@@ -73,10 +73,10 @@ def test_cuda_wrong_answer_is_remembered(choose_after):
     [
         (driver, "version", 13010),
         (compiler, "build", b"new image"),
-        (torch.cuda, "get_device_name", "Other Card"),
+        (torch.cuda, "get_device_name", "Other GPU"),
     ],
 )
-def test_cuda_verdict_holds_for_one_driver_code_and_card(
+def test_cuda_verdict_holds_for_one_driver_code_and_gpu(
     choose_after, monkeypatch, owner, name, value
 ):
     choose_after(FAILS)
@@ -92,30 +92,30 @@ def test_cuda_verdict_holds_for_one_driver_code_and_card(
         ("import time; time.sleep(60)", "took over"),
     ],
 )
-def test_cuda_child_without_a_verdict_is_not_remembered(choose_after, monkeypatch, code, reason):
+def test_cuda_child_without_a_verdict_is_not_cached(choose_after, monkeypatch, code, reason):
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "_CHILD_SECONDS", 0.2 if "sleep" in code else 60)
+        patch.setattr(loading, "_TIMEOUT_SECONDS", 0.2 if "sleep" in code else 60)
         choice = choose_after(code)
     assert choice.name == "torchvision"
     assert reason in choice.reasons[0]
     assert choose_after(PASSES).name == "native"
 
 
-def test_cuda_child_that_cannot_start_is_not_remembered(choose_after, monkeypatch, tmp_path):
+def test_cuda_child_that_cannot_start_is_not_cached(choose_after, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", str(tmp_path / "missing"))
         assert "could not start" in choose_after(PASSES).reasons[0]
     assert choose_after(PASSES).name == "native"
 
 
-def test_cuda_real_child_gives_no_verdict_without_a_card(monkeypatch, cache_folder):
+def test_cuda_real_child_gives_no_verdict_without_a_gpu(monkeypatch, cache_folder):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(loading.NoVerdictError, match=r"NVIDIA|CUDA|cuda"):
         loading.self_test(0)
     assert not list(cache_folder.glob("*.verdict"))
 
 
-def test_cuda_illegal_access_is_a_verdict_and_a_full_card_is_not(capsys):
+def test_cuda_illegal_access_is_a_verdict_and_a_full_gpu_is_not(capsys):
     def kernels_that_raise(error):
         def fail(*_):
             raise error
@@ -131,16 +131,16 @@ def test_cuda_illegal_access_is_a_verdict_and_a_full_card_is_not(capsys):
         driver.DriverError("cuLaunchKernel failed with CUDA_ERROR_ECC_UNCORRECTABLE"),
     ):
         with pytest.raises(RuntimeError):
-            probe.judge(kernels_that_raise(error), cpu)
+            probe.print_verdict(kernels_that_raise(error), cpu)
     assert probe.VERDICT not in capsys.readouterr().out
-    probe.judge(kernels_that_raise(RuntimeError("an illegal memory access")), cpu)
+    probe.print_verdict(kernels_that_raise(RuntimeError("an illegal memory access")), cpu)
     assert f"{probe.VERDICT} an illegal memory access" in capsys.readouterr().out
 
 
 def test_cuda_forcing_accepts_untested_kernels_but_not_wrong_ones(choose_after, monkeypatch):
     monkeypatch.setenv("DETKIT_KERNELS", "native")
     assert choose_after("raise SystemExit(1)").name == "native"
-    with pytest.raises(InputError, match=r"cannot be obeyed.*wrong answers"):
+    with pytest.raises(InputError, match=r"cannot be used.*wrong answers"):
         choose_after(FAILS)
 
 
@@ -153,12 +153,12 @@ def test_cuda_first_use_during_a_capture_is_refused(choose_after, monkeypatch):
 def test_cuda_without_the_bindings_says_what_to_install(monkeypatch):
     monkeypatch.delattr("detkit.ops.cuda.loading")
     monkeypatch.setitem(sys.modules, "detkit.ops.cuda.loading", None)
-    choice = backends.choose(CARD)
+    choice = backends.choose(GPU)
     assert choice.name == "torchvision"
     assert "install the package cuda-bindings==" in choice.reasons[0]
 
 
-def test_cuda_doctor_renews_a_verdict(choose_after, monkeypatch, messages):
+def test_cuda_doctor_refreshes_a_verdict(choose_after, monkeypatch, messages):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(compiler, "version", lambda: (13, 0))
@@ -176,9 +176,9 @@ def test_cuda_doctor_renews_a_verdict(choose_after, monkeypatch, messages):
 def test_cuda_failed_self_test_leaves_training_to_torchvision_with_one_warning(
     monkeypatch, caplog, shapes, tmp_path
 ):
-    monkeypatch.setattr(loading, "_CHILD", ["-c", JUDGES_FAULTY_KERNELS])
-    # The tensors stay on the CPU, but get the kernels that the card would.
-    monkeypatch.setitem(backends._LOADERS, "native", lambda _: backends._native(CARD))
+    monkeypatch.setattr(loading, "_CHILD", ["-c", TESTS_WRONG_KERNELS])
+    # The tensors stay on the CPU, but get the kernels that the GPU would.
+    monkeypatch.setitem(backends._LOADERS, "native", lambda _: backends._native(GPU))
     run = {"train.max_steps": 3, "data.root": shapes, "output_dir": tmp_path / "run"}
     detkit.train("quickstart", TINY | run)
 

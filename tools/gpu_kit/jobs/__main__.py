@@ -1,4 +1,4 @@
-"""`python -m gpu_kit.jobs FUNCTION [ARGUMENT ...]`, as the check starts a job."""
+"""The entry point of a job: `python -m gpu_kit.jobs FUNCTION [ARGUMENT ...]`."""
 
 import sys
 from collections.abc import Callable

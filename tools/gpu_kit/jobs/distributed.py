@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import detkit
 from detkit.autoconfig.rules import resolve
-from detkit.benchmark.batches import draw_images, draw_targets
+from detkit.benchmark.batches import random_images, random_targets
 from detkit.config.compose import Config
 from detkit.config.schema import Settings
 from detkit.data.pipeline.loader import MicroBatch
@@ -32,6 +32,7 @@ from gpu_kit.jobs.common import (
 
 
 def distributed(backend: str) -> None:
+    """Check a DDP step, SyncBN and a short training run over `backend`."""
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else DEVICE
     if IS_GPU:
         torch.cuda.set_device(device)
@@ -50,50 +51,52 @@ def distributed(backend: str) -> None:
 
 
 def compiled_distributed() -> None:
-    """A lone process under DistributedDataParallel, whose hooks meet a CUDA graph's gradients."""
+    """Check that DDP's hooks work with a CUDA graph's gradients, in a single process."""
     enable_fast_paths(DEVICE)
     backend = "nccl" if IS_GPU else "gloo"
     dist.init_process_group(backend, f"file://{WORK / 'store'}", world_size=1, rank=0)
-    model, settings, parts = _small_case(DEVICE, {"train.compile": True, "optim.clip_norm": 1})
+    model, settings, micro_batches = _small_case(
+        DEVICE, {"train.compile": True, "optim.clip_norm": 1}
+    )
     train_step = TrainStep(model, settings, DEVICE, distributed=True)
-    losses = [float(train_step(parts, lr=3e-4)["loss"]) for _ in range(30)]
+    losses = [float(train_step(micro_batches, lr=3e-4)["loss"]) for _ in range(30)]
     report(first_loss=losses[0], last_loss=losses[-1])
     require(losses[-1] < losses[0] / 2, "the model did not learn its one batch")
-    require_whole_graphs(most=1)
+    require_whole_graphs(max_graphs=1)
     dist.destroy_process_group()
 
 
 def _small_case(
     device: torch.device, keys: dict[str, Any]
 ) -> tuple[RCNN, Settings, list[MicroBatch]]:
-    """The same model on every process, and a batch for each process."""
+    """Return a model that is the same on every rank, its settings, and a batch for each rank."""
     config = Config("quickstart", keys | {"model.backbone.norm": "frozen"})
     settings, _ = resolve(config, train=None)
     torch.manual_seed(0)
     model = build_rcnn(settings.model, settings.preprocess, num_classes=90).to(device)
-    parts = []
+    micro_batches = []
     for seed in range(dist.get_world_size()):
-        images = draw_images(2, (128, 160))
-        parts.append(MicroBatch(images, draw_targets(model, images, device)[0], seed))
-    return model, settings, parts
+        images = random_images(2, (128, 160))
+        micro_batches.append(MicroBatch(images, random_targets(model, images, device)[0], seed))
+    return model, settings, micro_batches
 
 
 def _compare_step(device: torch.device) -> None:
-    """The processes together must find the gradient that one finds on all their batches."""
-    model, settings, parts = _small_case(device, {"train.precision": "fp32"})
+    """Require that DDP's gradient equals that of one process on all the ranks' batches."""
+    model, settings, micro_batches = _small_case(device, {"train.precision": "fp32"})
     alone = copy.deepcopy(model)
-    TrainStep(alone, settings, device)(parts, lr=0)
-    TrainStep(model, settings, device, distributed=True)([parts[dist.get_rank()]], lr=0)
-    found, wanted = (
-        torch.cat([p.grad.flatten() for p in own.parameters() if p.grad is not None])
-        for own in (model, alone)
+    TrainStep(alone, settings, device)(micro_batches, lr=0)
+    TrainStep(model, settings, device, distributed=True)([micro_batches[dist.get_rank()]], lr=0)
+    found, expected = (
+        torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None])
+        for net in (model, alone)
     )
-    error = float((found - wanted).norm() / wanted.norm())
+    error = float((found - expected).norm() / expected.norm())
     require(error < 1e-3, f"the shared gradient is off by {error:.2g} of its norm")
 
 
 def _compare_sync_norm(device: torch.device, dtype: torch.dtype, tolerance: float) -> None:
-    """SyncBN must act as one BatchNorm on the rows of all processes that are not padding."""
+    """Require that SyncBN equals one BatchNorm over the unpadded rows of all ranks."""
     torch.manual_seed(0)
     rank, world = dist.get_rank(), dist.get_world_size()
     values, grads = (torch.randn(2, world, 6, 16, 5, 7) + 1).to(device, dtype)
@@ -108,9 +111,11 @@ def _compare_sync_norm(device: torch.device, dtype: torch.dtype, tolerance: floa
         assert x.grad is not None and synced.weight.grad is not None
         dist.all_reduce(synced.weight.grad)
 
-        rows = [own[:n].float().requires_grad_() for own, n in zip(values, counts, strict=True)]
-        wanted = whole(torch.cat(rows))
-        wanted.backward(torch.cat([own[:n] for own, n in zip(grads, counts, strict=True)]).float())
+        rows = [part[:n].float().requires_grad_() for part, n in zip(values, counts, strict=True)]
+        expected = whole(torch.cat(rows))
+        expected.backward(
+            torch.cat([part[:n] for part, n in zip(grads, counts, strict=True)]).float()
+        )
         assert_close(
             [
                 output[: counts[rank]],
@@ -118,7 +123,7 @@ def _compare_sync_norm(device: torch.device, dtype: torch.dtype, tolerance: floa
                 synced.weight.grad,
                 synced.running_var,
             ],
-            [wanted.split(counts)[rank], rows[rank].grad, whole.weight.grad, whole.running_var],
+            [expected.split(counts)[rank], rows[rank].grad, whole.weight.grad, whole.running_var],
             atol=tolerance,
             rtol=tolerance,
             check_dtype=False,

@@ -1,4 +1,4 @@
-"""The jobs that train: each must learn, and what it leaves must evaluate and predict."""
+"""The jobs that train: each model must learn, and its checkpoint must evaluate and predict."""
 
 import contextlib
 import json
@@ -19,13 +19,13 @@ from gpu_kit.jobs.common import (
     WORK,
     backbone,
     logged_steps,
-    real_or_drawn,
+    real_or_synthetic,
     report,
     require,
     require_whole_graphs,
 )
 
-LEAST_AP = 0.65  # of boxes and of masks, after `_STEPS`
+MIN_AP = 0.65  # of boxes and of masks, after `_STEPS`
 _STEPS = 400
 _AP_TOLERANCE = 0.03  # between two precisions, on a few validation images
 
@@ -59,26 +59,30 @@ def _keys(root: Path, name: str, steps: int) -> dict[str, Any]:
 
 
 def _ap(metrics: Mapping[str, Any]) -> dict[str, float]:
-    return {f"{task}_AP": own["AP"] for task, own in metrics.items()}
+    return {f"{task}_AP": values["AP"] for task, values in metrics.items()}
 
 
-def fine_tune(precision: str, changes: Mapping[str, Any] | None = None) -> None:
-    root = real_or_drawn("nuts", (192, 256))
+def fine_tune(precision: str, overrides: Mapping[str, Any] | None = None) -> None:
+    """Run `finetune_lite` in `precision`, and require a box and a mask AP of `MIN_AP`."""
+    root = real_or_synthetic("nuts", (192, 256))
     keys = _keys(root, "run", _STEPS) | backbone() | {"train.precision": precision}
-    run = detkit.train("finetune_lite", {**keys, **(changes or {})})
+    run = detkit.train("finetune_lite", {**keys, **(overrides or {})})
     log, reached = logged_steps(run.output_dir), _ap(run.metrics)
     skipped = sum(step["grad_norm"] is None for step in log)
     dropped = sum(step.get("foreground_rois_dropped", 0) for step in log)
-    report(data=root.name, **reached, least=LEAST_AP, skipped_steps=skipped, dropped_rois=dropped)
-    require(min(reached["bbox_AP"], reached["segm_AP"]) >= LEAST_AP, "the AP is too low")
+    report(data=root.name, **reached, least=MIN_AP, skipped_steps=skipped, dropped_rois=dropped)
+    require(min(reached["bbox_AP"], reached["segm_AP"]) >= MIN_AP, "the AP is too low")
 
 
 def compiled_fine_tune() -> None:
-    """With all that could upset a CUDA graph: two canvases, two passes, and validations between."""
-    changes = {"train.compile": True, "train.batch_size": 4, "train.accumulate": 2}
-    changes |= {"augment.quarter_turn": 0.5, "model.cascade.enabled": False}  # type: ignore[dict-item]
-    fine_tune("auto", changes | {"train.validations": 2, "train.ema": 0.9})
-    require_whole_graphs(most=MOST_CANVASES)
+    """Fine-tune compiled, with what could break a CUDA graph.
+
+    That is two canvases, gradient accumulation, and validation between steps.
+    """
+    overrides = {"train.compile": True, "train.batch_size": 4, "train.accumulate": 2}
+    overrides |= {"augment.quarter_turn": 0.5, "model.cascade.enabled": False}  # type: ignore[dict-item]
+    fine_tune("auto", overrides | {"train.validations": 2, "train.ema": 0.9})
+    require_whole_graphs(max_graphs=MOST_CANVASES)
 
 
 class _Stop(detkit.Hook):
@@ -88,7 +92,7 @@ class _Stop(detkit.Hook):
 
 
 def life_cycle() -> None:
-    """Stop a run, resume it, and see that the device and the CPU agree on its checkpoint."""
+    """Stop and resume a run, then check that the device and the CPU score its checkpoint alike."""
     root, steps = generate_shapes(WORK / "shapes", 64, 40, (96, 128)), 200
     keys = _keys(root, "run", steps) | backbone() | {"preprocess.short_side": 96}
     with contextlib.suppress(KeyboardInterrupt):
@@ -104,34 +108,35 @@ def life_cycle() -> None:
     for device in {str(DEVICE), "cpu"}:
         where = {"data.root": root, "device": device, "output_dir": WORK / f"eval-{device}"}
         scores[device] = _ap(detkit.evaluate(run.best_checkpoint, where))
-    for name, own in scores.items():
-        report(scored_in=name, **own)
-    figures = np.array([list(own.values()) for own in scores.values()])
+    for name, aps in scores.items():
+        report(scored_in=name, **aps)
+    figures = np.array([list(aps.values()) for aps in scores.values()])
     require(figures.min() > 0.3, "the resumed run has not learnt")
     require(np.ptp(figures, axis=0).max() < _AP_TOLERANCE, "the figures disagree")
 
-    words = [
+    arguments = [
         f"checkpoint={run.best_checkpoint}",
         f"input={root}/images/val_00*",
         f"device={DEVICE}",
     ]
-    require(main(["predict", *words, f"output_dir={WORK / 'predict'}"]) == 0, "predict failed")
+    require(main(["predict", *arguments, f"output_dir={WORK / 'predict'}"]) == 0, "predict failed")
     rows = (WORK / "predict/predictions.csv").read_text("utf-8").count("\n") - 1
     require(rows > 0, "predict found nothing")
 
 
 def variants(first: str, stride: str) -> None:
+    """Train every `stride`-th model variant from `first` briefly, and predict with each."""
     root = _with_keypoints(generate_shapes(WORK / "shapes", 32, 4))
-    for name, changes in list(_VARIANTS.items())[int(first) :: int(stride)]:
+    for name, overrides in list(_VARIANTS.items())[int(first) :: int(stride)]:
         # On a GPU, long enough for the row budget to shrink.
-        run = detkit.train("quickstart", _keys(root, name, 60 if IS_GPU else 16) | changes)
+        run = detkit.train("quickstart", _keys(root, name, 60 if IS_GPU else 16) | overrides)
         losses = [step["loss"] for step in logged_steps(run.output_dir)]
         require(None not in losses, f"{name}: a loss is not finite")
         before, after = float(np.mean(losses[:3])), float(np.mean(losses[-3:]))
         found = detkit.Predictor(run.best_checkpoint, 0, device=DEVICE)(root / "images/val_001.jpg")
         report(variant=name, first_loss=before, last_loss=after, detections=len(found))
         require(after < before, f"{name}: the loss did not fall")
-        require(len(found) and found.boxes.isfinite().all(), f"{name}: no sound detections")
+        require(len(found) and found.boxes.isfinite().all(), f"{name}: no finite detections")
 
 
 def _with_keypoints(root: Path) -> Path:
@@ -139,8 +144,8 @@ def _with_keypoints(root: Path) -> Path:
         content = json.loads(path.read_text())
         for category in content["categories"]:
             category["keypoints"] = ["centre"]
-        for own in content["annotations"]:
-            x, y, width, height = own["bbox"]
-            own["keypoints"] = [x + width / 2, y + height / 2, 2]
+        for annotation in content["annotations"]:
+            x, y, width, height = annotation["bbox"]
+            annotation["keypoints"] = [x + width / 2, y + height / 2, 2]
         path.write_text(json.dumps(content))
     return root

@@ -25,7 +25,7 @@ from gpu_kit.jobs.common import (
     DEVICE,
     IS_GPU,
     WORK,
-    real_or_drawn,
+    real_or_synthetic,
     report,
     require,
     require_whole_graphs,
@@ -36,6 +36,7 @@ _SHORT_SIDE = 800 if IS_GPU else 64
 
 
 def self_test() -> None:
+    """Require that the kernels and the fast paths pass their self-tests."""
     require(doctor.run(), "a self-test failed")
     enable_fast_paths(DEVICE)
     require(fast_paths.are_on(DEVICE) == IS_GPU, "the fast paths failed their self-test")
@@ -44,19 +45,21 @@ def self_test() -> None:
 
 
 def speed(*batches: str) -> None:
+    """Report the uncompiled step's throughput at each batch size."""
     enable_fast_paths(DEVICE)
     for batch in batches:
         _report_case(next(throughput.run_throughput(_step_settings(batch, False), DEVICE)))
 
 
 def compiled_speed(batch: str) -> None:
+    """Compile the step, wait until no other job is running, and report its throughput."""
     enable_fast_paths(DEVICE)
     start = time.monotonic()
     step = throughput.prepare(_step_settings(batch, True), DEVICE)
     report(seconds_to_build_and_compile=round(time.monotonic() - start))
     wait_for_turn()
     _report_case(throughput.measure(step, DEVICE))
-    require_whole_graphs(most=1)
+    require_whole_graphs(max_graphs=1)
 
 
 def _step_settings(batch: str, compiled: bool) -> Settings:
@@ -72,8 +75,8 @@ def _report_case(case: Mapping[str, Any]) -> None:
 
 
 def trainer() -> None:
-    """The COCO recipe from JPEG files, with no cache, from random weights."""
-    root, data = real_or_drawn("coco_tiny", (480, 640)), dict[str, Any]()
+    """Time the loader, then the COCO recipe from JPEG files with no cache and random weights."""
+    root, data = real_or_synthetic("coco_tiny", (480, 640)), dict[str, Any]()
     for split, count in (("train", 2400), ("val", 400)) if IS_GPU else (("train", 50), ("val", 4)):
         data[f"data.{split}.annotations"] = str(_repeat(root / f"{split}.json", count))
         data[f"data.{split}.images"] = str(root / "images")
@@ -93,11 +96,13 @@ def trainer() -> None:
         "device": str(DEVICE),
         "output_dir": WORK / "run",
     }
-    detkit.train("mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[_Watch(steps, window, batch)])
+    detkit.train(
+        "mask_rcnn_r50_fpn_1x", data | run | keys, hooks=[_SpeedReporter(steps, window, batch)]
+    )
 
 
-class _Watch(detkit.Hook):
-    """Reports the training's speed before validation starts, which could run out of time."""
+class _SpeedReporter(detkit.Hook):
+    """Reports training throughput before validation starts, since that could time out."""
 
     def __init__(self, steps: int, window: int, batch: int) -> None:
         self._steps, self._window, self._batch = steps, window, batch
@@ -111,7 +116,7 @@ class _Watch(detkit.Hook):
         if record["step"] % self._window == 0:
             print(f"Step {record['step']} after {record['seconds']} s")
         if record["step"] == self._steps:
-            late = self._log[self._steps // 2 - 1 :]  # by then most canvases have been met
+            late = self._log[self._steps // 2 - 1 :]  # by then most canvases have been seen
             seconds = np.diff([step["seconds"] for step in late[:: self._window]])
             report(
                 name="trainer",
@@ -127,30 +132,32 @@ class _Watch(detkit.Hook):
 
 
 def _repeat(labels: Path, count: int) -> Path:
-    """A label file that lists the same images again and again, `count` in all."""
+    """Write a label file that repeats the images of `labels` to `count`, and return its path."""
     content = json.loads(labels.read_text("utf-8"))
     images = list(itertools.islice(itertools.cycle(content["images"]), count))
     objects = [
-        own | {"image_id": number}
+        annotation | {"image_id": number}
         for number, image in enumerate(images)
-        for own in content["annotations"]
-        if own["image_id"] == image["id"]
+        for annotation in content["annotations"]
+        if annotation["image_id"] == image["id"]
     ]
     content["images"] = [image | {"id": number} for number, image in enumerate(images)]
-    content["annotations"] = [own | {"id": number} for number, own in enumerate(objects, 1)]
+    content["annotations"] = [
+        annotation | {"id": number} for number, annotation in enumerate(objects, 1)
+    ]
     (path := WORK / labels.name).write_text(json.dumps(content))
     return path
 
 
 def _time_loader(data: Mapping[str, Any]) -> None:
-    """With the fine-tuning presets' zoom and colour jitter, at a short side of 1024."""
+    """Time the loader with the fine-tuning presets' zoom and jitter, at a short side of 1024."""
     keys = {**data, **presets.compose("augment/jitter"), "train.batch_size": 4}
     keys |= {"preprocess.short_side": 1024, "preprocess.max_long_side": 1707}
     split = load_training_data(schema.to_settings(keys).data, seed=0).train
     for workers in sorted({1, max(1, count_workers("auto", DEVICE))}):
         settings = schema.to_settings(keys | {"data.workers": workers})
         with contextlib.closing(training_batches(split, settings, DEVICE)) as batches:
-            moments = [time.monotonic() for _ in itertools.islice(batches, 15 * workers + 1)]
-        timed = moments[3 * workers :]  # once what the workers had fetched ahead is used up
-        rate = settings.train.batch_size * (len(timed) - 1) / (timed[-1] - timed[0])
-        report(name="loader", workers=workers, images_per_second=rate)
+            times = [time.monotonic() for _ in itertools.islice(batches, 15 * workers + 1)]
+        timed = times[3 * workers :]  # after the prefetched batches are used up
+        images_per_second = settings.train.batch_size * (len(timed) - 1) / (timed[-1] - timed[0])
+        report(name="loader", workers=workers, images_per_second=images_per_second)
