@@ -1,12 +1,15 @@
 """Write the generated pages, `docs/keys.md` and `docs/api.md`. `make docs` runs this.
 
 The API reference is parsed from the source, not imported, so it is the same for every version of
-Python and PyTorch.
+Python and PyTorch. A constructor that users never call is left out if its docstring starts with
+"Internal".
 """
 
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import griffe
 
@@ -69,15 +72,18 @@ def _own_attributes(cls: griffe.Class) -> dict[str, griffe.Attribute]:
 
 
 def _fields(cls: griffe.Class) -> list[griffe.Attribute]:
-    """Return the fields of a dataclass or named tuple, or nothing for any other class."""
+    """Return the fields of a dataclass, a named tuple or a subclass of one."""
     if "dataclass" not in cls.labels and "NamedTuple" not in map(str, cls.bases):
-        return []
+        return [field for base in cls.resolved_bases for field in _fields(cast(griffe.Class, base))]
     return [a for a in _own_attributes(cls).values() if a.annotation and "property" not in a.labels]
 
 
 def _constructor(cls: griffe.Class) -> griffe.Function | None:
+    """Return the class's `__init__`, unless it is internal or its fields stand for it."""
     method = cls.members.get("__init__")
-    return method if isinstance(method, griffe.Function) and not _fields(cls) else None
+    if not isinstance(method, griffe.Function) or _fields(cls):
+        return None
+    return None if method.docstring and method.docstring.value.startswith("Internal") else method
 
 
 def _parameters(function: griffe.Function | None) -> list[griffe.Parameter]:
@@ -154,13 +160,18 @@ def _signature(start: str, function: griffe.Function, end: str) -> str:
 def _code(definition: Definition) -> str:
     """Return the definition's signatures, or its fields, as Python."""
     if isinstance(definition, griffe.Attribute):
-        return _declaration(definition.name, definition.annotation, definition.value)
+        code = _declaration(definition.name, definition.annotation, definition.value)
+        return re.sub(r"(?:dataclasses\.)?field\(default_factory=(\w+)\)", r"\1()", code)
     if isinstance(definition, griffe.Function):
         forms = definition.overloads or [definition]
         return "\n".join(_signature(form.name, form, f" -> {form.returns}") for form in forms)
     if constructor := _constructor(definition):
         return _signature(f"class {definition.name}", constructor, "")
-    bases = f"({', '.join(map(str, definition.bases))})" if definition.bases else ""
+    # detkit's own base classes are not public, so name the outside ones that they derive from.
+    own = [definition, *definition.mro()]
+    names = [str(base) for cls in own for base in cls.bases]
+    outside = [name for name in names if name not in {cls.name for cls in own}]
+    bases = f"({', '.join(outside)})" if outside else ""
     fields = [f"\n    {_code(field)}" for field in _fields(definition)]
     return f"class {definition.name}{bases}{':' if fields else ''}{''.join(fields)}"
 

@@ -6,7 +6,7 @@ from write_references import api_reference, load_package, missing_docs, public_n
 SOURCE = '''
 from typing import NamedTuple
 
-__all__ = ["Model", "Pair", "fit"]
+__all__ = ["Handle", "Model", "Pair", "fit"]
 
 
 def fit(data: list[int], *, lr: float = 0.1) -> dict[str, float]:
@@ -25,16 +25,24 @@ def fit(data: list[int], *, lr: float = 0.1) -> dict[str, float]:
     """
 
 
-class Pair(NamedTuple):
+class _Fields(NamedTuple):
+    first: int
+    second: int | None = None
+
+
+class Pair(_Fields):
     """Two numbers.
 
     Attributes:
         first: The first.
     """
 
-    first: int
-    second: int | None = None
 
+class Handle:
+    """Made by `fit`."""
+
+    def __init__(self, secret: int) -> None:
+        """Internal."""
 
 class Base:
     def inherited(self) -> None: ...
@@ -75,7 +83,7 @@ def test_the_page_has_signatures_and_sections_but_nothing_inherited_or_private(p
         "#### `Model.predict`",
     ):
         assert text in page
-    assert "inherited" not in page and "_private" not in page
+    assert not [word for word in ("inherited", "_private", "_Fields", "secret") if word in page]
 
 
 def test_absent_and_stale_documentation_is_reported(package):
