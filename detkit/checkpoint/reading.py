@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any kind that detkit knows, without running anything in it."""
+"""Reads a detkit, torchvision or detectron2 checkpoint, without running any code in it."""
 
 import difflib
 import logging
@@ -16,18 +16,24 @@ log = logging.getLogger(__name__)
 
 
 def read_checkpoint(name: str | Path, class_names: Sequence[str] | None = None) -> Checkpoint:
-    """`class_names` are for another framework's file, which has none."""
+    """Read the checkpoint that `name` refers to, converting another framework's file.
+
+    `class_names` name the classes of such a file, which stores none.
+    """
     path = locate(name)
     content = load_content(path)
     if not is_own(content):
         return import_content(content, path, class_names)
     if class_names is not None:
-        log.warning("%s names its own classes, so class_names is not used.", path)
+        log.warning("%s stores its own class names, so class_names is not used.", path)
     return from_content(content, path)
 
 
 def locate(name: str | Path) -> Path:
-    """A run's folder stands for its `best.pt`, and published weights are fetched if need be."""
+    """Return the path of a checkpoint, given as a file, a run folder or a model zoo name.
+
+    A run folder means its `best.pt`. Published weights are downloaded unless they are cached.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "best.pt"

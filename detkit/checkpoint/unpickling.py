@@ -1,4 +1,4 @@
-"""Reads the content of a `torch.save` file or a plain pickle, and never runs code that it names."""
+"""Safe unpickling: loads a `torch.save` file or a plain pickle without running code from it."""
 
 import argparse
 import collections
@@ -16,8 +16,8 @@ _ZIP, _OLD_TORCH = b"PK", b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _NUMBER_TYPES = ("f2", "f4", "f8", "i4", "i8")
 
 
-class _Inert:
-    """Stands in for a harmless object that trainers save beside the weights, and keeps nothing."""
+class _Stub:
+    """Replaces a harmless object that trainers save beside the weights, and discards its state."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -27,7 +27,7 @@ class _Inert:
 
 
 class _Dtype:
-    """NumPy's own constructors trust a pickle's flags, so arrays are rebuilt from bytes here."""
+    """Replaces `numpy.dtype`, since NumPy's own constructors trust the flags in a pickle."""
 
     order = "="
 
@@ -38,7 +38,9 @@ class _Dtype:
         self.order = state[1]
 
 
-class _Array(_Inert):
+class _Array(_Stub):
+    """Replaces `numpy.ndarray`, and rebuilds a numeric array from its bytes as a tensor."""
+
     tensor: Tensor | None = None  # None unless it holds plain numbers
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -60,16 +62,16 @@ def _array_from_buffer(
     return array
 
 
-_STAND_INS: dict[str, Any] = {
+_STUBS: dict[str, Any] = {
     "argparse.Namespace": argparse.Namespace,
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Array,
     **{f"numpy.{core}.multiarray._reconstruct": _Array for core in ("core", "_core")},
-    **{f"numpy.{core}.multiarray.scalar": _Inert for core in ("core", "_core")},
+    **{f"numpy.{core}.multiarray.scalar": _Stub for core in ("core", "_core")},
     **{f"numpy.{core}.numeric._frombuffer": _array_from_buffer for core in ("core", "_core")},
-    **{f"pathlib{m}.{kind}Path": _Inert for m in ("", "._local") for kind in ("Posix", "Windows")},
+    **{f"pathlib{m}.{kind}Path": _Stub for m in ("", "._local") for kind in ("Posix", "Windows")},
 }
-# What PyTorch's restricted loader knows by itself.
+# Globals that `torch.load(weights_only=True)` already allows.
 _PLAIN: dict[str, Any] = {
     "collections.OrderedDict": collections.OrderedDict,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),
@@ -79,19 +81,26 @@ _PLAIN: dict[str, Any] = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (found := (_STAND_INS | _PLAIN).get(f"{module}.{name}")) is None:
+        if (found := (_STUBS | _PLAIN).get(f"{module}.{name}")) is None:
             raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is not allowed")
         return found
 
 
 def load_content(path: Path) -> Any:
+    """Load a checkpoint file onto the CPU, allowing only tensors, arrays and plain values.
+
+    NumPy arrays come back as stubs, which `as_tensor` unwraps.
+
+    Raises:
+        InputError: The file is unreadable or damaged, or refers to any other class or function.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(32)
             file.seek(0)
             if not start.startswith(_ZIP) and _OLD_TORCH not in start:
                 return _Unpickler(file, encoding="latin-1").load()
-            allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
+            allowed: list[Any] = [(stub, name) for name, stub in _STUBS.items()]
             with torch.serialization.safe_globals(allowed):
                 return torch.load(file, map_location="cpu", weights_only=True)
     except PermissionError as error:
@@ -104,11 +113,11 @@ def load_content(path: Path) -> Any:
                 "alone: torch.save(model.state_dict(), FILE)."
             ) from None
         raise InputError(
-            f"{path} is cut off or damaged, or is no checkpoint. Copy or download it again."
+            f"{path} is truncated or damaged, or is not a checkpoint. Copy or download it again."
         ) from None
 
 
 def as_tensor(value: Any) -> Tensor | None:
-    """The tensor or NumPy array that `value` is, if it is one."""
+    """Return a loaded tensor or NumPy array as a tensor, and None for any other value."""
     value = value.tensor if isinstance(value, _Array) else value
     return value.detach() if isinstance(value, Tensor) else None

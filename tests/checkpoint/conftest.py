@@ -12,6 +12,6 @@ def state():
 
 @pytest.fixture
 def mirror(monkeypatch, tmp_path):
-    """Sends every download to a local server, and into an empty cache."""
+    """Send every download to a local server, and into an empty cache."""
     with serve(monkeypatch, tmp_path / "hub") as server:
         yield server

@@ -14,11 +14,11 @@ from detkit.checkpoint.zoo.published import PUBLISHED
 class Mirror(http.server.ThreadingHTTPServer):
     def __init__(self, monkeypatch):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files, self.requests, self.fault = {}, [], None
+        self.files, self.requests, self.failure = {}, [], None
         self.closing, self._monkeypatch = threading.Event(), monkeypatch
 
     def publish(self, name, content):
-        """Serves `content` under a real name, whose hash becomes that of `content`."""
+        """Serve `content` under a real model zoo name, whose hash becomes that of `content`."""
         real = PUBLISHED[name]
         entry = real._replace(digest=hashlib.new(real.algorithm, content).hexdigest()[:8])
         self._monkeypatch.setitem(PUBLISHED, name, entry)
@@ -29,19 +29,19 @@ class Mirror(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
-        content, fault = self.server.files.get(self.path), self.server.fault
-        if fault == "silent":
+        content, failure = self.server.files.get(self.path), self.server.failure
+        if failure == "silent":
             self.server.closing.wait()
             return
-        if content is None or fault == "missing":
+        if content is None or failure == "missing":
             self.send_error(404)
             return
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        wrong = {"cut": content[:-9], "stalled": content[:-9], "changed": content[::-1]}
-        self.wfile.write(wrong.get(fault, content))
-        if fault == "stalled":
+        wrong = {"truncated": content[:-9], "stalled": content[:-9], "changed": content[::-1]}
+        self.wfile.write(wrong.get(failure, content))
+        if failure == "stalled":
             self.server.closing.wait()
 
     def log_message(self, *_):

@@ -1,4 +1,4 @@
-"""Other frameworks' models with seeded weights, and the comparison of two sets of detections."""
+"""Baseline models of other frameworks with seeded weights, and the matching of detections."""
 
 import re
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def torchvision_model(kind, num_classes=91, **options):
 
 
 def small_torchvision_model(num_classes=4, **options):
-    """Mask R-CNN v1's parts on a ResNet-18, with frozen norms."""
+    """Return torchvision's Mask R-CNN v1 on a ResNet-18, with frozen norms."""
 
     def make():
         backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
@@ -39,7 +39,7 @@ def small_torchvision_model(num_classes=4, **options):
 
 
 def with_classes(state, count):
-    """A state dict of torchvision's with other class-sized layers."""
+    """Return a torchvision state dict with its class-sized layers redrawn for `count` classes."""
     rows = {"cls_score": 1, "box_predictor.bbox_pred": 4, "mask_fcn_logits": 1}
     generator = torch.Generator().manual_seed(0)
     return state | {
@@ -51,7 +51,7 @@ def with_classes(state, count):
 
 
 def to_detectron2(state):
-    """A state dict of torchvision's v1 under detectron2's names and with its class rows."""
+    """Return a torchvision v1 state dict with detectron2's key names and class order."""
     steps = [
         (r"body\.conv1", "bottom_up.stem.conv1"),
         (r"body\.bn1", "bottom_up.stem.conv1.norm"),
@@ -107,10 +107,10 @@ def torchvisions(model, image):
 
 
 def matched_share(first, second):
-    """Twins have one class, and agree to 0.1 px, 1e-3 in score and a mask IoU of 0.98.
+    """Return the share of detections that match one to one, out of the longer list.
 
-    All their keypoints agree to 0.5 px. The share is of the longer list, and no detection
-    serves twice.
+    A match has the same class, and agrees to 0.1 px, 1e-3 in score and a mask IoU of 0.98. All
+    its keypoints agree to 0.5 px.
     """
     assert (first.masks is None) == (second.masks is None)
     taken = set()

@@ -29,9 +29,9 @@ def saved(model, folder):
     return folder / "model.pth"
 
 
-def check_spread(found, least):
-    """Saturated scores or blank masks would agree whatever the model does."""
-    assert len(found.scores) >= least
+def check_spread(found, min_count):
+    """Check that scores and masks vary: saturated or blank ones would agree with any model."""
+    assert len(found.scores) >= min_count
     assert np.ptp(found.scores) > 0.02 and np.median(found.scores) < 0.99
     if found.masks is not None:
         assert np.mean([mask.any() for mask in found.masks]) > 0.5
@@ -72,7 +72,7 @@ def test_each_convention_is_needed(small, change):
     assert peers.matched_share(theirs, peers.ours(path, image, OURS | change)) < 0.9
 
 
-def test_anchors_that_the_file_cannot_tell_are_settings(shapes, tmp_path):
+def test_anchors_that_the_file_does_not_store_are_settings(shapes, tmp_path):
     sizes, ratios = [[s, 1.5 * s] for s in (16, 32, 64, 128, 256)], [0.3, 1, 4]
     anchors = AnchorGenerator(tuple(map(tuple, sizes)), (tuple(ratios),) * 5)
     model = peers.small_torchvision_model(rpn_anchor_generator=anchors, **THEIRS)
@@ -94,7 +94,7 @@ def test_torchvision_at_full_size(kind, real_data, tmp_path):
         theirs = peers.torchvisions(model, image)
         check_spread(theirs, 100)
         share = peers.matched_share(theirs, peers.ours(path, image))
-        print(f"{kind}, {name}: {share:.0%} of {len(theirs.scores)} have a twin")
+        print(f"{kind}, {name}: {share:.0%} of {len(theirs.scores)} have a match")
         assert share >= 0.98
 
 
@@ -113,5 +113,5 @@ def test_detectron2_at_full_size(real_data, tmp_path):
         [coco_mask.decode(row["mask"]).astype(bool) for row in rows],
     )
     share = peers.matched_share(theirs, peers.ours(path, folder / "image.png"))
-    print(f"detectron2: {share:.0%} of {len(rows)} have a twin")
+    print(f"detectron2: {share:.0%} of {len(rows)} have a match")
     assert share >= 0.98

@@ -28,19 +28,19 @@ def test_a_name_is_downloaded_once_and_its_licence_shown(name, mirror, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("failure", "words"),
     [
         ("missing", "404"),
-        ("cut", "cut off"),
+        ("truncated", "truncated"),
         ("changed", "sha256 starts with"),
         ("silent", "timed out"),
         ("stalled", "timed out"),
     ],
 )
-def test_a_failed_download_leaves_nothing(fault, words, mirror, tmp_path, monkeypatch):
-    if fault in ("silent", "stalled"):
+def test_a_failed_download_leaves_nothing(failure, words, mirror, tmp_path, monkeypatch):
+    if failure in ("silent", "stalled"):
         monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 0.5)
-    entry, mirror.fault = mirror.publish(NAME, CONTENT), fault
+    entry, mirror.failure = mirror.publish(NAME, CONTENT), failure
     with pytest.raises(download.DownloadError, match=words) as raised:
         locate(NAME)
     assert entry.url in str(raised.value) and str(tmp_path / "hub") in str(raised.value)
@@ -89,7 +89,7 @@ def test_a_published_file_is_known_by_its_hash(state, mirror, tmp_path):
     assert known.licence == entry.licence and known.settings["model.backbone.norm_eps"] == 0
 
 
-def test_the_addresses_are_those_that_torchvision_gives():
+def test_the_urls_are_torchvisions():
     theirs = {
         "mask_rcnn_r50_fpn": detection.MaskRCNN_ResNet50_FPN_Weights,
         "mask_rcnn_r50_fpn_v2": detection.MaskRCNN_ResNet50_FPN_V2_Weights,

@@ -46,23 +46,23 @@ def test_pytorchs_restricted_loader_reads_a_runs_files(trained):
     assert "training" in last and "training" not in best
 
 
-@pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-def test_a_failed_save_leaves_the_old_file(path, fault, monkeypatch):
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file(path, error, monkeypatch):
     def fail(content, file):
         file.write(b"half")
-        raise fault
+        raise error
 
     before = path.read_bytes()
     monkeypatch.setattr(torch, "save", fail)
-    with pytest.raises(InputError if isinstance(fault, OSError) else KeyboardInterrupt):
+    with pytest.raises(InputError if isinstance(error, OSError) else KeyboardInterrupt):
         save_checkpoint(path, CHECKPOINT)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("length", [0, 1, 100, 20_000, -10])
-def test_a_cut_off_file_is_named(path, length):
+def test_a_truncated_file_is_named(path, length):
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(InputError, match=r"best\.pt is cut off or damaged"):
+    with pytest.raises(InputError, match=r"best\.pt is truncated or damaged"):
         read_checkpoint(path)
 
 

@@ -1,4 +1,4 @@
-"""The forms in which other frameworks' files come, and the files that are refused."""
+"""The file layouts of other frameworks that are imported, and the files that are refused."""
 
 import argparse
 import collections
@@ -92,7 +92,7 @@ def test_91_outputs_are_taken_for_coco(state, path, messages):
         for id, name in enumerate(names)
         if id
     ]
-    assert "taken to be COCO's classes" in messages()
+    assert "assumed to be COCO's classes" in messages()
 
 
 def test_80_classes_are_taken_for_coco(state, path):
@@ -185,7 +185,7 @@ def test_a_pickle_that_would_run_code_is_refused(path, save, hide):
     assert proof.exists()
 
 
-def test_a_whole_pickled_model_is_refused_with_the_mend(path):
+def test_a_whole_pickled_model_is_refused_with_the_fix(path):
     torch.save(torch.nn.Linear(1, 1), path)
     with pytest.raises(InputError, match=r"Linear.*state_dict\(\)"):
         read_checkpoint(path)
@@ -216,7 +216,7 @@ def test_an_unknown_file_is_refused_with_its_keys(path, content, words):
         ("roi_heads.box_head.fc7.weight", "", r"fcs\.1\.weight is \[8, 8\], not \[1024, 1024\]"),
     ],
 )
-def test_a_misfit_is_refused_with_its_key(state, path, added, removed, words):
+def test_a_mismatch_is_refused_with_its_key(state, path, added, removed, words):
     changed = {
         k: v for k, v in (state | {added: torch.zeros(8, 8)}).items() if k not in ("", removed)
     }
@@ -231,7 +231,7 @@ def test_group_norm_is_not_taken_for_batch_norm(state, path):
         import_content(theirs, path, None)
 
 
-def test_what_the_shapes_tell_cannot_be_set(plain):
+def test_keys_inferred_from_shapes_cannot_be_set(plain):
     assert (
         prediction_settings(plain, "f", {"model.backbone.norm_eps": 0}).model.backbone.norm_eps == 0
     )

@@ -60,13 +60,17 @@ def test_no_layer_is_ever_left_at_random(key, value, words):
 
 def test_prediction_may_change_only_what_the_weights_do_not_depend_on():
     checkpoint = make_checkpoint()
-    wanted = {"model.detections.limit": 7, "model.fpn.channels": 8, "model.anchors.sizes": "auto"}
-    assert prediction_settings(checkpoint, "a.pt", wanted).model.detections.limit == 7
+    overrides = {
+        "model.detections.limit": 7,
+        "model.fpn.channels": 8,
+        "model.anchors.sizes": "auto",
+    }
+    assert prediction_settings(checkpoint, "a.pt", overrides).model.detections.limit == 7
     with pytest.raises(InputError, match=r"aspect_ratios=\[1,2,3\] cannot be set.*weights=a\.pt"):
         prediction_settings(checkpoint, "a.pt", {"model.anchors.aspect_ratios": [1, 2, 3]})
 
 
-def test_only_class_sized_layers_are_reset_and_namesakes_carry_over(messages):
+def test_only_class_sized_layers_are_reset_and_same_names_carry_over(messages):
     checkpoint, model = make_checkpoint(), make_model(classes=4)
     fresh, old = make_model(classes=4).state_dict(), checkpoint.weights
     transfer_weights(model, table("dog", "fig", "date", "traffic_light"), checkpoint, "a.pt")
@@ -105,15 +109,15 @@ def test_any_other_mismatch_is_an_error(change):
 
 
 @pytest.mark.parametrize(
-    ("stored", "wanted", "note"),
+    ("stored", "overrides", "note"),
     [
         ({"model.mask_head.enabled": False}, {}, "mask head starts at random"),
         ({}, {"model.mask_head.enabled": False}, "mask head is not needed"),
         ({}, {"model.anchors.aspect_ratios": [1]}, "RPN's output layers start at random"),
     ],
 )
-def test_a_part_that_only_one_side_has_is_announced(stored, wanted, note, messages):
-    checkpoint, model = make_checkpoint(stored), make_model(wanted)
+def test_a_part_that_only_one_side_has_is_announced(stored, overrides, note, messages):
+    checkpoint, model = make_checkpoint(stored), make_model(overrides)
     transfer_weights(model, checkpoint.classes, checkpoint, "a.pt")
     assert note in messages()
     assert model.rpn.head.convs[0].weight.equal(checkpoint.weights["rpn.head.convs.0.weight"])

@@ -38,7 +38,7 @@ SHORT = {
 
 @pytest.fixture
 def with_norms(monkeypatch, trained):
-    """Stands in for the default weights where only their settings are read."""
+    """Stand in for the default weights, where only their settings are read."""
     checkpoint = read_checkpoint(trained.best_checkpoint)
     checkpoint.settings.update(dict.fromkeys(schema.keys_with(Trait.HEAD_NORM), "frozen"))
     monkeypatch.setattr(starting_weights, "locate", lambda name: None)
@@ -68,7 +68,7 @@ def test_an_imported_file_is_scored_by_category_id(state, shapes, tmp_path):
     assert results and {row["category_id"] for row in results} <= {1, 2, 3}
 
 
-def test_default_weights_that_cannot_be_had_give_way_to_imagenets(mirror, messages):
+def test_a_failed_download_of_default_weights_falls_back_to_imagenet(mirror, messages):
     config = Config("finetune")
     assert find_starting_weights(config) is None and len(mirror.requests) == 1
     for words in (
@@ -139,16 +139,16 @@ def test_batch_norm_is_frozen_at_small_batches(choice, norm):
 
 @pytest.mark.parametrize("kind", ["mask", "faster"])
 @pytest.mark.parametrize(
-    ("schedule", "start", "optimiser", "rate", "drops"),
+    ("schedule", "start", "optimiser", "lr", "drops"),
     [
         ("1x", "resnet50.tv_in1k", "sgd", 0.005, [60_000, 80_000]),
         ("3x", "resnet50.a1_in1k", "adamw", 1e-4, [210_000, 250_000]),
     ],
 )
-def test_each_coco_recipe_has_a_start_that_suits_it(kind, schedule, start, optimiser, rate, drops):
+def test_each_coco_recipe_has_a_start_that_suits_it(kind, schedule, start, optimiser, lr, drops):
     settings, _ = resolve(Config(f"{kind}_rcnn_r50_fpn_{schedule}", {"train.batch_size": 4}), None)
     assert settings.weights is None and settings.model.backbone.name == start
-    assert (settings.optim.name, settings.optim.lr) == (optimiser, rate)
+    assert (settings.optim.name, settings.optim.lr) == (optimiser, lr)
     assert [round(drop * settings.train.max_steps) for drop in settings.optim.drops] == drops
 
 
@@ -175,7 +175,7 @@ def test_finetune_from_a_v2_file_on_real_photos(real_data, tmp_path):
 
 @pytest.mark.slow
 def test_the_coco_recipe_runs_on_coco_images(real_data, tmp_path):
-    """From random weights and at a small size, which needs no download and little time."""
+    """Train from random weights at a small size, which needs no download and little time."""
     data = {"data.root": real_data / "data/coco_tiny"}
     overrides = SHORT | {"model.backbone.pretrained": False, "model.detections.score_threshold": 0}
     run = detkit.train("mask_rcnn_r50_fpn_1x", overrides | data | {"output_dir": tmp_path})
@@ -186,7 +186,7 @@ def test_the_coco_recipe_runs_on_coco_images(real_data, tmp_path):
 
 
 @pytest.mark.parametrize("typed", [{}, {"model.backbone.name": "resnet50.tv_in1k"}])
-def test_only_a_presets_imagenet_weights_give_way(typed, monkeypatch, messages):
+def test_only_a_presets_imagenet_weights_have_a_fallback(typed, monkeypatch, messages):
     monkeypatch.setattr(starting_weights, "can_download", lambda name: "tv_in1k" not in name)
     config = Config("mask_rcnn_r50_fpn_1x", typed)
     assert starting_weights.find_starting_weights(config) is None

@@ -48,7 +48,7 @@ class Recorder:
 
 
 def mask_targets(objects):
-    """Each cell's centre is looked up in its object's mask, which spans the object's box."""
+    """Return a reference for detkit's mask targets: the in-box mask, sampled at cell centres."""
 
     def project(masks, boxes, matched, side):
         frames, grids = objects[len(masks)]
@@ -121,8 +121,8 @@ def test_losses_and_gradients_equal_torchvisions(kind, norm, monkeypatch, tmp_pa
         their_targets.append({"boxes": boxes[valid], "labels": labels[valid] + 1, "masks": bitmaps})
     monkeypatch.setattr(roi_heads, "project_masks_on_boxes", mask_targets(objects))
     # Its objectness labels are float32, which would round that loss.
-    entropy = F.binary_cross_entropy_with_logits
-    monkeypatch.setattr(F, entropy.__name__, lambda x, y, **more: entropy(x, y.double(), **more))
+    bce = F.binary_cross_entropy_with_logits
+    monkeypatch.setattr(F, bce.__name__, lambda x, y, **more: bce(x, y.double(), **more))
     pictures = [p[:, :h, :w].double() / 255 for p, (h, w) in zip(images.pixels, SIZES, strict=True)]
     their_losses = theirs(pictures, their_targets)
 
@@ -139,13 +139,13 @@ def test_losses_and_gradients_equal_torchvisions(kind, norm, monkeypatch, tmp_pa
 
     sum(our_losses.values()).backward()
     sum(their_losses.values()).backward()
-    wanted = from_torchvision.convert({k: p.grad for k, p in theirs.named_parameters()}).weights
+    expected = from_torchvision.convert({k: p.grad for k, p in theirs.named_parameters()}).weights
     gradients = {key: parameter.grad for key, parameter in ours.named_parameters()}
-    frozen = set(wanted) - set(gradients)
-    assert all(norm == "frozen" and wanted[key].ndim == 1 for key in frozen)
+    frozen = set(expected) - set(gradients)
+    assert all(norm == "frozen" and expected[key].ndim == 1 for key in frozen)
     # A level that no sample reads has a gradient of zero in both.
     gaps = {
-        key: float((gradient - wanted[key]).norm() / wanted[key].norm().clamp(min=1e-30))
+        key: float((gradient - expected[key]).norm() / expected[key].norm().clamp(min=1e-30))
         for key, gradient in gradients.items()
     }
     worst = max(gaps, key=gaps.get)

@@ -1,4 +1,4 @@
-"""Cascade and Keypoint R-CNN give the answers of the frameworks that their weights come from."""
+"""Cascade and Keypoint R-CNN detect the same as in the frameworks that their weights come from."""
 
 import json
 import subprocess
@@ -59,7 +59,7 @@ def test_torchvisions_keypoints_at_full_size(real_data, tmp_path):
     theirs = peers.torchvisions(model, image)
     found = peers.ours(saved(model, tmp_path), image, {"model.detections.limit": 50})
     share = peers.matched_share(theirs, found)
-    print(f"torchvision's keypoints: {share:.0%} of {len(theirs.scores)} have a twin")
+    print(f"torchvision's keypoints: {share:.0%} of {len(theirs.scores)} have a match")
     assert len(theirs.scores) == 50 and share >= 0.98
 
 
@@ -81,7 +81,7 @@ def test_detectron2_at_full_size(name, real_data, tmp_path):
     limit = {"model.detections.limit": recorded["max_detections"]}
     found = peers.ours(path, folder / "image.png", limit)
     share = peers.matched_share(theirs, found)
-    print(f"detectron2's {name}: {share:.0%} of {len(rows)} have a twin")
+    print(f"detectron2's {name}: {share:.0%} of {len(rows)} have a match")
     assert share >= 0.98
     if not masks:
         print(f"keypoints differ by {np.abs(found.keypoints - theirs.keypoints).max((0, 1))}")

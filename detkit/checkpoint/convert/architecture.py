@@ -1,4 +1,4 @@
-"""The settings that can be read from the names and shapes of a model's weights."""
+"""Infers a model's architecture settings from the names and shapes of its weights."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 from detkit.checkpoint.convert.renaming import BODY, BOX, KEYPOINT, MASK, StateDictMismatch
 from detkit.config.schema.keypoints import COCO_SIGMAS, numbered_points
 
-# By the blocks of each stage and the shape of the first block's second convolution.
+# Keyed by the blocks in each stage, the shape of the first block's conv2, and whether it has conv3.
 _RESNETS = {
     (2, 2, 2, 2, 64, 64, False): "resnet18",
     (3, 4, 6, 3, 64, 64, False): "resnet34",
@@ -21,6 +21,8 @@ _RESNETS = {
 
 
 class _Layers:
+    """Looks up the layers of a state dict by name."""
+
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
 
@@ -28,7 +30,7 @@ class _Layers:
         return f"{layer}.weight" in self._weights
 
     def shape(self, layer: str) -> tuple[int, int]:
-        """Its outputs and inputs."""
+        """Return the layer's output and input channels."""
         if not self.has(layer) or self._weights[f"{layer}.weight"].ndim < 2:
             raise StateDictMismatch(f"there are no weights for {layer}")
         outputs, inputs = self._weights[f"{layer}.weight"].shape[:2]
@@ -48,6 +50,7 @@ def _first_box_head(layers: _Layers) -> str:
 
 
 def count_classes(weights: Mapping[str, Tensor]) -> int:
+    """Return the number of classes, without the background, from the box head's weights."""
     layers = _Layers(weights)
     box = _first_box_head(layers)
     classes = layers.shape(f"{box}.classes")[0] - 1
@@ -57,6 +60,11 @@ def count_classes(weights: Mapping[str, Tensor]) -> int:
 
 
 def read_architecture(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the config keys that a converted state dict determines: depths, widths and heads.
+
+    Raises:
+        StateDictMismatch: It is not a supported R-CNN with a ResNet and an FPN.
+    """
     layers = _Layers(weights)
     box = _first_box_head(layers)
     channels, classes = layers.shape("neck.outputs.0")[0], count_classes(weights)
@@ -115,7 +123,7 @@ def _keypoints(layers: _Layers) -> dict[str, Any]:
 def _resnet(layers: _Layers) -> str:
     blocks = [layers.count(f"{BODY}.layer{stage}.{{}}.conv1") for stage in range(1, 5)]
     first = f"{BODY}.layer1.0"
-    kind = (*blocks, *layers.shape(f"{first}.conv2"), layers.has(f"{first}.conv3"))
-    if kind not in _RESNETS:
+    signature = (*blocks, *layers.shape(f"{first}.conv2"), layers.has(f"{first}.conv3"))
+    if signature not in _RESNETS:
         raise StateDictMismatch(f"{BODY} is none of {', '.join(_RESNETS.values())}")
-    return _RESNETS[kind]
+    return _RESNETS[signature]

@@ -1,4 +1,4 @@
-"""detectron2's Faster, Mask, Cascade and Keypoint R-CNN with a ResNet and a pyramid."""
+"""Converts detectron2's Faster, Mask, Cascade and Keypoint R-CNN with a ResNet and an FPN."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,15 +47,17 @@ _RULES = (
     Rule(r"roi_heads\.keypoint_head\.score_lowres", KEYPOINT + ".points"),
 )
 
-# Blue, green and red, on a scale of 0 to 255. Some releases saved these with the weights.
+# In BGR order, on a scale of 0 to 255. Some releases saved these with the weights.
 _PIXELS = {"pixel_mean": [103.53, 116.28, 123.675], "pixel_std": [1.0, 1.0, 1.0]}
 
 
 def recognises(state: Mapping[str, Tensor]) -> bool:
+    """Return whether `state` has detectron2's key names."""
     return any(key.startswith(("backbone.bottom_up.", "proposal_generator.")) for key in state)
 
 
 def convert(state: Mapping[str, Tensor]) -> Converted:
+    """Return `state` under detkit's key names, with the settings that reproduce detectron2."""
     layers = {k: v for k, v in state.items() if k not in _PIXELS and ".cell_anchors." not in k}
     weights = rename(layers, _RULES)
     settings: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""torchvision's Faster, Mask and Keypoint R-CNN with a ResNet and a pyramid, v1 and v2."""
+"""Converts torchvision's Faster, Mask and Keypoint R-CNN (v1 and v2) with a ResNet and an FPN."""
 
 from collections.abc import Mapping
 
@@ -47,11 +47,16 @@ _SETTINGS = {
 
 
 def recognises(state: Mapping[str, Tensor]) -> bool:
+    """Return whether `state` has torchvision's key names."""
     return any(key.startswith(("backbone.body.", "rpn.head.")) for key in state)
 
 
 def convert(state: Mapping[str, Tensor]) -> Converted:
-    """The background comes first there. Its logit moves to the end, and its other rows go."""
+    """Return `state` under detkit's key names, with the settings that reproduce torchvision.
+
+    torchvision's background is class 0. Its logit moves to the end, and its box deltas and mask
+    logits are dropped.
+    """
     weights = rename(state, _RULES)
     for key, value in weights.items():
         layer = key.rpartition(".")[0]

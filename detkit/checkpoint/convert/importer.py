@@ -1,4 +1,4 @@
-"""Turns another framework's file into a `Checkpoint`, and says what had to be assumed."""
+"""Imports another framework's file as a `Checkpoint`, and logs the settings that were assumed."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _CONVERTERS = (from_torchvision, from_detectron2)
 _WRAPPERS = ("model", "model_state_dict", "state_dict")
 _PREFIXES = ("module.", "_orig_mod.", "model.")  # of DDP, `torch.compile` and Lightning
 
-_SHOWN = (
+_LOGGED_KEYS = (
     "model.anchors.sizes",
     "model.anchors.aspect_ratios",
     "model.backbone.norm_eps",
@@ -37,27 +37,28 @@ _SHOWN = (
 
 
 def import_content(content: Any, path: Path, class_names: Sequence[str] | None) -> Checkpoint:
-    state = _find_state(content)
+    """Convert the loaded `content` of a torchvision or detectron2 file to a `Checkpoint`.
+
+    `path` is used in messages, and hashed to recognise published weights. `class_names` are in the
+    model's order, without the background.
+    """
+    state = _find_state_dict(content)
     converter = next((each for each in _CONVERTERS if each.recognises(state)), None)
     if converter is None:
         found = state or (content if isinstance(content, Mapping) else [type(content).__name__])
         raise InputError(
-            f"{path} is not a checkpoint of detkit, nor an R-CNN of torchvision or detectron2. It "
-            f"holds: {abridge(found) or 'nothing'}. A backbone's weights alone go into "
+            f"{path} is neither a detkit checkpoint nor a torchvision or detectron2 R-CNN. It "
+            f"holds: {abridge(found) or 'nothing'}. Pass backbone-only weights as "
             "model.backbone.pretrained."
         )
     try:
         weights, values = converter.convert(state)
         values |= read_architecture(weights)
         count = count_classes(weights)
-    except (
-        StateDictMismatch,
-        IndexError,
-        RuntimeError,
-    ) as misfit:  # the last two from absurd shapes
+    except (StateDictMismatch, IndexError, RuntimeError) as error:  # the last two: invalid shapes
         raise InputError(
-            f"{path} is a model of {converter.NAME}, but not a Faster, Mask, Cascade or Keypoint "
-            f"R-CNN with a ResNet and a feature pyramid: {abridge(misfit.args)}."
+            f"{path} is a {converter.NAME} model, but not a Faster, Mask, Cascade or Keypoint "
+            f"R-CNN with a ResNet and an FPN: {abridge(error.args)}."
         ) from None
 
     is_person = count == 1 and values.get("model.keypoint_head.names") == list(COCO_SIGMAS)
@@ -67,15 +68,18 @@ def import_content(content: Any, path: Path, class_names: Sequence[str] | None) 
     settings, classes = describe_model(typed), _class_table(count, class_names, path)
     if is_person and class_names is None:
         classes = [COCO_CLASSES[0]]
-    _announce(path, converter.NAME, typed.model.kind, settings, published)
+    _log_import(path, converter.NAME, typed.model.kind, settings, published)
     if class_names is None and published is None:
         guess = "COCO's classes" if classes[0] == COCO_CLASSES[0] else f"the ids 1 to {count}"
-        log.info("Its %d classes are taken to be %s. class_names=[...] names them.", count, guess)
+        log.info(
+            "Its %d classes are assumed to be %s. Name them with class_names=[...].", count, guess
+        )
     licence = published.licence if published else None
     return Checkpoint(settings, classes, weights, licence, is_imported=True)
 
 
-def _find_state(content: Any) -> dict[str, Tensor]:
+def _find_state_dict(content: Any) -> dict[str, Tensor]:
+    """Return the state dict inside `content`, without the key prefixes that wrappers add."""
     if not isinstance(content, Mapping):
         return {}
     inner = next((content[k] for k in _WRAPPERS if isinstance(content.get(k), Mapping)), content)
@@ -87,7 +91,7 @@ def _find_state(content: Any) -> dict[str, Tensor]:
 
 
 def _class_table(count: int, names: Sequence[str] | None, path: Path) -> list[Category]:
-    """Ids count from 1, as torchvision's labels do."""
+    """Return the classes of an imported model. Ids count from 1, as torchvision's labels do."""
     if names is None:
         if count == len(COCO_CLASSES):
             return list(COCO_CLASSES)
@@ -104,7 +108,7 @@ def _class_table(count: int, names: Sequence[str] | None, path: Path) -> list[Ca
     return [Category(id, name) for id, name in enumerate(names, start=1)]
 
 
-def _announce(
+def _log_import(
     path: Path,
     framework: str,
     kind: str,
@@ -115,12 +119,12 @@ def _announce(
         log.info("%s is %s, trained on COCO. Licence: %s.", path, published.name, published.licence)
         return
     log.info(
-        "%s is %s's %s R-CNN with %s. The file does not tell these, so unless you set them "
+        "%s is %s's %s R-CNN with %s. The file does not store these keys, so unless you set them "
         "%s's defaults are assumed: %s",
         path,
         framework,
         kind,
         settings["model.backbone.name"],
         framework,
-        " ".join(f"{key}={schema.show(settings[key])}" for key in _SHOWN),
+        " ".join(f"{key}={schema.show(settings[key])}" for key in _LOGGED_KEYS),
     )

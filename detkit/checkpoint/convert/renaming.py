@@ -1,4 +1,4 @@
-"""What the converters share: renaming a state dict by a table of rules."""
+"""Renames the keys of a state dict by a table of rules. Shared by the converters."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,11 @@ KEYPOINT = "roi_heads.branches.keypoint"
 
 
 class Rule(NamedTuple):
-    """Renames a layer. The group `n` is a layer's number, which counts from `first`."""
+    """Renames the layers whose name matches `pattern` to `template`.
+
+    The regex group `n` is a layer index that starts at `first` and rises by `step`. It is
+    renumbered from 0.
+    """
 
     pattern: str
     template: str
@@ -20,17 +24,22 @@ class Rule(NamedTuple):
 
 
 class Converted(NamedTuple):
-    """Another framework's model, with detkit's names and the background's logit last."""
+    """Another framework's model, with detkit's key names and the background logit last."""
 
     weights: dict[str, Tensor]
     settings: dict[str, Any]  # that framework's defaults, which the shapes cannot confirm
 
 
 class StateDictMismatch(Exception):
-    """What is wrong with a state dict, key by key."""
+    """A state dict does not fit the expected architecture. Each argument is one mismatch."""
 
 
 def rename(state: Mapping[str, Tensor], rules: Sequence[Rule]) -> dict[str, Tensor]:
+    """Return `state` with each key renamed by the first rule that matches its layer.
+
+    Raises:
+        StateDictMismatch: No rule matches some key.
+    """
     renamed, unknown = {}, []
     for key, value in state.items():
         layer, _, part = key.rpartition(".")
@@ -44,7 +53,7 @@ def rename(state: Mapping[str, Tensor], rules: Sequence[Rule]) -> dict[str, Tens
             unknown.append(f"{key} is unknown")
     if unknown:
         raise StateDictMismatch(*unknown)
-    # The mask head's output is a 1x1 convolution there and a linear layer here.
+    # The mask head's output is a 1x1 convolution in both frameworks, and a linear layer here.
     if (key := f"{MASK}.classes.weight") in renamed:
         renamed[key] = renamed[key].flatten(1)
     return renamed

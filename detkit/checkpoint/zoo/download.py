@@ -1,4 +1,4 @@
-"""Fetches published weights into PyTorch's cache, where torchvision keeps its own too."""
+"""Downloads published weights into torch.hub's cache, which torchvision uses too."""
 
 import http.client
 import logging
@@ -18,38 +18,38 @@ log = logging.getLogger(__name__)
 
 MIRROR = "DETKIT_WEIGHTS_MIRROR"
 _OFFLINE = "HF_HUB_OFFLINE"  # which stops the backbones' downloads too
-_TIMEOUT_SECONDS = 10  # of silence
+_TIMEOUT_SECONDS = 10  # without receiving any data
 
 
 class DownloadError(InputError):
-    """Published weights that could not be fetched."""
+    """Published weights could not be downloaded."""
 
 
 def fetch(weights: PublishedWeights) -> Path:
-    """The file in the cache, whole and with the right hash."""
+    """Return the cached file of `weights`. Download it first if it is missing or fails its hash."""
     path = Path(torch.hub.get_dir()) / "checkpoints" / weights.file_name
     try:
-        if not _is_whole(path, weights):
-            url = _source(weights)
+        if not _is_cached(path, weights):
+            url = _download_url(weights)
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{path}.lock"):
-                if not _is_whole(path, weights):  # another process may have come first
+                if not _is_cached(path, weights):  # another process may have downloaded it
                     _download(url, path, weights)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise DownloadError(
             f"The weights {weights.name} could not be downloaded: "
             f"{first_line(error).rstrip('.')}.\n"
-            f"Fetch {weights.url} by other means, and give its path in place of the name, or "
+            f"Download {weights.url} yourself, and either pass its path instead of the name or "
             f"save it as {path}."
         ) from None
     return path
 
 
-def _is_whole(path: Path, weights: PublishedWeights) -> bool:
+def _is_cached(path: Path, weights: PublishedWeights) -> bool:
     return path.is_file() and weights.matches(file_digest(path, weights.algorithm))
 
 
-def _source(weights: PublishedWeights) -> str:
+def _download_url(weights: PublishedWeights) -> str:
     if mirror := os.environ.get(MIRROR):
         return f"{mirror.rstrip('/')}/{weights.file_name}"
     if os.environ.get(_OFFLINE, "").lower() in ("1", "true", "yes", "on"):
@@ -61,15 +61,15 @@ def _download(url: str, path: Path, weights: PublishedWeights) -> None:
     log.info("Downloading %s from %s. Licence: %s.", weights.name, url, weights.licence)
     with replace_atomically(path) as partial:
         # torch's downloader takes no timeout, and a firewall that drops packets would hang a run.
-        before = socket.getdefaulttimeout()
+        previous = socket.getdefaulttimeout()
         socket.setdefaulttimeout(_TIMEOUT_SECONDS)
         try:
             torch.hub.download_url_to_file(url, str(partial), progress=shows_progress_bars())
         finally:
-            socket.setdefaulttimeout(before)
-        # Its own check knows SHA-256 alone, and detectron2 publishes MD5.
+            socket.setdefaulttimeout(previous)
+        # torch's own hash check supports only SHA-256, and detectron2 publishes MD5.
         if not weights.matches(digest := file_digest(partial, weights.algorithm)):
             raise ValueError(
-                f"the file is cut off or changed, as its {weights.algorithm} starts with "
+                f"the file is truncated or modified: its {weights.algorithm} starts with "
                 f"{digest[: len(weights.digest)]}, not {weights.digest}"
             )

@@ -1,4 +1,4 @@
-"""COCO weights that have a name: where their publishers keep them, and under which licence."""
+"""The published COCO weights that can be loaded by name, with their URLs, hashes and licences."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 
 class PublishedWeights(NamedTuple):
+    """One entry of the model zoo."""
+
     name: str
     url: str
     algorithm: str
-    digest: str  # the start of it, which is all that the publishers give
+    digest: str  # a prefix of the hash, which is all that the publishers give
     licence: str
-    settings: Mapping[str, Any] = MappingProxyType({})  # where it departs from its framework's
+    settings: Mapping[str, Any] = MappingProxyType({})  # overrides of its framework's defaults
 
     @property
     def file_name(self) -> str:
@@ -76,6 +78,7 @@ PUBLISHED = {
 
 
 def file_digest(path: Path, algorithm: str) -> str:
+    """Return the file's hash in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(
             file, lambda: hashlib.new(algorithm, usedforsecurity=False)
@@ -83,7 +86,7 @@ def file_digest(path: Path, algorithm: str) -> str:
 
 
 def identify(path: Path) -> PublishedWeights | None:
-    """The published weights that the file is a copy of, whatever it is called."""
+    """Return the published weights whose hash the file has, whatever its name, or None."""
     algorithms = {each.algorithm for each in PUBLISHED.values()}
     digests = {algorithm: file_digest(path, algorithm) for algorithm in algorithms}
     return next(
