@@ -19,7 +19,7 @@ C4 = {"model.backbone.name": "test_resnet", "model.fpn.enabled": False}
 VIT = {"model.backbone.name": "vit_tiny_patch16_224"}
 
 
-def settle(preset, overrides, split=None):
+def resolve_auto(preset, overrides, split=None):
     return resolve(Config(preset, overrides), split)[0]
 
 
@@ -32,14 +32,14 @@ def settle(preset, overrides, split=None):
         ("faster_rcnn_r50_c4_1x", C4 | {"model.fpn.enabled": True}, [[32 << n] for n in range(5)]),
     ],
 )
-def test_a_presets_sizes_are_shared_out(preset, overrides, sizes):
-    assert settle(preset, overrides).model.anchors.sizes == sizes
+def test_a_presets_sizes_are_spread_over_the_levels(preset, overrides, sizes):
+    assert resolve_auto(preset, overrides).model.anchors.sizes == sizes
 
 
 @pytest.mark.parametrize("overrides", [THREE_MAPS, SIX_LEVELS, C4])
 def test_auto_anchors_fit_any_number_of_levels(overrides, tmp_path):
     split = scene(tmp_path, 400, 50, count=40)
-    settings = settle("finetune_lite", overrides | {"preprocess.short_side": 480}, split)
+    settings = resolve_auto("finetune_lite", overrides | {"preprocess.short_side": 480}, split)
     anchors, strides = settings.model.anchors, pyramid_strides(settings.model)
     assert len(anchors.sizes) == len(strides) and anchors.aspect_ratios != [0.5, 1, 2]
     boxes = resized_boxes(split, settings.preprocess)
@@ -54,7 +54,7 @@ def test_a_typed_number_of_levels_is_refused(key):
 
 
 @pytest.mark.parametrize(
-    ("preset", "overrides", "wanted"),
+    ("preset", "overrides", "expected"),
     [
         ("finetune_lite", VIT, (0.7, 0.1)),
         ("finetune_lite", VIT | {"optim.layer_decay": 0.9, "optim.lr": 5e-5}, (0.9, 1)),
@@ -63,17 +63,19 @@ def test_a_typed_number_of_levels_is_refused(key):
         ("mask_rcnn_vitdet_b_100ep", {}, (0.7, 1)),
     ],
 )
-def test_a_trained_vit_learns_slowly(preset, overrides, wanted):
-    optim = settle(preset, overrides).optim
-    assert (optim.layer_decay, optim.backbone_lr_scale) == wanted
+def test_a_pretrained_vit_gets_a_lower_lr(preset, overrides, expected):
+    optim = resolve_auto(preset, overrides).optim
+    assert (optim.layer_decay, optim.backbone_lr_scale) == expected
 
 
 def test_pixel_statistics_are_the_backbones():
-    assert settle(PINNED, VIT).preprocess.pixel_std == [0.5] * 3
-    assert settle(PINNED, VIT | THREE_MAPS).preprocess.pixel_std == [0.229, 0.224, 0.225]
+    assert resolve_auto(PINNED, VIT).preprocess.pixel_std == [0.5] * 3
+    assert resolve_auto(PINNED, VIT | THREE_MAPS).preprocess.pixel_std == [0.229, 0.224, 0.225]
 
 
-def test_ones_own_network_counts_as_trained_only_if_one_says_so():
-    said = THREE_MAPS | {"model.backbone.pretrained": True}
-    backbones = [settle(PINNED, overrides).model.backbone for overrides in (THREE_MAPS, said)]
+def test_a_custom_network_counts_as_pretrained_only_if_set():
+    pretrained = THREE_MAPS | {"model.backbone.pretrained": True}
+    backbones = [
+        resolve_auto(PINNED, overrides).model.backbone for overrides in (THREE_MAPS, pretrained)
+    ]
     assert [(b.norm, b.frozen_stages) for b in backbones] == [("batch", 0), ("frozen", 2)]

@@ -1,1 +1,1 @@
-"""Backbones: timm's networks, plain ViTs and users' own, behind one interface."""
+"""Backbones: timm's models, plain ViTs and custom networks, behind one interface."""

@@ -1,4 +1,4 @@
-"""How a backbone is wired, read from the autograd graph of one small image.
+"""Finds how a backbone's layers are connected, from the autograd graph of one small image.
 
 That works for any network, whatever its layers are called and however its `forward` is written.
 """
@@ -15,8 +15,10 @@ from detkit.models.backbones.feature_maps import as_list
 
 
 class AutogradTrace:
+    """Runs `network` on `image` in eval mode, and records its convolutions and BatchNorms."""
+
     def __init__(self, network: nn.Module, image: Tensor) -> None:
-        self._convs: dict[Any, str] = {}  # by the node that made their output
+        self._convs: dict[Any, str] = {}  # names, by the grad_fn of their output
         self._norm_inputs: dict[str, Any] = {}
         self._calls: Counter[str] = Counter()
         hooks = [
@@ -40,8 +42,8 @@ class AutogradTrace:
         else:
             self._norm_inputs[name] = inputs[0].grad_fn
 
-    def sole_feeders(self) -> dict[str, str]:
-        """By BatchNorm, the convolution whose output goes to it and nowhere else."""
+    def foldable_convs(self) -> dict[str, str]:
+        """Map each BatchNorm's name to the convolution that feeds it and nothing else, if any."""
         uses = Counter(_edges(self.outputs))
         return {
             norm: conv
@@ -51,19 +53,20 @@ class AutogradTrace:
         }
 
 
-def parameters_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+def upstream_parameters(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the parameters that `outputs` depend on."""
     return [node.variable for node in set(_edges(outputs)) if hasattr(node, "variable")]
 
 
 def _edges(outputs: Sequence[Tensor]) -> Iterator[Any]:
-    """Each node behind `outputs`, once for each use of it."""
-    waiting: list[Any] = [output.grad_fn for output in outputs]
+    """Yield each autograd node upstream of `outputs`, once for each use of it."""
+    stack: list[Any] = [output.grad_fn for output in outputs]
     seen = set()
-    while waiting:
-        node = waiting.pop()
+    while stack:
+        node = stack.pop()
         if node is None:
             continue
         yield node
         if node not in seen:
             seen.add(node)
-            waiting.extend(source for source, _ in node.next_functions)
+            stack.extend(source for source, _ in node.next_functions)

@@ -1,4 +1,4 @@
-"""Any network as a backbone that describes its own features."""
+"""Wraps any network as a backbone that reports its own channels and strides."""
 
 import logging
 import re
@@ -14,13 +14,18 @@ from torchvision.ops import Permute
 
 from detkit.config.schema import BackboneSettings, PreprocessSettings
 from detkit.errors import InputError, first_line
-from detkit.models.backbones.autograd_trace import AutogradTrace, parameters_behind
+from detkit.models.backbones.autograd_trace import AutogradTrace, upstream_parameters
 from detkit.models.backbones.custom import create_custom_network
-from detkit.models.backbones.feature_maps import as_list, find_reader, own_strides, used_strides
+from detkit.models.backbones.feature_maps import (
+    as_list,
+    declared_strides,
+    find_reader,
+    used_strides,
+)
 from detkit.models.backbones.gradient_checkpointing import checkpoint_blocks
 from detkit.models.backbones.strided_conv import patch_strided_convolutions
 from detkit.models.backbones.timm_networks import create_timm_network, describe
-from detkit.models.backbones.weight_files import load_file
+from detkit.models.backbones.weight_files import load_backbone_weights
 from detkit.models.layers.frozen_batch_norm import FrozenBatchNorm, freeze_norm, precompute_norms
 from detkit.ops import fast_paths
 from detkit.structures import FeatureSpec
@@ -31,7 +36,10 @@ _BLOCK = re.compile(r"(?:^|\.)blocks[._](\d+)\.")
 
 
 class Backbone(nn.Module):
-    """Gives one feature map for each of `specs`, for images whose sides are a `multiple`."""
+    """Maps normalised images [B, 3, H, W] to one feature map for each of `specs`.
+
+    H and W must be divisible by `multiple`. Stages and BatchNorm are frozen as the settings say.
+    """
 
     def __init__(self, settings: BackboneSettings, load_pretrained: bool) -> None:
         super().__init__()
@@ -45,21 +53,21 @@ class Backbone(nn.Module):
         self.reader = find_reader(self.body, native_side, self.where)
         if self.reader.in_tiles:
             log.info(
-                "%s takes one image size only, so it sees each image in tiles of %d pixels.",
+                "%s accepts only one image size, so it runs on each image in tiles of %d pixels.",
                 *(settings.label, self.reader.unit),
             )
 
-        wiring = AutogradTrace(self.body, self.reader.sample())
-        layers = _layers(self.body, wiring.outputs, is_plain=len(self.specs) == 1)
+        trace = AutogradTrace(self.body, self.reader.sample())
+        layers = _parameter_depths(self.body, trace.outputs, is_plain=len(self.specs) == 1)
         for name, parameter in self.body.named_parameters():
-            # One that no map depends on would leave DistributedDataParallel waiting.
+            # A trainable parameter that no output depends on would hang DistributedDataParallel.
             if name not in layers or layers[name].stage <= settings.frozen_stages:
                 parameter.requires_grad_(False)
         self._below_top = {name: layer.below_top for name, layer in layers.items()}
-        _settle_norms(self.body, wiring, settings)
-        self._frozen_norms = _like_norms(self.body)
+        _configure_norms(self.body, trace, settings)
+        self._frozen_norms = _batchable_norms(self.body)
         if settings.gradient_checkpointing:
-            self._recompute()
+            self._enable_checkpointing()
         self.body.train()
 
     @property
@@ -72,7 +80,7 @@ class Backbone(nn.Module):
 
     @property
     def has_last_stage(self) -> bool:
-        """Whether that can be split off."""
+        """Whether `split_off_last_stage` works for this network."""
         return _has_last_stage(self.body, len(self.specs))
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -83,13 +91,19 @@ class Backbone(nn.Module):
             return self.reader(self.body, images)
 
     def layers_below_top(self) -> dict[nn.Parameter, int]:
-        """For layer-wise rate decay: 1 for the last block or stage, 2 for the one before."""
+        """Return each trainable parameter's depth from the top, for layer-wise lr decay.
+
+        The last block or stage has 1, the one before it 2, and so on.
+        """
         return {
             p: self._below_top[name] for name, p in self.body.named_parameters() if p.requires_grad
         }
 
     def split_off_last_stage(self) -> nn.Sequential:
-        """Takes out the layers after the last map but one, which is then the only map."""
+        """Remove the last stage and return it, for a C4 head.
+
+        The map before that stage becomes the backbone's only output.
+        """
         assert isinstance(self.body, FeatureListNet)
         before, last = self.reader.levels[-2:]
         names, ends = list(self.body), list(self.body.return_layers)
@@ -97,36 +111,38 @@ class Backbone(nn.Module):
         for name in names[names.index(ends[before.output]) + 1 :]:
             stage.add_module(name, self.body.pop(name))
             self.body.return_layers.pop(name, None)
-        self._frozen_norms = _like_norms(self.body)
+        self._frozen_norms = _batchable_norms(self.body)
         side = self.multiple if self.multiple > last.stride else before.stride
         self.reader = self.reader._replace(levels=[before], unit=side, multiple=side)
         if last.channels_last:
             return nn.Sequential(Permute([0, 2, 3, 1]), stage, Permute([0, 3, 1, 2]))
         return stage
 
-    def _recompute(self) -> None:
-        learning = [parameter for parameter in self.body.parameters() if parameter.requires_grad]
-        refusal = f"model.backbone.gradient_checkpointing=true does not work with {self.where}"
-        if not learning:
+    def _enable_checkpointing(self) -> None:
+        trainable = [parameter for parameter in self.body.parameters() if parameter.requires_grad]
+        message = f"model.backbone.gradient_checkpointing=true does not work with {self.where}"
+        if not trainable:
             return
         if not checkpoint_blocks(self.body):
-            raise InputError(f"{refusal}: it has no blocks in a Sequential or a ModuleList.")
+            raise InputError(f"{message}: it has no blocks in a Sequential or a ModuleList.")
         try:
             with torch.enable_grad():
                 maps = as_list(self.body(self.reader.sample()))
-                torch.autograd.grad([x.sum() for x in maps if x.requires_grad], learning)
+                torch.autograd.grad([x.sum() for x in maps if x.requires_grad], trainable)
         except RuntimeError as error:
-            raise InputError(f"{refusal}: {first_line(error)}") from error
+            raise InputError(f"{message}: {first_line(error)}") from error
 
 
 class Outline(NamedTuple):
+    """What is known of a backbone before its weights are loaded."""
+
     strides: list[int]  # of `Backbone.specs`
     blocks: int  # of a plain transformer, and 0 for any other network
     has_last_stage: bool
 
 
 def outline(settings: BackboneSettings) -> Outline:
-    """What can be told without weights."""
+    """Return a backbone's strides and depth, without loading its weights."""
     with torch.device("cpu" if settings.custom else "meta"):
         body = _create(settings, pretrained=False)
     strides = used_strides(body, _where(settings))
@@ -135,7 +151,7 @@ def outline(settings: BackboneSettings) -> Outline:
 
 
 def pixel_statistics(settings: BackboneSettings) -> tuple[list[float], list[float]]:
-    """The mean and the deviation that the backbone's weights were trained with."""
+    """Return the pixel mean and standard deviation that the backbone was trained with."""
     if settings.custom:
         return PreprocessSettings().pixel_mean, PreprocessSettings().pixel_std
     described = describe(settings.name)
@@ -143,11 +159,15 @@ def pixel_statistics(settings: BackboneSettings) -> tuple[list[float], list[floa
 
 
 def _has_last_stage(body: nn.Module, levels: int) -> bool:
-    """Only this kind of timm's networks is known to run its parts one after the other."""
+    """Return whether the last stage can be split off.
+
+    Only timm's `FeatureListNet` is known to run its children in sequence.
+    """
     return levels > 1 and isinstance(body, FeatureListNet)
 
 
 def _where(settings: BackboneSettings) -> str:
+    """Return the config key and value that name this backbone in messages."""
     return f"model.backbone.{'custom: ' if settings.custom else 'name='}{settings.label}"
 
 
@@ -162,11 +182,12 @@ def _create(settings: BackboneSettings, pretrained: bool | str) -> nn.Module:
     else:
         body = create_timm_network(settings, download=pretrained is True)
     if isinstance(pretrained, str):
-        load_file(body, settings.label, Path(pretrained).expanduser())
+        load_backbone_weights(body, settings.label, Path(pretrained).expanduser())
     return body
 
 
 def _move_strides(body: nn.Module, name: str) -> None:
+    """Move each bottleneck's stride from its 3x3 convolution to the 1x1 before it."""
     blocks = [block for block in body.modules() if isinstance(block, Bottleneck)]
     if not blocks:
         raise InputError(
@@ -176,33 +197,42 @@ def _move_strides(body: nn.Module, name: str) -> None:
         block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
 
 
-class _Layer(NamedTuple):
+class _Depth(NamedTuple):
     stage: float  # frozen if `frozen_stages` reaches this
     below_top: int
 
 
-def _layers(body: nn.Module, outputs: Sequence[Tensor], is_plain: bool) -> dict[str, _Layer]:
-    """By name, the place of each parameter that `outputs` depend on."""
+def _parameter_depths(
+    body: nn.Module, outputs: Sequence[Tensor], is_plain: bool
+) -> dict[str, _Depth]:
+    """Return the stage and depth of each parameter that `outputs` depend on, by name."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in body.named_parameters()}
-    strides = own_strides(body)
-    layers: dict[str, _Layer] = {}
+    strides = declared_strides(body)
+    layers: dict[str, _Depth] = {}
     total = sum(parameter.numel() for parameter in names)
-    for at in reversed(range(len(outputs))):
-        behind = [parameter for parameter in parameters_behind([outputs[at]]) if parameter in names]
-        # HRNet's fine map comes out of all its branches, so it ends no early stage.
-        is_late = strides[at] <= 4 and sum(parameter.numel() for parameter in behind) > total / 4
-        own = len(outputs) - 1 if is_late else at
-        layer = _Layer(max(1, (strides[own] - 1).bit_length()), len(outputs) - own)
-        layers |= {names[parameter]: layer for parameter in behind}
+    for index in reversed(range(len(outputs))):
+        upstream = [
+            parameter for parameter in upstream_parameters([outputs[index]]) if parameter in names
+        ]
+        # HRNet's finest map depends on all its branches, so it does not mark an early stage.
+        is_late = (
+            strides[index] <= 4 and sum(parameter.numel() for parameter in upstream) > total / 4
+        )
+        level = len(outputs) - 1 if is_late else index
+        layer = _Depth(max(1, (strides[level] - 1).bit_length()), len(outputs) - level)
+        layers |= {names[parameter]: layer for parameter in upstream}
     numbers = _block_numbers(body)
     if is_plain and (depth := max(numbers.values(), default=0)):
-        # Its embedding stands for the stem, and each quarter of its blocks for a stage.
-        return {n: _Layer(1 + 4 * numbers[n] / depth, depth + 1 - numbers[n]) for n in layers}
+        # A plain ViT's embedding counts as the stem, and each quarter of its blocks as a stage.
+        return {n: _Depth(1 + 4 * numbers[n] / depth, depth + 1 - numbers[n]) for n in layers}
     return layers
 
 
 def _block_numbers(body: nn.Module) -> dict[str, int]:
-    """From 1, by parameter. What comes before the blocks has 0, and what follows joins the last."""
+    """Return each parameter's transformer block, counted from 1.
+
+    Parameters before the blocks get 0, and those after them the last block's number.
+    """
     numbers, number = {}, 0
     for name, _ in body.named_parameters():
         if found := _BLOCK.search(name):
@@ -211,20 +241,21 @@ def _block_numbers(body: nn.Module) -> dict[str, int]:
     return numbers
 
 
-def _like_norms(body: nn.Module) -> list[FrozenBatchNorm]:
-    """The frozen norms that can be worked out together: those with the epsilon of the last."""
+def _batchable_norms(body: nn.Module) -> list[FrozenBatchNorm]:
+    """Return the frozen norms that `precompute_norms` can batch: those with the last one's eps."""
     norms = [module for module in body.modules() if isinstance(module, FrozenBatchNorm)]
     return [norm for norm in norms if norm.eps == norms[-1].eps]
 
 
-def _settle_norms(body: nn.Module, wiring: AutogradTrace, settings: BackboneSettings) -> None:
-    feeders = wiring.sole_feeders()
+def _configure_norms(body: nn.Module, trace: AutogradTrace, settings: BackboneSettings) -> None:
+    """Set each BatchNorm's eps, and freeze those that must not learn."""
+    convs = trace.foldable_convs()
     for name, norm in list(body.named_modules()):
         if not (isinstance(norm, nn.BatchNorm2d) and norm.affine):
             continue
         if settings.norm_eps is not None:
             norm.eps = settings.norm_eps
         if settings.norm == "frozen" or not norm.weight.requires_grad:
-            freeze_norm(body, name, feeders.get(name))
+            freeze_norm(body, name, convs.get(name))
         elif norm.eps == 0:
             raise InputError("model.backbone.norm=batch needs a model.backbone.norm_eps above 0.")

@@ -1,4 +1,4 @@
-"""A user's own network, from the `_target_` in `model.backbone.custom`."""
+"""Builds a custom backbone from the `_target_` in `model.backbone.custom`."""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
-"""Gets [B, C, H / stride, W / stride] maps out of a network, whatever its own habits are.
+"""Extracts [B, C, H / stride, W / stride] feature maps from any network.
 
-Those are found by trying it on small images, so no family of networks is named here.
+Its layout, padding and permitted input sizes are found by running it on small images, so no
+family of networks is named here.
 """
 
 import itertools
@@ -18,18 +19,22 @@ _FINEST_STRIDE = 4
 
 
 class Level(NamedTuple):
-    output: int  # its place among the network's outputs
+    """One of the network's outputs that is used as a feature map."""
+
+    output: int  # its index among the network's outputs
     stride: int  # in the network's pixels
     channels: int
     channels_last: bool  # it is [B, H, W, C]
-    missing: int  # the cells along each side that convolutions without padding cost it
+    missing: int  # cells lost along each axis to convolutions without padding
 
 
 class FeatureReader(NamedTuple):
+    """Runs a network, and resizes, tiles, permutes or pads to get regular feature maps."""
+
     levels: list[Level]
-    unit: int  # the network takes sides that are multiples of this
-    multiple: int  # the same in the image's pixels, which are shrunk to turn 14 into 16
-    in_tiles: bool  # it takes squares of `unit` only
+    unit: int  # the network's input sides must be multiples of this
+    multiple: int  # `unit` in image pixels; images are shrunk to make a stride of 14 act as 16
+    in_tiles: bool  # the network accepts only squares of side `unit`
 
     @property
     def specs(self) -> list[FeatureSpec]:
@@ -39,7 +44,8 @@ class FeatureReader(NamedTuple):
         ]
 
     def sample(self) -> Tensor:
-        return _blank(self.unit, self.in_tiles)
+        """Return a small blank image that the network accepts."""
+        return _blank_image(self.unit, self.in_tiles)
 
     def __call__(self, network: nn.Module, images: Tensor) -> list[Tensor]:
         rows, columns = (side // self.multiple for side in images.shape[2:])
@@ -65,54 +71,60 @@ class FeatureReader(NamedTuple):
 
 
 def as_list(outputs: Any) -> list[Tensor]:
+    """Return a network's output, be it a tensor, a mapping or a sequence, as a list."""
     if isinstance(outputs, Tensor):
         return [outputs]
     return list(outputs.values() if isinstance(outputs, Mapping) else outputs)
 
 
-def own_strides(network: Any) -> list[int]:
-    """Of each of its outputs."""
+def declared_strides(network: Any) -> list[int]:
+    """Return the stride that the network declares for each of its outputs."""
     return list(
         network.strides if hasattr(network, "strides") else network.feature_info.reduction()
     )
 
 
 def used_strides(network: nn.Module, where: str) -> list[int]:
-    """Those of the maps that a `FeatureReader` gives."""
+    """Return the strides of the maps that a `FeatureReader` gives, without running the network."""
     strides = list(_choose_outputs(network, where))
-    return [stride * _enlarged(strides) // strides[-1] for stride in strides]
+    return [stride * _coarsest_stride(strides) // strides[-1] for stride in strides]
 
 
 def find_reader(network: nn.Module, native_side: int | None, where: str) -> FeatureReader:
-    """`native_side` is that of the images that it was made for. It must be in eval mode."""
+    """Return a reader for `network`, which must be in eval mode, by trying small input sizes.
+
+    `native_side` is the image side that it was designed for, and `where` names it in errors.
+    """
     outputs = _choose_outputs(network, where)
     coarsest = max(outputs)
     attempts = [(coarsest * factor, False) for factor in (1, 2, 4)]
     if native_side and native_side % coarsest == 0:
         attempts += [(native_side, False), (native_side, True)]
     for unit, in_tiles in attempts:
-        image = _blank(unit, in_tiles)
+        image = _blank_image(unit, in_tiles)
         try:
             with torch.no_grad():
                 maps = as_list(network(image))
-            if len(maps) != len(strides := own_strides(network)):
+            if len(maps) != len(strides := declared_strides(network)):
                 raise ValueError(f"it returns {len(maps)} maps for the strides {strides}")
-            levels = [_measure(maps[at], at, stride, image) for stride, at in outputs.items()]
-        except Exception as error:  # networks refuse a size in every way there is
+            levels = [
+                _measure(maps[index], index, stride, image) for stride, index in outputs.items()
+            ]
+        except Exception as error:  # networks reject a size with any type of exception
             reason = f"On an image of {image.shape[2]} x {image.shape[3]}: {first_line(error)}"
         else:
             return FeatureReader(
-                levels, unit, unit * _enlarged(list(outputs)) // coarsest, in_tiles
+                levels, unit, unit * _coarsest_stride(list(outputs)) // coarsest, in_tiles
             )
     raise InputError(f"{where} cannot be a backbone. {reason}")
 
 
 def _choose_outputs(network: nn.Module, where: str) -> dict[int, int]:
-    """By stride, the last output that has it."""
-    strides = own_strides(network)
+    """Map each usable stride to the index of the last output that has it."""
+    strides = declared_strides(network)
     if not all(isinstance(stride, int) and stride > 0 for stride in strides):
         raise InputError(f"{where}: strides must be positive whole numbers, not {strides}.")
-    outputs = {stride: at for at, stride in enumerate(strides) if stride >= _FINEST_STRIDE}
+    outputs = {stride: index for index, stride in enumerate(strides) if stride >= _FINEST_STRIDE}
     if not outputs or any(coarse % fine for fine, coarse in itertools.pairwise(outputs)):
         raise InputError(
             f"{where} cannot be a backbone: from {_FINEST_STRIDE} up, each stride must be a "
@@ -121,19 +133,23 @@ def _choose_outputs(network: nn.Module, where: str) -> dict[int, int]:
     return outputs
 
 
-def _enlarged(strides: Sequence[int]) -> int:
-    """The coarsest stride in the image's pixels. A lone one must halve and double evenly."""
+def _coarsest_stride(strides: Sequence[int]) -> int:
+    """Return the coarsest stride in image pixels.
+
+    A single stride is rounded up to a power of two, as the simple pyramid halves and doubles it.
+    """
     return strides[-1] if len(strides) > 1 else 1 << (strides[0] - 1).bit_length()
 
 
-def _blank(unit: int, is_square: bool) -> Tensor:
+def _blank_image(unit: int, is_square: bool) -> Tensor:
     image = torch.zeros(1, 3, unit, unit if is_square else 2 * unit)
     return image.contiguous(memory_format=torch.channels_last)
 
 
 def _measure(x: Tensor, output: int, stride: int, image: Tensor) -> Level:
+    """Infer the layout and the missing cells of output `x` from its shape."""
     height, width = (side // stride for side in image.shape[2:])
-    # The cells that a map lacks are as many on both axes, if its stride is what it claims.
+    # If the declared stride is right, a map lacks the same number of cells on both axes.
     fits = [
         Level(output, stride, x.shape[3 if last else 1], last, height - x.shape[down])
         for last, down in ((False, 2), (True, 1))

@@ -1,4 +1,4 @@
-"""timm's networks by name, set up to give feature maps for images of any size."""
+"""Creates timm's models by name, set up to return feature maps for images of any size."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from detkit.config.schema import BackboneSettings
 from detkit.errors import InputError, first_line, suggest
 from detkit.models.backbones.vit import PlainViT, WindowedViT
 
-# By timm's modules: the families that take one image size unless they are told otherwise.
+# The timm modules whose models accept only one image size by default.
 _WINDOWED = ["vision_transformer", "vision_transformer_hybrid", "deit"]
 _VITS = [*_WINDOWED, "eva"]
 _SWINS = ["swin_transformer", "swin_transformer_v2", "swin_transformer_v2_cr"]
 
 
 def describe(name: str) -> Any:
-    """What timm knows of the weights: their pixel statistics and their image size."""
+    """Return timm's `PretrainedCfg` for `name`, which has its pixel statistics and input size."""
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         hint = suggest(architecture, timm.list_models())
@@ -25,17 +25,18 @@ def describe(name: str) -> Any:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
         hint = suggest(name, timm.list_pretrained(f"{architecture}.*"))
-        raise InputError(f"model.backbone.name={name} names no weights of timm. {hint}") from None
+        raise InputError(f"model.backbone.name={name} has an unknown timm tag. {hint}") from None
 
 
 def usual_weights(name: str) -> str:
-    """The name of timm's default weights for the architecture of `name`."""
+    """Return the name of timm's default weights for the architecture of `name`."""
     architecture = name.partition(".")[0]
     tag = describe(architecture).tag
     return f"{architecture}.{tag}" if tag and name != architecture else name
 
 
 def can_download(name: str) -> bool:
+    """Return whether timm can load the pretrained weights `name`, downloading them if needed."""
     try:
         timm.create_model(name, pretrained=True)
     except Exception:  # a failed download raises errors of several libraries
@@ -44,10 +45,12 @@ def can_download(name: str) -> bool:
 
 
 def takes_windows(settings: BackboneSettings) -> bool:
+    """Return whether the backbone supports `attention_window`."""
     return not settings.custom and timm.models.is_model_in_modules(settings.name, _WINDOWED)
 
 
 def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module:
+    """Create the timm model as a feature extractor, with pretrained weights if `download`."""
     name = settings.name
     describe(name)
     if settings.attention_window and not takes_windows(settings):
@@ -73,8 +76,8 @@ def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module
             ) from error
         raise InputError(
             f"The pretrained weights of {name} could not be downloaded: {first_line(error)}\n"
-            f"Fetch model.safetensors from huggingface.co/timm/{name} and pass "
-            "model.backbone.pretrained=FILE, or start at random with "
+            f"Download model.safetensors from huggingface.co/timm/{name} and pass "
+            "model.backbone.pretrained=FILE, or start from random weights with "
             "model.backbone.pretrained=false."
         ) from error
     if settings.attention_window:

@@ -1,4 +1,4 @@
-"""A plain vision transformer as a backbone (Li et al., 2022): its last map is all that is read."""
+"""A plain vision transformer as a backbone, as in ViTDet (Li et al., 2022)."""
 
 from typing import Any
 
@@ -10,9 +10,11 @@ _GLOBAL_BLOCKS = 4
 
 
 class PlainViT(nn.Module):
+    """Wraps a timm ViT, and returns its last block's patch tokens as one feature map."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
-        # What follows the last norm serves classification alone.
+        # The layers after the last norm are only for classification.
         model.prune_intermediate_layers(1, prune_norm=False, prune_head=True)
         self.model = model
         self.strides = [model.feature_info[-1]["reduction"]]
@@ -22,7 +24,7 @@ class PlainViT(nn.Module):
 
 
 class WindowedViT(PlainViT):
-    """Attends inside windows, except in four evenly spaced blocks. The weights are the same."""
+    """A ViT with window attention in all but four evenly spaced blocks, and the same weights."""
 
     def __init__(self, model: Any, window: int) -> None:
         super().__init__(model)
@@ -42,7 +44,10 @@ class WindowedViT(PlainViT):
         return [self.model.norm(x[:, count:]).unflatten(1, grid).permute(0, 3, 1, 2)]
 
     def _in_windows(self, block: nn.Module, prefix: Tensor, patches: Tensor) -> Tensor:
-        """Each window gets a copy of the class and register tokens, and these are then averaged."""
+        """Run `block` on windows of `patches` [B, H, W, C], and return all tokens as [B, T, C].
+
+        Each window gets a copy of the class and register tokens, and the copies are then averaged.
+        """
         (batch, height, width, channels), side = patches.shape, self.window
         rows, columns = (height + side - 1) // side, (width + side - 1) // side
         x = F.pad(patches, (0, 0, 0, columns * side - width, 0, rows * side - height))

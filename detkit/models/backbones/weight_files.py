@@ -1,4 +1,4 @@
-"""A backbone's weights from a file."""
+"""Loads a backbone's weights from a local file."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from detkit.errors import InputError, abridge
 
-# From the names that Hugging Face's transformers gives to DINOv2's and ViT's layers, to timm's.
+# Maps the DINOv2 and ViT key names of Hugging Face's transformers to timm's.
 _TRANSFORMERS_NAMES = {
     r"^(vit|dinov2)\.": "",
     r"^embeddings\.cls_token": "cls_token",
@@ -28,48 +28,53 @@ _TRANSFORMERS_NAMES = {
 }
 
 
-def load_file(network: nn.Module, name: str, path: Path) -> None:
+def load_backbone_weights(network: nn.Module, name: str, path: Path) -> None:
+    """Load a state dict with timm's or transformers' key names into `network`.
+
+    `name` is the network's name, for messages. Any missing or mismatched key is an `InputError`.
+    """
     where = f"model.backbone.pretrained={path}"
     if not path.is_file():
         raise InputError(f"{where}: there is no such file.")
     try:
-        given = timm.models.load_state_dict(str(path), weights_only=True)
+        loaded = timm.models.load_state_dict(str(path), weights_only=True)
     except Exception as error:
         raise InputError(f"{where} is damaged, or holds more than weights.") from error
-    if any(key.endswith(".attention.attention.query.weight") for key in given):
-        given = _from_transformers(given)
+    if any(key.endswith(".attention.attention.query.weight") for key in loaded):
+        loaded = _from_transformers(loaded)
     # timm's feature extractors flatten `stages.0` to `stages_0`, or wrap the whole model.
-    given = {key.replace(".", "_"): value for key, value in given.items()}
+    loaded = {key.replace(".", "_"): value for key, value in loaded.items()}
     for wrapped in ("model", "body"):
         is_wrapper = all(key.startswith(f"{wrapped}.") for key in network.state_dict())
-        if is_wrapper and not any(key.startswith(f"{wrapped}_") for key in given):
+        if is_wrapper and not any(key.startswith(f"{wrapped}_") for key in loaded):
             network = network.get_submodule(wrapped)
 
-    wanted, misfits = network.state_dict(), []
-    for key, own in wanted.items():
-        value = given.pop(key.replace(".", "_"), None)
-        if isinstance(value, Tensor) and value.shape == own.shape:
-            wanted[key] = value
+    state, mismatched = network.state_dict(), []
+    for key, expected in state.items():
+        value = loaded.pop(key.replace(".", "_"), None)
+        if isinstance(value, Tensor) and value.shape == expected.shape:
+            state[key] = value
         elif not key.endswith("num_batches_tracked"):
-            misfits.append(key)
+            mismatched.append(key)
     # Further blocks of a stage mean a deeper network; the classifier is expected to be left over.
     stages = tuple(
         f"{stage}_"
         for stage, part in network.named_children()
         if part.state_dict() and stage != "head"
     )
-    misfits += [
+    mismatched += [
         key
-        for key in given
-        # Older files hold tables that timm now works out.
+        for key in loaded
+        # Older files hold tables that timm now computes.
         if key.startswith(stages) and not key.endswith(("attn_mask", "position_index"))
     ]
-    if misfits:
-        raise InputError(f"{where} does not hold a {name}. These do not fit: {abridge(misfits)}.")
-    network.load_state_dict(wanted)
+    if mismatched:
+        raise InputError(f"{where} does not hold a {name}. Mismatched keys: {abridge(mismatched)}.")
+    network.load_state_dict(state)
 
 
 def _from_transformers(given: dict[str, Any]) -> dict[str, Any]:
+    """Rename transformers' keys to timm's, and fuse query, key and value into `qkv`."""
     renamed = {}
     for key, value in given.items():
         for pattern, replacement in _TRANSFORMERS_NAMES.items():

@@ -1,4 +1,4 @@
-"""The convolution of the pyramid and the heads, with the normalisation that a config asks for."""
+"""The convolution with optional normalisation that the FPN and the heads use."""
 
 import math
 
@@ -14,7 +14,10 @@ _GROUPS = 32
 
 
 class Conv(Conv2d):
-    """Keeps the size of its input. With a norm it has no bias, which the norm would undo."""
+    """A size-preserving convolution, followed by the norm that `norm` names.
+
+    With a norm it has no bias, which the norm would cancel.
+    """
 
     def __init__(self, inputs: int, outputs: int, kernel: int, norm: HeadNorm) -> None:
         super().__init__(inputs, outputs, kernel, padding=kernel // 2, bias=norm == "none")
@@ -29,7 +32,7 @@ class Conv(Conv2d):
             self.norm = FrozenBatchNorm(nn.BatchNorm2d(outputs), folded=True)
 
     def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
-        """`valid` [N] marks the rows of `input` [N, C, H, W] that are not padding."""
+        """Convolve and normalise `input` [N, C, H, W]. `valid` [N] is False for padded rows."""
         if isinstance(self.norm, FrozenBatchNorm):
             scale, shift = self.norm.scale_and_shift()
             return self._conv_forward(input, self.weight * scale[:, None, None, None], shift)
@@ -40,7 +43,7 @@ class Conv(Conv2d):
 
 
 class PaddedBatchNorm(nn.BatchNorm2d):
-    """BatchNorm whose statistics leave padded rows out."""
+    """BatchNorm that excludes padded rows from its statistics."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -55,13 +58,14 @@ class PaddedBatchNorm(nn.BatchNorm2d):
         mean = torch.where(kept, x, 0).sum((0, 2, 3)) / count.clamp(min=1)
         centred = torch.where(kept, x - mean[:, None, None], 0)
         variance = centred.square().sum((0, 2, 3)) / count.clamp(min=1)
-        self.track(count, mean, variance)
+        self.update_running_stats(count, mean, variance)
         scale = self.weight * torch.rsqrt(variance + self.eps)
         return (centred * scale[:, None, None] + self.bias[:, None, None]).to(input.dtype)
 
     @torch.no_grad()
-    def track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        rate = self.momentum * (count > 1).to(mean.dtype)  # a batch without rows teaches nothing
-        self.running_mean.lerp_(mean, rate)
-        self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
+    def update_running_stats(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+        """Update the running statistics from a batch of `count` values per channel."""
+        momentum = self.momentum * (count > 1).to(mean.dtype)  # no update from an empty batch
+        self.running_mean.lerp_(mean, momentum)
+        self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)
         self.num_batches_tracked += 1

@@ -1,4 +1,4 @@
-"""BatchNorm with fixed statistics, folded into the convolution before it where that is possible.
+"""Frozen BatchNorm, folded into the preceding convolution where possible.
 
 Both layers keep the names and shapes of those they replace, so a state dict fits either form.
 """
@@ -14,6 +14,12 @@ from detkit.utils import torch_private
 
 
 class FrozenBatchNorm(nn.Module):
+    """BatchNorm with fixed statistics and fixed affine parameters.
+
+    If `folded`, the preceding convolution applies the scale and shift, and this layer only the
+    activation.
+    """
+
     weight: Tensor
     bias: Tensor
     running_mean: Tensor
@@ -26,10 +32,11 @@ class FrozenBatchNorm(nn.Module):
                 self.register_buffer(name, tensor)
         self.width, self.eps = norm.num_features, norm.eps
         self.folded = folded
-        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include it
+        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include one
         self.precomputed: tuple[Tensor, Tensor] | None = None  # during `precompute_norms` only
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        """Return the per-channel scale and shift, each [C], that the norm amounts to."""
         if precomputed := self.precomputed:
             return precomputed
         scale = self.weight * torch.rsqrt(self.running_var + self.eps)
@@ -43,7 +50,7 @@ class FrozenBatchNorm(nn.Module):
 
 
 class FoldedConv(nn.Module):
-    """Scales its weight by the frozen norm that follows, which saves two passes over the output."""
+    """A convolution with the next frozen norm folded in, saving two passes over the output."""
 
     def __init__(self, conv: nn.Conv2d, norm: FrozenBatchNorm) -> None:
         super().__init__()
@@ -60,9 +67,10 @@ class FoldedConv(nn.Module):
 
 @contextlib.contextmanager
 def precompute_norms(norms: Sequence[FrozenBatchNorm]) -> Iterator[None]:
-    """Works out the scales and shifts of all `norms` at once: 9 launches in place of 5 for each.
+    """Compute the scales and shifts of all `norms` at once: 9 kernel launches, not 5 per norm.
 
-    Nothing is kept after the block, so a change to a norm's buffers always takes effect.
+    The norms must share one eps. Nothing is cached after the block, so a change to a norm's
+    buffers always takes effect.
     """
     weight, bias, mean, variance = (
         torch.cat([torch_private.own_buffers(norm)[name] for norm in norms])
@@ -81,7 +89,10 @@ def precompute_norms(norms: Sequence[FrozenBatchNorm]) -> Iterator[None]:
 
 
 def freeze_norm(network: nn.Module, norm_name: str, conv_name: str | None) -> None:
-    """Freezes one BatchNorm. `conv_name` is a convolution that feeds it and nothing else."""
+    """Replace one BatchNorm of `network` with a `FrozenBatchNorm`, in place.
+
+    `conv_name` is a convolution that feeds this norm and nothing else; the norm is folded into it.
+    """
     norm = network.get_submodule(norm_name)
     conv = network.get_submodule(conv_name) if conv_name else None
     assert isinstance(norm, nn.BatchNorm2d)

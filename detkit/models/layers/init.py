@@ -1,4 +1,4 @@
-"""The three ways in which new layers start, each with a zero bias."""
+"""Weight initialisation for new layers. Each function zeroes the bias and returns the layer."""
 
 from typing import TypeVar
 
@@ -8,19 +8,19 @@ Layer = TypeVar("Layer", nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
 
 def init_xavier(layer: Layer) -> Layer:
-    """Keeps the variance of its input."""
+    """Initialise as Caffe2's XavierFill does, which preserves the variance of the input."""
     nn.init.kaiming_uniform_(layer.weight, a=1)
     return _zero_bias(layer)
 
 
 def init_kaiming(layer: Layer) -> Layer:
-    """Keeps the variance of the gradient through a ReLU."""
+    """Initialise with Kaiming normal (fan-out), which keeps gradient variance through a ReLU."""
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return _zero_bias(layer)
 
 
 def init_normal(layer: Layer, std: float) -> Layer:
-    """For outputs, so that the first predictions are neutral."""
+    """Initialise from a normal distribution; for output layers, whose predictions start neutral."""
     nn.init.normal_(layer.weight, std=std)
     return _zero_bias(layer)
 

@@ -1,4 +1,4 @@
-"""From bytes to the backbone's input."""
+"""Input normalisation: from uint8 pixels to the backbone's input."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from detkit.structures import Images
 
 
 class Normalize(nn.Module):
-    """Standardises the colours, then zeroes the padding and grows it to fit the coarsest stride.
+    """Subtracts the pixel mean, divides by the std, and zero-pads the sides to a `multiple`.
 
     It is part of the model so that loaders move a quarter of the bytes. It never resizes.
     """

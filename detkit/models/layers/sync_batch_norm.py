@@ -1,4 +1,4 @@
-"""BatchNorm over all processes. Unlike PyTorch's, it takes padding and runs on a CPU."""
+"""Synchronised BatchNorm. Unlike PyTorch's, it handles padded rows and runs on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +17,16 @@ AllReduce = Callable[[Tensor], object]  # sums a tensor over the processes, in p
 
 
 class SyncBatchNorm(PaddedBatchNorm):
-    """Every process must call it, if need be without rows. Alone it is a plain BatchNorm."""
+    """BatchNorm whose statistics span all processes; with one process, a plain BatchNorm.
+
+    Every process must call it, even one that has no rows.
+    """
 
     def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum)
         self.weight, self.bias = norm.weight, norm.bias
         torch_private.own_buffers(self).update(torch_private.own_buffers(norm))
-        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include it
+        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include one
 
     def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
         if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
@@ -33,38 +36,43 @@ class SyncBatchNorm(PaddedBatchNorm):
         return self.act(normalise(input, valid, _all_reduce))
 
     def plain(self, input: Tensor, valid: Tensor | None, reduce: AllReduce) -> Tensor:
-        """From ordinary operators, in the weights' precision."""
+        """Normalise with ordinary operators, in the precision of the weights."""
         if valid is None:
             valid = input.new_ones(len(input), dtype=torch.bool)
         kept = valid[:, None, None, None]
         with torch.no_grad():
-            count, mean, variance = _shared_moments(input.to(self.weight.dtype), kept, reduce)
-            self.track(count, mean, variance)
-        spread = torch.rsqrt(variance + self.eps)
-        return _Normalise.apply(reduce, input, self.weight, self.bias, kept, count, mean, spread)
+            count, mean, variance = _global_moments(input.to(self.weight.dtype), kept, reduce)
+            self.update_running_stats(count, mean, variance)
+        invstd = torch.rsqrt(variance + self.eps)
+        return _Normalise.apply(reduce, input, self.weight, self.bias, kept, count, mean, invstd)
 
     def fused(self, input: Tensor, valid: Tensor | None, reduce: AllReduce) -> Tensor:
-        """From PyTorch's CUDA kernels. Its exchanges are `plain`'s, so processes may differ."""
+        """Normalise with PyTorch's fused CUDA kernels.
+
+        It makes the same all-reduce calls as `plain`, so processes may take different paths.
+        """
         kept = None if valid is None else valid[:, None, None, None]
         x = _zero_padding(input, kept)
         with torch.no_grad():
             cells = x.numel() // x.shape[1]
-            centre, spread = (part.double() for part in torch_private.batch_norm_stats(x, self.eps))
-            # Rows of zeros add nothing to either sum, so only the count must leave them out.
-            own = torch.full_like(centre, cells)
-            own = own if valid is None else own * valid.double().mean()
-            squares = cells * (spread**-2 - self.eps + centre**2)
-            count, mean, variance = _exchange(
-                own.round(), cells * centre, squares, self.weight.dtype, reduce
+            local_mean, invstd = (
+                part.double() for part in torch_private.batch_norm_stats(x, self.eps)
             )
-            self.track(count, mean, variance)
-        spread = torch.rsqrt(variance + self.eps)
-        output = _FusedNormalise.apply(reduce, x, self.weight, self.bias, count, mean, spread)
+            # Rows of zeros add nothing to either sum, so only the count must leave them out.
+            counts = torch.full_like(local_mean, cells)
+            counts = counts if valid is None else counts * valid.double().mean()
+            squares = cells * (invstd**-2 - self.eps + local_mean**2)
+            count, mean, variance = _reduce_moments(
+                counts.round(), cells * local_mean, squares, self.weight.dtype, reduce
+            )
+            self.update_running_stats(count, mean, variance)
+        invstd = torch.rsqrt(variance + self.eps)
+        output = _FusedNormalise.apply(reduce, x, self.weight, self.bias, count, mean, invstd)
         return _zero_padding(output, kept)
 
 
 def convert_sync_batch_norm(model: nn.Module) -> None:
-    """Replaces each BatchNorm that learns, and keeps the names of its weights."""
+    """Replace each trainable BatchNorm of `model` in place. The state dict keeps its keys."""
     for name, norm in list(model.named_modules()):
         if isinstance(norm, nn.BatchNorm2d) and norm.affine:
             model.set_submodule(name, SyncBatchNorm(norm))
@@ -74,20 +82,25 @@ def _all_reduce(tensor: Tensor) -> None:
     dist.all_reduce(tensor)
 
 
-def _shared_moments(x: Tensor, kept: Tensor, reduce: AllReduce) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, the mean [C] and the variance [C], in one exchange."""
-    own = kept.sum() * x.shape[2] * x.shape[3]
-    centre = torch.where(kept, x, 0).sum(_OTHER_AXES) / own.clamp(min=1)
-    scatter = torch.where(kept, x - centre[:, None, None], 0).square().sum(_OTHER_AXES)
-    centre = centre.double()
-    counts = own.double().expand_as(centre)
-    return _exchange(counts, own * centre, scatter + own * centre**2, x.dtype, reduce)
+def _global_moments(x: Tensor, kept: Tensor, reduce: AllReduce) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the count, mean [C] and variance [C] over all processes, in one all-reduce."""
+    count = kept.sum() * x.shape[2] * x.shape[3]
+    local_mean = torch.where(kept, x, 0).sum(_OTHER_AXES) / count.clamp(min=1)
+    scatter = torch.where(kept, x - local_mean[:, None, None], 0).square().sum(_OTHER_AXES)
+    local_mean = local_mean.double()
+    counts = count.double().expand_as(local_mean)
+    return _reduce_moments(
+        counts, count * local_mean, scatter + count * local_mean**2, x.dtype, reduce
+    )
 
 
-def _exchange(
+def _reduce_moments(
     counts: Tensor, totals: Tensor, squares: Tensor, dtype: torch.dtype, reduce: AllReduce
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each argument is [C] in float64, because raw second moments cancel badly."""
+    """All-reduce counts, sums and sums of squares, and return the count, mean and variance.
+
+    Each input is [C] in float64, because raw second moments cancel badly.
+    """
     sums = torch.stack([counts, totals, squares])
     reduce(sums)
     mean, square = sums[1:] / sums[0].clamp(min=1)
@@ -98,38 +111,38 @@ def _zero_padding(x: Tensor, kept: Tensor | None) -> Tensor:
     return x if kept is None else torch.where(kept, x, 0)
 
 
-def _standardise(x: Tensor, kept: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
-    return torch.where(kept, (x - mean[:, None, None]) * spread[:, None, None], 0)
+def _standardise(x: Tensor, kept: Tensor, mean: Tensor, invstd: Tensor) -> Tensor:
+    return torch.where(kept, (x - mean[:, None, None]) * invstd[:, None, None], 0)
 
 
 class _Normalise(torch.autograd.Function):
-    """Keeps only its input for the backward pass, where autograd would keep several copies."""
+    """Normalises with given statistics. Saves only its input, where autograd would save copies."""
 
     @staticmethod
     def forward(
         ctx: Any, reduce: AllReduce, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Tensor
     ) -> Tensor:
         ctx.reduce = reduce
-        kept, _, mean, spread = statistics
+        kept, _, mean, invstd = statistics
         ctx.save_for_backward(x, weight, *statistics)
-        standard = _standardise(x, kept, mean, spread)
+        standard = _standardise(x, kept, mean, invstd)
         return torch.addcmul(bias[:, None, None], standard, weight[:, None, None]).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, kept, count, mean, spread = ctx.saved_tensors
-        standard = _standardise(x, kept, mean, spread)
+        x, weight, kept, count, mean, invstd = ctx.saved_tensors
+        standard = _standardise(x, kept, mean, invstd)
         gradient = torch.where(kept, gradient.to(weight.dtype), 0)
-        of_weight, of_bias = (gradient * standard).sum(_OTHER_AXES), gradient.sum(_OTHER_AXES)
-        shared = torch.stack([of_weight, of_bias])
+        grad_weight, grad_bias = (gradient * standard).sum(_OTHER_AXES), gradient.sum(_OTHER_AXES)
+        shared = torch.stack([grad_weight, grad_bias])
         ctx.reduce(shared)
         slope, offset = shared[:, :, None, None] / count.clamp(min=1)
-        of_x = (gradient - offset - standard * slope) * (weight * spread)[:, None, None]
+        grad_x = (gradient - offset - standard * slope) * (weight * invstd)[:, None, None]
         return (
             None,
-            torch.where(kept, of_x, 0).to(x.dtype),
-            of_weight,
-            of_bias,
+            torch.where(kept, grad_x, 0).to(x.dtype),
+            grad_weight,
+            grad_bias,
             None,
             None,
             None,
@@ -145,22 +158,23 @@ class _FusedNormalise(torch.autograd.Function):
         ctx: Any, reduce: AllReduce, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Tensor
     ) -> Tensor:
         ctx.reduce = reduce
-        count, mean, spread = statistics
+        count, mean, invstd = statistics
         x = x.contiguous(memory_format=torch.channels_last)
-        ctx.save_for_backward(x, weight, count, mean, spread)
-        return torch_private.batch_norm_elemt(
-            x, weight, bias, mean, spread, 0
-        )  # `spread` has the epsilon
+        ctx.save_for_backward(x, weight, count, mean, invstd)
+        # `invstd` already includes eps.
+        return torch_private.batch_norm_elemt(x, weight, bias, mean, invstd, 0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, count, mean, spread = ctx.saved_tensors
-        inputs = (gradient.contiguous(memory_format=torch.channels_last), x, mean, spread, weight)
-        *_, of_weight, of_bias = torch_private.batch_norm_backward_reduce(*inputs, True, True, True)
-        shared = torch.stack([of_weight, of_bias])
+        x, weight, count, mean, invstd = ctx.saved_tensors
+        inputs = (gradient.contiguous(memory_format=torch.channels_last), x, mean, invstd, weight)
+        *_, grad_weight, grad_bias = torch_private.batch_norm_backward_reduce(
+            *inputs, True, True, True
+        )
+        shared = torch.stack([grad_weight, grad_bias])
         ctx.reduce(shared)
         counts = count.clamp(min=1).int()[None]
-        of_x = torch_private.batch_norm_backward_elemt(
-            *inputs, shared[1], shared[0] / spread, counts
+        grad_x = torch_private.batch_norm_backward_elemt(
+            *inputs, shared[1], shared[0] / invstd, counts
         )
-        return None, of_x, of_weight, of_bias, None, None, None
+        return None, grad_x, grad_weight, grad_bias, None, None, None

@@ -1,7 +1,7 @@
-"""From a heat map to a point: the pixel of its box at which the map, enlarged bicubically, peaks.
+"""Decodes keypoint heatmaps: the argmax of each map after bicubic upsampling to its box.
 
-Enlarging each map to its box takes a loop, sizes that depend on the data, and a million values for
-a large box. Here a fixed number of the box's pixels is searched instead, from coarse to fine.
+Upsampling each map to its box takes a loop, data-dependent sizes, and a million values for a large
+box. Here a fixed number of the box's pixels is searched instead, from coarse to fine.
 """
 
 import torch
@@ -9,15 +9,15 @@ from torch import Tensor
 
 from detkit.ops.padded import top_rows
 
-_PEAKS = 24  # of the coarse search, which are all followed up
-_REACH = 3  # samples to each side of a peak; each round shrinks their spacing by as much
+_PEAKS = 24  # candidates from the coarse search, which are all refined
+_RADIUS = 3  # samples to each side of a peak; each round shrinks their spacing by as much
 _ROUNDS = 3  # enough to reach single pixels in a box of 27 times the map's side
-_CPU_ROWS = 4  # at a time, so that their samples stay in the cache
-_CUBIC = -0.75  # PyTorch's and OpenCV's kernel
+_CPU_ROWS = 4  # RoIs at a time, so that their samples stay in the cache
+_CUBIC = -0.75  # the bicubic coefficient of PyTorch and OpenCV
 
 
 def find_peaks(logits: Tensor, boxes: Tensor) -> Tensor:
-    """[R, K, 3]: x, y and probability, from `logits` [R, K, M, M] that span `boxes` [R, 4]."""
+    """Return x, y and probability, [R, K, 3], from `logits` [R, K, M, M] over `boxes` [R, 4]."""
     if not logits.is_cpu or torch.compiler.is_compiling():
         return _search(logits, boxes)
     return torch.cat(list(map(_search, logits.split(_CPU_ROWS), boxes.split(_CPU_ROWS))))
@@ -26,7 +26,7 @@ def find_peaks(logits: Tensor, boxes: Tensor) -> Tensor:
 def _search(logits: Tensor, boxes: Tensor) -> Tensor:
     points, side = logits.shape[1], logits.shape[2]
     extent = (boxes[:, 2:] - boxes[:, :2]).nan_to_num(1).clamp(min=1)
-    pixels = extent.ceil()[:, None, None, :, None]  # [R, 1, 1, 2, 1]: across and down
+    pixels = extent.ceil()[:, None, None, :, None]  # [R, 1, 1, 2, 1]: width and height
     spacing = (pixels / side).clamp(min=2)
     steps = torch.arange(2 * side, device=boxes.device, dtype=boxes.dtype)
 
@@ -36,38 +36,41 @@ def _search(logits: Tensor, boxes: Tensor) -> Tensor:
     values = torch.maximum(values[:, :, ::2], values[:, :, 1::2])
     values = torch.maximum(values[..., ::2], values[..., 1::2])
     beyond = (grid >= pixels)[:, :, 0, :, ::2]  # a small box has fewer pixels than that
-    is_peak = values >= _highest_around(_highest_around(values, 2), 3)
+    is_peak = values >= _neighbour_max(_neighbour_max(values, 2), 3)
     is_peak = is_peak & ~(beyond[:, :, 0, None, :] | beyond[:, :, 1, :, None])
-    merit = torch.where(is_peak, values, -torch.inf).reshape(-1, side * side)
-    cells = top_rows(merit, min(_PEAKS, side * side))
+    peak_values = torch.where(is_peak, values, -torch.inf).reshape(-1, side * side)
+    cells = top_rows(peak_values, min(_PEAKS, side * side))
     cells = cells.reshape(-1, points, cells.shape[1])
     cells = torch.stack([cells % side, cells // side], dim=3)[..., None]
     centres = ((cells + 0.5) * spacing).floor()  # [R, K, T, 2, 1]
 
-    offsets = torch.arange(-_REACH, _REACH + 1, device=boxes.device, dtype=boxes.dtype)
+    offsets = torch.arange(-_RADIUS, _RADIUS + 1, device=boxes.device, dtype=boxes.dtype)
     for _ in range(_ROUNDS):
-        spacing = (spacing / _REACH).ceil()
+        spacing = (spacing / _RADIUS).ceil()
         grid = (centres + offsets * spacing).clamp(min=0).clamp(max=pixels - 1)
-        heights, best = _sample(logits, grid, pixels).flatten(3).max(3)
+        peak_logits, best = _sample(logits, grid, pixels).flatten(3).max(3)
         best = torch.stack([best % len(offsets), best // len(offsets)], dim=3)
         centres = grid.gather(4, best[..., None])
 
-    height, peak = heights.max(2, keepdim=True)
+    logit, peak = peak_logits.max(2, keepdim=True)
     pixel = centres[..., 0].gather(2, peak[..., None].expand(-1, -1, 1, 2))[:, :, 0]
     position = boxes[:, None, :2] + (pixel + 0.5) * (extent / extent.ceil())[:, None]
-    probability = (height - logits.flatten(2).logsumexp(2, keepdim=True)).exp().clamp(max=1)
+    probability = (logit - logits.flatten(2).logsumexp(2, keepdim=True)).exp().clamp(max=1)
     return torch.cat([position, probability], dim=2)
 
 
-def _highest_around(values: Tensor, axis: int) -> Tensor:
-    """Of each value and its two neighbours; several times as fast as `max_pool2d` on a CPU."""
+def _neighbour_max(values: Tensor, axis: int) -> Tensor:
+    """Return the maximum of each value and its two neighbours along `axis`.
+
+    This is several times as fast as `max_pool2d` on a CPU.
+    """
     side = values.shape[axis]
     padded = torch.cat([values.narrow(axis, 0, 1), values, values.narrow(axis, side - 1, 1)], axis)
     return values.maximum(padded.narrow(axis, 0, side)).maximum(padded.narrow(axis, 2, side))
 
 
 def _sample(maps: Tensor, grid: Tensor, pixels: Tensor) -> Tensor:
-    """[R, K, T, N, N]: the enlarged `maps` at the columns and rows in `grid` [R, K, T, 2, N]."""
+    """Sample the upsampled `maps` at the x and y in `grid` [R, K, T, 2, N]: [R, K, T, N, N]."""
     side = maps.shape[2]
     source = ((grid + 0.5) * (side / pixels) - 0.5)[..., None]
     taps = source.floor() + torch.arange(-1, 3, device=grid.device)
@@ -77,6 +80,6 @@ def _sample(maps: Tensor, grid: Tensor, pixels: Tensor) -> Tensor:
     weights = grid.new_zeros((*grid.shape, side)).scatter_add(
         5, taps.clamp(0, side - 1).long(), torch.where(gap <= 1, near, far)
     )
-    across, down = weights.unbind(3)
-    rows = (down.flatten(2, 3) @ maps).unflatten(2, down.shape[2:4])
-    return rows @ across.mT
+    x_weights, y_weights = weights.unbind(3)
+    rows = (y_weights.flatten(2, 3) @ maps).unflatten(2, y_weights.shape[2:4])
+    return rows @ x_weights.mT

@@ -15,7 +15,7 @@ from detkit.ops.contract import geometry_dtype
 
 
 class AnchorLocations(NamedTuple):
-    """Where some anchors sit; every field is int64, of one shape."""
+    """The positions of some anchors in the pyramid. All fields are int64, of the same shape."""
 
     level: Tensor
     row: Tensor
@@ -26,7 +26,10 @@ class AnchorLocations(NamedTuple):
 
 
 class AnchorGenerator(Sealed):
-    """Anchors are centred on (column, row) * stride, and ordered by level, row and column."""
+    """Generates the anchors of each pyramid level.
+
+    They are centred on (column, row) * stride, and ordered by level, row and column.
+    """
 
     shapes: Tensor
 
@@ -42,7 +45,7 @@ class AnchorGenerator(Sealed):
                     f"{len(strides)} levels, of strides {list(strides)}. Give one list for each."
                 )
         cells = [
-            _cell(sizes, level_ratios, by_size=settings.order == "by_size")
+            _cell_anchors(sizes, level_ratios, by_size=settings.order == "by_size")
             for sizes, level_ratios in zip(settings.sizes, ratios, strict=True)
         ]
         self.strides = tuple(strides)
@@ -59,7 +62,7 @@ class AnchorGenerator(Sealed):
         super().__setattr__(name, value)
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
-        """[H * W * count, 4] for each level."""
+        """Return each level's anchors as XYXY boxes [H * W * count, 4]."""
         shapes = self.shapes.to(geometry_dtype(features[0])).split(self.counts)
         anchors = []
         for level, cell, stride in zip(features, shapes, self.strides, strict=True):
@@ -75,27 +78,29 @@ class AnchorGenerator(Sealed):
         return anchors
 
     def locate(self, index: Tensor, features: Sequence[Tensor]) -> AnchorLocations:
-        """The places of anchors, given by their `index` among those of all levels."""
+        """Return the level and cell of anchors, given their `index` among those of all levels."""
         # For each level: its number, first anchor, anchors a cell, height and width.
         rows, first = [], 0
         for number, (feature, per_cell) in enumerate(zip(features, self.counts, strict=True)):
             rows.append((number, first, per_cell, *feature.shape[2:]))
             first += feature.shape[2] * feature.shape[3] * per_cell
         # Filled in level by level, because sending a table to a GPU would make the host wait.
-        facts = [torch.full_like(index, value) for value in rows[0]]
+        fields = [torch.full_like(index, value) for value in rows[0]]
         for before, row in itertools.pairwise(rows):
             reached = index >= row[1]
-            facts = [
-                own if value == old else own.masked_fill(reached, value)
-                for own, old, value in zip(facts, before, row, strict=True)
+            fields = [
+                field if value == old else field.masked_fill(reached, value)
+                for field, old, value in zip(fields, before, row, strict=True)
             ]
-        level, start, count, height, width = facts
+        level, start, count, height, width = fields
         within = index - start
         cell = within // count
         return AnchorLocations(level, cell // width, cell % width, within % count, height, width)
 
 
-def _cell(sizes: Sequence[float], ratios: Sequence[float], by_size: bool) -> list[list[float]]:
+def _cell_anchors(
+    sizes: Sequence[float], ratios: Sequence[float], by_size: bool
+) -> list[list[float]]:
     if by_size:
         return [_centred_box(size, ratio) for size in sizes for ratio in ratios]
     return [_centred_box(size, ratio) for ratio in ratios for size in sizes]

@@ -1,4 +1,4 @@
-"""Draws a balanced set of positives and negatives, with shapes that do not depend on the draw."""
+"""Samples a balanced set of positives and negatives, with static shapes."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Sample(NamedTuple):
-    """Each is [B, S]: positives first, then negatives, then padding."""
+    """The sampled candidates. Each field is [B, S]: positives, then negatives, then padding."""
 
     rows: Tensor
     positive: Tensor
@@ -15,6 +15,8 @@ class Sample(NamedTuple):
 
 
 class BalancedPositiveNegativeSampler(NamedTuple):
+    """Samples `size` candidates per image, of which at most `positive_fraction` are positive."""
+
     size: int
     positive_fraction: float
 
@@ -23,7 +25,7 @@ class BalancedPositiveNegativeSampler(NamedTuple):
         return max(1, int(self.size * self.positive_fraction))
 
     def __call__(self, positive: Tensor, negative: Tensor) -> Sample:
-        """Samples from the masks [B, N] by giving each row a random rank and taking the top."""
+        """Sample from the masks [B, N] by giving each row a random rank and taking the top."""
         count = positive.shape[1]
         noise = torch.rand(positive.shape, device=positive.device, dtype=torch.float32)
         drawn = torch.where(positive, noise, -1).topk(min(self.max_positives, count)).indices

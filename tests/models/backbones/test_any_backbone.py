@@ -29,7 +29,7 @@ def slow(*values):
 
 
 def train_and_predict(preset, overrides):
-    """Returns the strides of the levels."""
+    """Run one step and one prediction, and return the strides of the pyramid's levels."""
     overrides = NARROW | overrides
     model = detkit.build_model(preset, overrides, num_classes=3)
     images, targets = make_batch()
@@ -119,14 +119,14 @@ def test_a_cell_lies_where_its_stride_says(network, stride, in_tiles):
     reader = find_reader(network, network.only, "it")
     assert (reader.specs, reader.in_tiles) == ([(3, stride)], in_tiles)
 
-    def places(step):
+    def coordinates(step):
         y, x = torch.meshgrid(torch.arange(96 // step), torch.arange(160 // step), indexing="ij")
         image = (torch.stack([y, x, x]) + 0.5) * step
         return torch.stack([image, 2 * image])
 
-    (found,), wanted = reader(network, places(1)), places(stride)
-    assert found.shape == wanted.shape
-    torch.testing.assert_close(found[..., 1:-1, 1:-1], wanted[..., 1:-1, 1:-1])
+    (found,), expected = reader(network, coordinates(1)), coordinates(stride)
+    assert found.shape == expected.shape
+    torch.testing.assert_close(found[..., 1:-1, 1:-1], expected[..., 1:-1, 1:-1])
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_timms_own_arguments_come_in_by_target():
     assert train_and_predict("quickstart", overrides) == [8, 16, 32]
 
 
-def kept_and_learnt(model):
+def saved_bytes_and_gradients(model):
     sizes = {}
 
     def keep(tensor):
@@ -191,9 +191,12 @@ def test_gradient_checkpointing_keeps_less_and_changes_nothing(backbone):
     plain = make_model(overrides)
     saving = make_model(overrides | {"model.backbone.gradient_checkpointing": True})
     saving = copy.deepcopy(saving)  # as the moving average does; it must run its own weights
-    (more, wanted), (less, found) = kept_and_learnt(plain), kept_and_learnt(saving)
+    (more, expected), (less, found) = (
+        saved_bytes_and_gradients(plain),
+        saved_bytes_and_gradients(saving),
+    )
     assert less < 0.75 * more
-    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(found, expected)
 
 
 def test_gradient_checkpointing_is_refused_where_it_would_do_nothing():
@@ -203,9 +206,9 @@ def test_gradient_checkpointing_is_refused_where_it_would_do_nothing():
 
 def test_a_narrow_strided_convolution_is_unchanged_and_survives_its_backward_pass():
     conv, x = nn.Conv2d(3, 48, 1, stride=2), torch.randn(2, 3, 95, 96)
-    wanted = conv(x)
+    expected = conv(x)
     patch_strided_convolutions(conv.to(memory_format=torch.channels_last))
-    torch.testing.assert_close(conv(x), wanted)
+    torch.testing.assert_close(conv(x), expected)
     conv(x).sum().backward()
     torch.testing.assert_close(
         conv.weight.grad[0, :, 0, 0], x[:, :, ::2, ::2].sum((0, 2, 3)), atol=1e-2, rtol=0

@@ -90,7 +90,7 @@ def test_a_wrong_file_is_refused(tmp_path):
         make_backbone(pretrained=str(path))
 
 
-def test_a_failed_download_says_how_to_go_on(monkeypatch):
+def test_a_failed_download_names_the_fix(monkeypatch):
     def fail(*_, **__):
         raise ConnectionError("no route")
 

@@ -59,14 +59,16 @@ def test_four_blocks_see_beyond_their_window():
     backbone = make_vit("test_vit2", attention_window=2)
     assert backbone.body.global_blocks == {1, 3, 5, 7}
     backbone.body.global_blocks = set()
-    del backbone.body.model.blocks[1:]  # as the register token carries news from block to block
+    del backbone.body.model.blocks[
+        1:
+    ]  # as the register token carries information from block to block
     image = torch.randn(2, 3, 80, 112)
     changed = image.clone()
     changed[1, :, 32:48, 80:96] += 1
     moved = (backbone(image)[0] != backbone(changed)[0]).any(1)
-    wanted = torch.zeros(2, 5, 7, dtype=torch.bool)
-    wanted[1, 2:4, 4:6] = True
-    assert moved.equal(wanted)
+    expected = torch.zeros(2, 5, 7, dtype=torch.bool)
+    expected[1, 2:4, 4:6] = True
+    assert moved.equal(expected)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def groups_by_name(model, **settings):
     }
 
 
-def test_the_rate_falls_block_by_block():
+def test_the_lr_decays_block_by_block():
     groups = groups_by_name(make_model(VIT), layer_decay=0.5, backbone_lr_scale=0.25)
     assert groups["rpn.head.deltas.weight"] == (1, 0.1)
     assert groups["model.norm.weight"] == (0.25 * 0.5, 0)
@@ -98,7 +100,7 @@ def test_the_rate_falls_block_by_block():
     assert groups["model.pos_embed"] == groups["model.cls_token"] == (0.25 * 0.5**7, 0)
 
 
-def test_in_other_networks_it_falls_stage_by_stage():
+def test_in_other_networks_the_lr_decays_stage_by_stage():
     groups = groups_by_name(make_model(), layer_decay=0.5)
     scales = [groups[f"layer{stage}.0.conv1.weight"][0] for stage in (4, 3, 2, 1)]
     assert scales == [0.5, 0.25, 0.125, 0.0625]

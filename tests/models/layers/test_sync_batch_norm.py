@@ -26,7 +26,7 @@ def compare_with_one_batch(rank, store):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     torch.manual_seed(0)
-    x, pull = torch.randn(2, 7, 4, 3, 3)
+    x, grad_output = torch.randn(2, 7, 4, 3, 3)
     valid = torch.tensor([True, False, True, True, True, False, True])
     x = torch.where(valid[:, None, None, None], 3 * x + 50, float("nan")).requires_grad_()
     for cut in (3, 0):  # then one process has no rows
@@ -34,18 +34,20 @@ def compare_with_one_batch(rank, store):
         nn.init.uniform_(whole.weight)
         synced = SyncBatchNorm(copy.deepcopy(whole))
         expected = whole(x[valid])
-        wanted = torch.autograd.grad(expected, [x, *whole.parameters()], pull[valid])
+        expected_gradients = torch.autograd.grad(
+            expected, [x, *whole.parameters()], grad_output[valid]
+        )
 
         own = slice(cut, None) if rank else slice(cut)
         found = synced(x[own], valid[own])
-        gradients = torch.autograd.grad(found, [x, *synced.parameters()], pull[own])
+        gradients = torch.autograd.grad(found, [x, *synced.parameters()], grad_output[own])
         for gradient in gradients:
             dist.all_reduce(gradient)
         before = int(valid[:cut].sum())
         expected = expected[before:] if rank else expected[:before]
         torch.testing.assert_close(
             (found[valid[own]], gradients, synced.state_dict()),
-            (expected, wanted, whole.state_dict()),
+            (expected, expected_gradients, whole.state_dict()),
             atol=1e-4,
             rtol=1e-4,
         )
@@ -57,7 +59,7 @@ def test_two_processes_normalise_as_one_batch(tmp_path):
 
 
 def cuda_kernels_on_the_cpu(monkeypatch):
-    """PyTorch's four SyncBN kernels, by their formulas."""
+    """Replace PyTorch's four SyncBN kernels with their formulas."""
     axes = (0, 2, 3)
 
     def wide(*vectors):
@@ -66,17 +68,17 @@ def cuda_kernels_on_the_cpu(monkeypatch):
     def stats(x, eps):
         return x.mean(axes), (x.var(axes, correction=0) + eps).rsqrt()
 
-    def elemt(x, weight, bias, mean, spread, eps):
-        weight, bias, mean, spread = wide(weight, bias, mean, spread)
-        return (x - mean) * spread * weight + bias
+    def elemt(x, weight, bias, mean, invstd, eps):
+        weight, bias, mean, invstd = wide(weight, bias, mean, invstd)
+        return (x - mean) * invstd * weight + bias
 
-    def backward_reduce(grad, x, mean, spread, *_):
+    def backward_reduce(grad, x, mean, invstd, *_):
         total, moment = grad.sum(axes), (grad * (x - wide(mean)[0])).sum(axes)
-        return total, moment, moment * spread, total
+        return total, moment, moment * invstd, total
 
     def backward_elemt(grad, x, *vectors):
-        (mean, spread, weight, total, moment), count = wide(*vectors[:-1]), vectors[-1].sum()
-        return (grad - total / count - (x - mean) * spread**2 * moment / count) * spread * weight
+        (mean, invstd, weight, total, moment), count = wide(*vectors[:-1]), vectors[-1].sum()
+        return (grad - total / count - (x - mean) * invstd**2 * moment / count) * invstd * weight
 
     for kernel in (stats, elemt, backward_reduce, backward_elemt):
         monkeypatch.setattr(torch_private, f"batch_norm_{kernel.__name__}", kernel)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.profiler import profile
-from torchvision.models.detection import _utils as peer
+from torchvision.models.detection import _utils as baseline
 from torchvision.ops import box_iou
 
 from detkit.models.targets.box_coder import BoxCoder
@@ -26,7 +26,7 @@ def as_targets(boxes, valid=None, **more):
 def test_matches_equal_torchvisions(allow_low_quality_matches):
     anchors, boxes = random_boxes(3000, 0), random_boxes(150, 1)
     ours = Matcher(0.7, 0.3, allow_low_quality_matches)(anchors[None], as_targets(boxes))
-    theirs = peer.Matcher(0.7, 0.3, allow_low_quality_matches)(box_iou(boxes, anchors))
+    theirs = baseline.Matcher(0.7, 0.3, allow_low_quality_matches)(box_iou(boxes, anchors))
     assert torch.equal(ours.positive[0], theirs >= 0)
     assert torch.equal(ours.negative[0], theirs == -1)
     assert torch.equal(ours.objects[ours.positive], theirs[theirs >= 0])
@@ -90,7 +90,7 @@ def test_box_coding_equals_torchvisions_and_is_capped():
     boxes, references, coder = random_boxes(50, 0), random_boxes(50, 1), BoxCoder(10, 5)
     deltas = coder.encode(boxes, references)
     torch.testing.assert_close(
-        deltas, peer.BoxCoder((10, 10, 5, 5)).encode_single(boxes, references)
+        deltas, baseline.BoxCoder((10, 10, 5, 5)).encode_single(boxes, references)
     )
     torch.testing.assert_close(coder.decode(deltas, references), boxes, atol=1e-3, rtol=0)
     wild = coder.decode(torch.tensor([0, 0, 1e4, 1e4]), torch.tensor([0.0, 0, 16, 16]))
