@@ -1,1 +1,1 @@
-"""COCO data as people really save it: finding, reading, repairing, augmenting and batching."""
+"""Data sets: finding, reading, checking, repairing, augmenting and batching."""

@@ -1,4 +1,4 @@
-"""The class table: made from a file's categories, and matched to another table by name."""
+"""The class table: built from a file's categories, and matched to another table by name."""
 
 import collections
 import dataclasses
@@ -21,11 +21,12 @@ _BACKGROUNDS = ("background", "bg")
 
 
 def normalize_name(name: str) -> str:
-    """What is left of a name without its letter case, Unicode form and kind of spacing."""
+    """Return `name` in a form that ignores letter case, Unicode form, underscores and spacing."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def as_text(value: Any) -> str:
+    """Return `value` as a string that can be encoded as UTF-8."""
     # JSON can hold half of a surrogate pair, which no file or terminal can.
     return str(value).encode(errors="replace").decode()
 
@@ -33,13 +34,17 @@ def as_text(value: Any) -> str:
 def make_class_table(
     entries: list[Any], used: Sequence[Key], file: Path, problems: Problems
 ) -> tuple[list[Category], dict[Key, int]]:
-    """The classes in the order of their ids, and the label of each id."""
+    """Return the classes sorted by id, and the label (class index) of each category id.
+
+    `entries` are the file's categories, and `used` the ids that its annotations refer to. Unused
+    placeholders, such as a background or a supercategory, are dropped; repeated names are merged.
+    """
     names = _read_names(entries, file, problems)
     if not names:
         names = {key: "object" if key is None else f"class {key}" for key in used}
         problems.add(file, "category_unnamed", names.values(), len(names))
-    above = {as_id(entry["id"]): as_text(entry.get("supercategory")) for entry in entries}
-    parents = set(above.values())
+    parent_of = {as_id(entry["id"]): as_text(entry.get("supercategory")) for entry in entries}
+    parents = set(parent_of.values())
     used_names = {names[key] for key in used if key in names}
 
     table: dict[str, Category] = {}
@@ -47,10 +52,10 @@ def make_class_table(
     spare_id = max((key for key in names if isinstance(key, int)), default=0) + 1
     for key in sorted(names, key=lambda key: (0, key) if isinstance(key, int) else (1, 0)):
         name = names[key]
-        is_filler = normalize_name(name) in _BACKGROUNDS or name in used_names
+        is_placeholder = normalize_name(name) in _BACKGROUNDS or name in used_names
         # COCO's `person` is its own supercategory, as is a Roboflow class named like its project.
-        is_parent = name in parents and above.get(key) != name
-        if key not in used and (is_filler or is_parent):
+        is_parent = name in parents and parent_of.get(key) != name
+        if key not in used and (is_placeholder or is_parent):
             problems.add(file, "category_placeholder", [f"{name}, id {key}"])
             continue
         if name in table:
@@ -80,7 +85,7 @@ def _read_names(entries: list[Any], file: Path, problems: Problems) -> dict[Key,
         if key in names:
             if names[key] != name:
                 raise InputError(
-                    f"{file}: category id {key} stands for both '{names[key]}' and '{name}'. "
+                    f"{file}: category id {key} is used for both '{names[key]}' and '{name}'. "
                     "Give each class its own id."
                 )
             problems.add(file, "category_repeated", [f"{name}, id {key}"])
@@ -89,18 +94,19 @@ def _read_names(entries: list[Any], file: Path, problems: Problems) -> dict[Key,
 
 
 def match_classes(
-    own: Sequence[Category], table: Sequence[Category], by_id: bool = True
+    classes: Sequence[Category], table: Sequence[Category], by_id: bool = True
 ) -> dict[int, int]:
-    """For each label of `own` that has a namesake in `table`, the label there.
+    """Map each label of `classes` to the label of the class with the same name in `table`.
 
-    With `by_id`, a class of `table` that has no name of its own is matched by its id.
+    Labels without a match are omitted. With `by_id`, an unnamed class of `table` ("class 7") is
+    matched by its id.
     """
     exact = {category.name: label for label, category in enumerate(table)}
     folded = collections.defaultdict(list)
     for label, category in enumerate(table):
         folded[normalize_name(category.name)].append(label)
     matches = {}
-    for label, (id, name) in enumerate(own):
+    for label, (id, name) in enumerate(classes):
         unnamed = exact.get(f"class {id}") if by_id else None
         for found in (exact.get(name), _only(folded, normalize_name(name)), unnamed):
             if found is not None:
@@ -114,22 +120,30 @@ def _only(groups: Mapping[str, list[int]], key: str) -> int | None:
 
 
 def remap_classes(split: Split, table: Sequence[Category], problems: Problems) -> Split:
-    """`split` with the labels of `table`, and the ids and names of its own file.
+    """Return `split` with the labels of `table`, keeping the category ids of its own file.
 
     A class that the file does not list gets the id None, unless the file lists none at all.
     """
     matches = match_classes(split.classes, table)
     present = np.bincount(split.objects["label"], minlength=len(split.classes))
     classes = [Category(None if split.classes else id, name) for id, name in table]
-    for label, own in reversed(list(enumerate(split.classes))):
+    for label, category_in_file in reversed(list(enumerate(split.classes))):
         if label in matches:
             other = table[matches[label]].name
-            classes[matches[label]] = own if other.startswith("class ") else Category(own.id, other)
-            if other != own.name and normalize_name(other) == normalize_name(own.name):
-                problems.add(split.file, "category_respelt", [f"'{own.name}' is '{other}'"])
+            classes[matches[label]] = (
+                category_in_file
+                if other.startswith("class ")
+                else Category(category_in_file.id, other)
+            )
+            if other != category_in_file.name and normalize_name(other) == normalize_name(
+                category_in_file.name
+            ):
+                problems.add(
+                    split.file, "category_respelt", [f"'{category_in_file.name}' is '{other}'"]
+                )
         elif present[label]:
-            hint = suggest(own.name, [category.name for category in table])
-            problems.add(split.file, "class_unknown", [f"'{own.name}'. {hint}"])
+            hint = suggest(category_in_file.name, [category.name for category in table])
+            problems.add(split.file, "class_unknown", [f"'{category_in_file.name}'. {hint}"])
     labels = np.array([matches.get(label, -1) for label in range(len(split.classes))], np.int32)
     objects = split.objects.copy()
     objects["label"] = labels[objects["label"]]

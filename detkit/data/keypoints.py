@@ -1,4 +1,4 @@
-"""Keypoints: read from a file's annotations into one array, and matched to a model's by name."""
+"""Matches a split's keypoints to a model's by name."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,20 +16,28 @@ from detkit.errors import InputError, abridge, suggest
 def remap_keypoints(
     split: Split, head: KeypointHeadSettings, names: Sequence[str] | None, problems: Problems
 ) -> Split:
-    """`split` with the points `names` (None keeps its own), and with `head`'s sigmas for them."""
-    if (own := split.keypoints) is None or not (names := names or own.names):
+    """Return `split` with its keypoints in the order of `names`, and `head`'s OKS sigmas.
+
+    If `names` is None, the split keeps its own keypoints.
+    """
+    if (source := split.keypoints) is None or not (names := names or source.names):
         return split
     rows = {normalize_name(name): row for row, name in enumerate(names)}
     rows |= {name: row for row, name in enumerate(names)}
-    places = [rows.get(name, rows.get(normalize_name(name), -1)) for name in own.names]
-    if len(own.names) == len(names) and numbered_points(len(names)) in (own.names, list(names)):
-        places = list(range(len(names)))
-    renamed = {name: names[at] for name, at in zip(own.names, places, strict=True) if at >= 0}
-    points = np.zeros((len(own.points), len(names), 3))
-    for column, (name, place) in enumerate(zip(own.names, places, strict=True)):
-        if place >= 0:
-            points[:, place] = own.points[:, column]
-        elif own.points[:, column, 2].any():
+    indices = [rows.get(name, rows.get(normalize_name(name), -1)) for name in source.names]
+    if len(source.names) == len(names) and numbered_points(len(names)) in (
+        source.names,
+        list(names),
+    ):
+        indices = list(range(len(names)))
+    renamed = {
+        name: names[index] for name, index in zip(source.names, indices, strict=True) if index >= 0
+    }
+    points = np.zeros((len(source.points), len(names), 3))
+    for column, (name, index) in enumerate(zip(source.names, indices, strict=True)):
+        if index >= 0:
+            points[:, index] = source.points[:, column]
+        elif source.points[:, column, 2].any():
             problems.add(split.file, "keypoint_unknown", [f"'{name}'. {suggest(name, names)}"])
 
     if head.sigmas and len(head.sigmas) not in (1, len(names)):
@@ -39,12 +47,12 @@ def remap_keypoints(
         )
     is_like_coco = list(names) == numbered_points(len(COCO_SIGMAS))  # as pycocotools assumes
     scoring = KeypointHeadSettings(names=None if is_like_coco else list(names), sigmas=head.sigmas)
-    adopted = Keypoints(
+    remapped = Keypoints(
         list(names),
         points,
-        [[renamed[a], renamed[b]] for a, b in own.edges if a in renamed and b in renamed],
-        {c: [renamed[n] for n in listed if n in renamed] for c, listed in own.by_class.items()},
-        places or list(range(len(names))),
+        [[renamed[a], renamed[b]] for a, b in source.edges if a in renamed and b in renamed],
+        {c: [renamed[n] for n in listed if n in renamed] for c, listed in source.by_class.items()},
+        indices or list(range(len(names))),
         scoring.point_sigmas,
     )
-    return dataclasses.replace(split, keypoints=adopted)
+    return dataclasses.replace(split, keypoints=remapped)

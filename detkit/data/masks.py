@@ -1,6 +1,6 @@
-"""The masks of a whole data set in flat arrays: polygons and run lengths, checked before use.
+"""The masks of a whole data set in flat arrays: polygons and RLE, validated before use.
 
-pycocotools' C code trusts its input, so nothing reaches it that has not passed through here.
+pycocotools' C code trusts its input, so every mask passes through here before it gets there.
 """
 
 import array
@@ -20,13 +20,15 @@ from detkit.structures import MASK_SIDE
 
 MAX_RING_POINTS = 1_000_000
 MAX_COORDINATE = 1e6
-_FINE_SIDE = 2 * MASK_SIDE  # polygons are drawn at this size, then averaged
+_FINE_SIDE = 2 * MASK_SIDE  # polygons are rasterised at this size, then averaged 2 x 2
 _QUARTERS = np.array([0, 64, 128, 191, 255], np.uint8)
 
-Report = Callable[[str], None]  # takes a kind of problem
+Report = Callable[[str], None]  # takes a problem kind
 
 
 class SegmentationsBuilder:
+    """Validates COCO `segmentation` fields one by one, and packs them into `Segmentations`."""
+
     def __init__(self) -> None:
         self._points = array.array("d")
         self._ring_ends = array.array("q", [0])
@@ -34,7 +36,7 @@ class SegmentationsBuilder:
         self._runs: dict[int, tuple[int, int, str]] = {}
 
     def add(self, segmentation: Any, report: Report) -> None:
-        """Appends one row, which stays empty if `segmentation` holds no usable mask."""
+        """Append one row, which stays empty if `segmentation` holds no usable mask."""
         if type(segmentation) is list:
             self._add_polygon(segmentation, report)
         elif segmentation:
@@ -77,7 +79,7 @@ class SegmentationsBuilder:
 
 
 def _as_rings(items: list[Any], report: Report) -> list[Any]:
-    """Reads a flat list of numbers, or a list of x, y pairs, as one ring."""
+    """Read a flat list of numbers, or a list of x, y pairs, as a polygon of one ring."""
     if not any(isinstance(item, list | dict) for item in items):
         ring = items
     elif len(items) > 2 and all(isinstance(item, list) and len(item) == 2 for item in items):
@@ -89,24 +91,28 @@ def _as_rings(items: list[Any], report: Report) -> list[Any]:
 
 
 def check_rle(rle: Any) -> tuple[int, int, str]:
-    """Height, width and compressed counts. Raises ValueError unless the runs fill the size."""
+    """Validate a COCO RLE, and return its height, width and compressed counts.
+
+    Raises:
+        ValueError: It is malformed, or its counts do not add up to its size.
+    """
     try:
         height, width = (int(float(side)) for side in rle["size"])
         counts = rle["counts"]
         runs = expand_runs(counts) if isinstance(counts, str) else np.array(counts, np.int64)
     except (TypeError, KeyError, OverflowError) as error:
-        raise ValueError("it is not a run-length mask") from error
+        raise ValueError("it is not an RLE mask") from error
     if not (min(height, width) > 0 and height * width <= MAX_PIXELS and runs.ndim == 1):
-        raise ValueError("its size is impossible")
+        raise ValueError("its RLE size is invalid")
     if not (len(runs) and 0 <= runs.min() <= runs.max() <= runs.sum() == height * width):
-        raise ValueError("its runs do not add up to its size")
+        raise ValueError("its RLE counts do not add up to its size")
     if not isinstance(counts, str):
         counts = compress_runs(runs, height, width)["counts"]
     return height, width, counts
 
 
 class Segmentations:
-    """One row for each annotation of the file, in the file's order."""
+    """The masks of one annotation file: a row for each annotation, in the file's order."""
 
     def __init__(
         self,
@@ -123,16 +129,16 @@ class Segmentations:
             self.rle_sizes[row], self._counts[row] = (height, width), counts
 
     def extents(self) -> np.ndarray:
-        """[rows, 4]: the corners around each mask; NaN if there is none, inf if it is damaged."""
+        """Return each mask's XYXY box as [rows, 4]: NaN without a mask, inf for an invalid one."""
         extents = np.full((len(self._counts), 4), np.nan)
-        drawn = np.flatnonzero(np.diff(self._ring_starts))
-        if len(drawn):
-            starts = self._ring_ends[self._ring_starts[drawn]] // 2
+        polygons = np.flatnonzero(np.diff(self._ring_starts))
+        if len(polygons):
+            starts = self._ring_ends[self._ring_starts[polygons]] // 2
             x, y = self._points[0::2], self._points[1::2]
             corners = [f.reduceat(v, starts) for f in (np.minimum, np.maximum) for v in (x, y)]
             found = np.stack(corners, axis=1)
-            sane = (np.abs(found) <= MAX_COORDINATE).all(1, keepdims=True)
-            extents[drawn] = np.where(sane, found, np.inf)
+            is_valid = (np.abs(found) <= MAX_COORDINATE).all(1, keepdims=True)
+            extents[polygons] = np.where(is_valid, found, np.inf)
         for row in np.flatnonzero(self.rle_sizes[:, 0]).tolist():
             left, top, width, height = coco_mask.toBbox(self._rle(row))
             extents[row] = left, top, left + width, top + height
@@ -146,44 +152,47 @@ class Segmentations:
         return [self._points[start:end].reshape(-1, 2) for start, end in itertools.pairwise(ends)]
 
     def scale(self, row: int, factors: np.ndarray) -> None:
-        """Multiplies a polygon's x and y in place."""
+        """Multiply a polygon's x and y by `factors` [2], in place."""
         for ring in self._rings(row):
             ring *= factors
 
     def segmentation(self, row: int, height: int, width: int) -> Any:
-        """The mask as COCO writes it, for an image of this size."""
+        """Return the mask as a COCO polygon or RLE, for an image of this size."""
         if self.rle_sizes[row, 0]:
             return self._rle(row)
-        return _bounded(self._rings(row), height, width)
+        return _clip_rings(self._rings(row), height, width)
 
     def in_box(self, row: int, box: np.ndarray) -> np.ndarray:
-        """uint8 [M, M]: how much of each cell of `box` the mask covers, from 0 to 255."""
+        """Rasterise the mask inside `box` as uint8 [M, M]: each cell's coverage, from 0 to 255."""
         if self.rle_sizes[row, 0]:
             return runs_in_box(expand_runs(self._counts[row]), int(self.rle_sizes[row, 0]), box)
         scale = _FINE_SIDE / (box[2:] - box[:2])
         rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
-        rle = encode(_bounded(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
+        rle = encode(_clip_rings(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
         columns = coco_mask.decode(rle).T  # as they lie in memory
         pairs = columns[0::2] + columns[1::2]
         return _QUARTERS.take(pairs[:, 0::2] + pairs[:, 1::2]).T
 
 
 def encode(segmentation: Any, height: int, width: int) -> dict[str, Any]:
-    """A checked polygon or RLE, as RLE."""
+    """Return a validated polygon or RLE as RLE."""
     if isinstance(segmentation, dict):
         return segmentation
     rings = coco_mask.frPyObjects(segmentation, height, width)
     return rings[0] if len(rings) == 1 else coco_mask.merge(rings)
 
 
-def _bounded(rings: list[np.ndarray], height: int, width: int) -> list[list[float]]:
+def _clip_rings(rings: list[np.ndarray], height: int, width: int) -> list[list[float]]:
     # pycocotools walks along every edge pixel by pixel, also outside the image.
-    reach = 4 * max(height, width)
-    return [ring.clip(-reach, reach).ravel().tolist() for ring in rings]
+    limit = 4 * max(height, width)
+    return [ring.clip(-limit, limit).ravel().tolist() for ring in rings]
 
 
 def runs_in_box(runs: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:
-    """Looks up the pixels under the box, or a grid of them, without decoding the whole image."""
+    """Rasterise uncompressed RLE counts inside `box` as uint8 [M, M], from 0 to 255.
+
+    Only the pixels under the box, or a grid of them, are looked up: the full mask is never decoded.
+    """
     ends = np.cumsum(runs)
     axes, window = [], []
     for low, high, size in ((box[0], box[2], ends[-1] // height), (box[1], box[3], height)):

@@ -1,4 +1,4 @@
-"""The sizes of a split's objects as the model will see them, and how well anchors fit them."""
+"""Statistics of a split: counts, object sizes after resizing, and how well anchors fit them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,25 +9,25 @@ from detkit.config.schema import PreprocessSettings
 from detkit.data.split import Split
 from detkit.images.resizing import resize_factor
 
-_MOST_OBJECTS = 20_000
+_MAX_OBJECTS = 20_000
 
 
 def resized_boxes(split: Split, settings: PreprocessSettings) -> np.ndarray:
-    """[M, 4]: the ordinary objects after resizing; of a large set, an even sample."""
+    """Return the non-crowd boxes after resizing, XYXY [M, 4]. A large set is sampled evenly."""
     objects = split.non_crowd
-    objects = objects[:: max(1, len(objects) // _MOST_OBJECTS)]
+    objects = objects[:: max(1, len(objects) // _MAX_OBJECTS)]
     sizes = split.sizes[objects["image"]]
     factors = np.where(sizes[:, 0] > 0, resize_factor(sizes.clip(1), settings), 1)
     return split.corners(objects) * factors[:, None]
 
 
 def sides_of(boxes: np.ndarray) -> np.ndarray:
-    """The square roots of the areas."""
+    """Return the square root of each box's area."""
     return np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
 
 
 def ratios_of(boxes: np.ndarray) -> np.ndarray:
-    """Height over width."""
+    """Return each box's aspect ratio: height over width."""
     return (boxes[:, 3] - boxes[:, 1]) / (boxes[:, 2] - boxes[:, 0])
 
 
@@ -37,7 +37,7 @@ def best_anchor_ious(
     ratios: Sequence[Any],
     strides: Sequence[int],
 ) -> np.ndarray:
-    """[M]: each box's IoU with its best anchor, at the places where anchors really are."""
+    """Return each box's IoU with its best anchor, as [M], for anchors on their real grid."""
     centres, extents = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
     best = np.zeros(len(boxes))
     for level, (stride, level_sizes) in enumerate(zip(strides, sizes, strict=False)):
@@ -52,6 +52,7 @@ def best_anchor_ious(
 
 
 def summarise_split(split: Split) -> dict[str, Any]:
+    """Return a split's counts and class names, for `summary.json`."""
     return {
         "images": len(split),
         "objects": len(split.non_crowd),

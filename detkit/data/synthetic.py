@@ -1,4 +1,4 @@
-"""A small COCO set of drawn shapes, for the quick start and the tests."""
+"""Generates a small COCO data set of drawn shapes, for the quick start and the tests."""
 
 import colorsys
 import math
@@ -19,7 +19,7 @@ _OVERSAMPLING = 3
 def generate_shapes(
     root: Path, train: int = 600, val: int = 24, size: tuple[int, int] = (128, 160), seed: int = 0
 ) -> Path:
-    """Writes `train.json`, `val.json` and `images/` into `root`."""
+    """Write `train.json`, `val.json` and `images/` into `root`, and return `root`."""
     rng = np.random.default_rng(seed)
     make_folder(root / "images")
     categories = [{"id": n, "name": name} for n, name in enumerate(_OUTLINES, 1)]
@@ -48,7 +48,10 @@ def _draw_scene(
     for _ in range(8):
         radius = rng.uniform(0.11, 0.22) * min(size)
         centre = rng.uniform(1.15 * radius, extent - 1.15 * radius)
-        if any(np.hypot(*(centre - other)) < 1.15 * (radius + reach) for other, reach in placed):
+        if any(
+            np.hypot(*(centre - other)) < 1.15 * (radius + other_radius)
+            for other, other_radius in placed
+        ):
             continue
         placed.append((centre, radius))
         label = int(rng.integers(len(_OUTLINES)))
@@ -67,6 +70,7 @@ def _draw_scene(
                 "segmentation": [ring],
                 "area": int(coco_mask.area(coco_mask.frPyObjects([ring], *size)[0])),
                 "iscrowd": 0,
+                "attributes": {"tint": "warm" if fill[0] > fill[2] else "cool"},
             }
         )
     return image.reduce(_OVERSAMPLING), objects

@@ -1,4 +1,4 @@
-"""Made-up images for the check. None has the size that the graph was traced with."""
+"""Test images for the export check. No synthetic one has the size that the graph was traced at."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -14,18 +14,22 @@ from detkit.structures import Size
 
 log = logging.getLogger(__name__)
 
-# The blank one comes first, to show that a loaded model recovers from finding nothing.
-_BLANK = (240, 320)
+# The blank one comes first, to show that a loaded model still works after an empty result.
+_BLANK_SIZE = (240, 320)
 _SIZES = {"landscape": (357, 601), "upright": (703, 331), "tiny": (32, 32)}
 _ATTEMPTS = 6
-_MOST_IMAGES = 16
+_MAX_IMAGES = 16
 
 
 def make_probes(
     fixed_size: Size | None, finds_something: Callable[[Image.Image], bool]
 ) -> Iterator[tuple[str, Image.Image]]:
-    """Two empty answers prove little, so each size tries scenes until the model sees something."""
-    yield "blank", Image.new("RGB", (fixed_size or _BLANK)[::-1])
+    """Yield named synthetic images: a blank one, then a scene of each size.
+
+    Two empty results agree trivially, so each size tries several scenes until the model detects
+    something.
+    """
+    yield "blank", Image.new("RGB", (fixed_size or _BLANK_SIZE)[::-1])
     rng = np.random.default_rng(0)
     for number, (name, size) in enumerate(_SIZES.items(), 1):
         for _ in range(_ATTEMPTS):
@@ -36,10 +40,12 @@ def make_probes(
 
 
 def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
-    """Ellipses and polygons of many sizes on clouds, under a grain that breaks ties."""
+    """Draw ellipses and polygons of many sizes on a smooth background, with noise to break ties."""
     extent = np.array(size[::-1])
-    clouds = rng.integers(0, 96, (4, 4, 3)) + rng.choice([0, 160])
-    image = Image.fromarray(clouds.astype(np.uint8)).resize(size[::-1], Image.Resampling.BICUBIC)
+    background = rng.integers(0, 96, (4, 4, 3)) + rng.choice([0, 160])
+    image = Image.fromarray(background.astype(np.uint8)).resize(
+        size[::-1], Image.Resampling.BICUBIC
+    )
     draw = ImageDraw.Draw(image)
     for share in np.geomspace(0.3, 0.02, 14):
         centre, radii = rng.uniform(0, extent), share * min(size) * rng.uniform(0.6, 1.4, 2)
@@ -48,22 +54,23 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
             draw.ellipse([*(centre - radii), *(centre + radii)], colour)
         else:
             draw.polygon((centre + radii * rng.uniform(-1.5, 1.5, (5, 2))).ravel().tolist(), colour)
-    grain = rng.normal(0, 6, (*size, 3))
-    return Image.fromarray((np.asarray(image) + grain).clip(0, 255).astype(np.uint8))
+    noise = rng.normal(0, 6, (*size, 3))
+    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
 
 
 def read_own_images(
     settings: Settings, fixed_size: Size | None, folder: Path
 ) -> Iterator[tuple[str, Image.Image]]:
+    """Yield the names and pixels of an even sample of the `input` images, sized for the export."""
     if not settings.input:
         return
     root, files = find_images(settings.input, skip=folder / "pictures")
-    if len(files) > _MOST_IMAGES:
-        log.info("The check takes %d of your %d images.", _MOST_IMAGES, len(files))
-        files = [files[at * len(files) // _MOST_IMAGES] for at in range(_MOST_IMAGES)]
+    if len(files) > _MAX_IMAGES:
+        log.info("The export check uses %d of your %d images.", _MAX_IMAGES, len(files))
+        files = [files[index * len(files) // _MAX_IMAGES] for index in range(_MAX_IMAGES)]
     for file in files:
         image = read_image(file, settings.preprocess.white_level)
-        if side := settings.predict.tile_size:  # the file is never given more than a tile
+        if side := settings.predict.tile_size:  # the export never gets more than one tile
             image = image.crop((0, 0, min(side, image.width), min(side, image.height)))
         name = file.relative_to(root).as_posix()
         yield name, image.resize(fixed_size[::-1]) if fixed_size else image

@@ -1,8 +1,8 @@
-"""`preprocess.resize` as tensor operations, for a size that is known only when the graph runs.
+"""`preprocess.resize` as tensor operations, for an image size that is known only at run time.
 
 Pillow resizes bytes in fixed point, one axis after the other, and rounds after each pass. A
 runtime's own resize differs from that by a grey level here and there, which moves boxes; these
-integer sums give the very same bytes.
+integer sums give exactly Pillow's bytes.
 """
 
 from typing import NamedTuple, cast
@@ -14,55 +14,65 @@ from torch import Tensor
 from detkit.config.schema import PreprocessSettings
 from detkit.utils import torch_private
 
-_ONE = 1 << 22  # in Pillow's fixed point
-_TALL_GOES_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
+_ONE = 1 << 22  # 1.0 in Pillow's fixed point
+_MAY_RESIZE_VERTICALLY_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
 
 
 class Taps(NamedTuple):
-    """For one axis: the T source pixels that make up each of its N pixels."""
+    """The filter taps of one axis: the T source pixels that make up each of its N output pixels."""
 
     sources: Tensor  # int64 [T, N]
-    weight: Tensor  # [T, N]: float32, or int32 of which `_ONE` is the whole
+    weight: Tensor  # [T, N]: float32, or int32 in fixed point
 
 
 class Plan(NamedTuple):
+    """The output size and the filter taps of one resize."""
+
     size: Tensor  # int64 [2]: the resized height and width
-    across: Taps
-    down: Taps
-    # A pass down that comes before both, and the rows that go on: its own, or else the image's.
+    horizontal: Taps
+    vertical: Taps
+    # An optional vertical pass before both, and the rows to keep: its output, or else the image.
     early: tuple[Taps, Tensor] | None = None
 
 
 def plan_resizing(size: Tensor, settings: PreprocessSettings, multiple: int) -> Plan:
-    """For an image of `size` [2]. The taps fill a canvas whose sides are a `multiple`."""
+    """Return the plan for an image of `size` [2], on a canvas whose sides divide by `multiple`."""
     resized = _resized_size(size.double(), settings).long()
     cells = (resized + multiple - 1) // multiple
-    rows, columns = (multiple * _count(side) for side in cells)
+    rows, columns = (multiple * _dynamic_size(side) for side in cells)
     (height, width), (new_height, new_width) = size, resized
     if settings.resize == "plain":
-        across, down = _plain_taps(width, new_width, columns), _plain_taps(height, new_height, rows)
-        return Plan(resized, across, down)
+        horizontal, vertical = (
+            _plain_taps(width, new_width, columns),
+            _plain_taps(height, new_height, rows),
+        )
+        return Plan(resized, horizontal, vertical)
 
     early = None
-    if _TALL_GOES_DOWN_FIRST:
-        # A graph cannot branch, so an unwanted pass makes one row, which is dropped.
+    if _MAY_RESIZE_VERTICALLY_FIRST:
+        # A graph cannot branch, so an unneeded pass makes one row, which is dropped.
         is_early = height - new_height > (2 * (width - new_width)).clamp(min=0)
-        left = torch.where(is_early, new_height, height)
-        taps = _pillow_taps(height, left, _count(torch.where(is_early, new_height, 1)))
-        early = taps, torch.arange(_count(left)) + torch.where(is_early, height, 0)
-        height = left
-    across, down = _pillow_taps(width, new_width, columns), _pillow_taps(height, new_height, rows)
-    return Plan(resized, across, down, early)
+        early_height = torch.where(is_early, new_height, height)
+        taps = _pillow_taps(
+            height, early_height, _dynamic_size(torch.where(is_early, new_height, 1))
+        )
+        early = taps, torch.arange(_dynamic_size(early_height)) + torch.where(is_early, height, 0)
+        height = early_height
+    horizontal, vertical = (
+        _pillow_taps(width, new_width, columns),
+        _pillow_taps(height, new_height, rows),
+    )
+    return Plan(resized, horizontal, vertical, early)
 
 
 def resize_to_canvas(image: Tensor, plan: Plan) -> Tensor:
-    """[3, h, w] from uint8 `image` [H, W, 3]. What lies beyond `plan.size` has no meaning."""
+    """Resize uint8 `image` [H, W, 3] to the canvas [3, h, w], undefined beyond `plan.size`."""
     if plan.early:
         taps, rows = plan.early
         image = torch.cat([image, _resample(image, taps)]).index_select(0, rows)
-    # Whole rows are what runtimes gather quickly, so each pass runs along the first axis.
-    narrow = _resample(_transposed(image), plan.across)
-    pixels = _resample(_transposed(narrow), plan.down).permute(2, 0, 1)
+    # Runtimes gather whole rows quickly, so each pass runs along the first axis.
+    narrow = _resample(_transposed(image), plan.horizontal)
+    pixels = _resample(_transposed(narrow), plan.vertical).permute(2, 0, 1)
     return pixels / 255 if pixels.is_floating_point() else pixels
 
 
@@ -80,8 +90,8 @@ def _resized_size(size: Tensor, settings: PreprocessSettings) -> Tensor:
     return (size * factor + (0 if settings.resize == "plain" else 0.5)).floor().clamp(min=1)
 
 
-def _count(value: Tensor) -> int:
-    """A positive size that the trace treats as unknown, and so never fixes or limits."""
+def _dynamic_size(value: Tensor) -> int:
+    """Return `value` as a positive symbolic size, which tracing neither specialises nor bounds."""
     count = cast(int, value.long().item())
     torch_private.assume(count > 0)
     return count
@@ -94,7 +104,7 @@ def _pillow_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
     centres = (torch.minimum(torch.arange(canvas).double(), target - 1) + 0.5) * scale
     first = (centres - radius + 0.5).floor().clamp(min=0)
     end = torch.minimum((centres + radius + 0.5).floor(), source)
-    index = first + torch.arange(_count((end - first).max())).double()[:, None]
+    index = first + torch.arange(_dynamic_size((end - first).max())).double()[:, None]
     distance = ((index - centres + 0.5) * radius.reciprocal()).abs()
     weight = (1 - distance).clamp(min=0) * (index < end)
     weight = (weight / weight.sum(0) * _ONE + 0.5).floor()
@@ -111,7 +121,7 @@ def _plain_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
 
 
 def _resample(pixels: Tensor, taps: Taps) -> Tensor:
-    """[N, A, 3] from [M, A, 3]."""
+    """Resample `pixels` [M, A, 3] along the first axis to [N, A, 3]."""
     dtype = taps.weight.dtype
     total = (pixels[taps.sources].to(dtype) * taps.weight[:, :, None, None]).sum(0, dtype=dtype)
     if dtype.is_floating_point:

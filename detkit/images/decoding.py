@@ -1,6 +1,6 @@
-"""Decoding and resizing: one rule for training, evaluation, prediction and export.
+"""Decodes image files, in the same way for training, evaluation, prediction and export.
 
-Sizes are (height, width) everywhere but in calls to Pillow.
+Sizes are (height, width), except in calls to Pillow.
 """
 
 import contextlib
@@ -19,22 +19,24 @@ MAX_PIXELS = 1 << 30
 SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .avif .ppm .pgm .jp2".split()  # noqa: SIM905
 )
-# Pillow hands some other formats to outside programs.
+# Pillow passes some other formats to external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM", "JPEG2000")
 
 
 class DamagedImage(InputError):
-    """An image that is missing or cannot be decoded."""
+    """An image is missing or cannot be decoded."""
 
 
 class Header(NamedTuple):
-    size: Size  # as a viewer shows it
+    """What an image's header says about its geometry."""
+
+    size: Size  # after EXIF rotation
     orientation: int  # EXIF's: 1 is upright, and from 5 up the sides are swapped
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    guard, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # too low for slides
+    guard, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # too low for whole slides
     try:
         Image.init()
         formats = [name for name in _FORMATS if name in Image.OPEN]
@@ -51,7 +53,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _header(image: Image.Image) -> Header:
-    # Pillow turns a TIFF by itself, and would decode a whole PNG to look for late EXIF data.
+    # Pillow rotates a TIFF by itself, and would decode a whole PNG to look for late EXIF data.
     has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
     orientation = orientation if orientation in range(2, 9) else 1
@@ -59,6 +61,7 @@ def _header(image: Image.Image) -> Header:
 
 
 def read_header(path: Path) -> Header:
+    """Return an image's size and EXIF orientation, without decoding its pixels."""
     with _opened(path) as image:
         return _header(image)
 
@@ -66,12 +69,16 @@ def read_header(path: Path) -> Header:
 def read_image(
     path: Path, white_level: float | None, frame: Size | None = None, enough: Size | None = None
 ) -> Image.Image:
-    """The image in 8-bit RGB, turned as a viewer shows it.
+    """Decode an image to 8-bit RGB, with its EXIF orientation applied.
 
     Args:
-        frame: The size that its labels refer to. If that is the shape of the pixels as they are
-            stored, the labelling tool ignored EXIF, and so does this.
+        white_level: The value of a high-bit-depth image that becomes 255; see `to_bytes`.
+        frame: The size that its labels refer to. If that is the shape of the stored pixels, the
+            labelling tool ignored EXIF, so it is ignored here too.
         enough: The image may be decoded at a reduced size, but not below this one.
+
+    Raises:
+        DamagedImage: The file is missing, too large, or cannot be decoded.
     """
     with _opened(path) as image:
         size, orientation = _header(image)

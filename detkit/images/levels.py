@@ -5,20 +5,21 @@ from PIL import Image
 
 
 def to_rgb(image: Image.Image, white_level: float | None) -> Image.Image:
+    """Return `image` as 8-bit RGB. Transparent pixels become white."""
     if image.mode.startswith(("I", "F")):  # which `convert` would clip
         image = Image.fromarray(to_bytes(np.asarray(image), white_level))
     elif image.has_transparency_data:
         image = image.convert("RGBA")
-        if image.getchannel("A").getbbox():  # else the fourth channel is mere padding
+        if image.getchannel("A").getbbox():  # else the fourth channel is only padding
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def to_bytes(values: np.ndarray, white_level: float | None) -> np.ndarray:
-    """Scales deep or floating-point pixels so that `white_level` becomes 255.
+    """Scale high-bit-depth or floating-point pixels to uint8, so that `white_level` becomes 255.
 
-    Without a level, white is the top of the least common depth that holds every value: cameras
-    of 10 to 14 bits save 16-bit files, which would otherwise come out nearly black.
+    Without a level, white is the top of the smallest usual bit depth that holds every value:
+    cameras of 10 to 14 bits save 16-bit files, which would otherwise come out nearly black.
     """
     is_float = values.dtype.kind in "fb"
     values = np.nan_to_num(values.astype(np.float32), nan=0, posinf=0, neginf=0)

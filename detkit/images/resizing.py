@@ -1,4 +1,4 @@
-"""Resizing: one rule for training, evaluation, prediction and export."""
+"""Resizes images, by the same rule for training, evaluation, prediction and export."""
 
 import numpy as np
 import torch
@@ -10,7 +10,10 @@ from detkit.structures import Size
 
 
 def resize_factor(sizes: np.ndarray, settings: PreprocessSettings, scale: float = 1) -> np.ndarray:
-    """[...]: by how much images of `sizes` [..., 2] grow. `scale` multiplies the short side."""
+    """Return the scale factors [...] for image `sizes` [..., 2].
+
+    `scale` multiplies the short side, while the limit on the long side stays.
+    """
     if settings.short_side is None:
         return np.full(sizes.shape[:-1], float(scale))
     factor = settings.short_side * scale / sizes.min(-1)
@@ -18,20 +21,22 @@ def resize_factor(sizes: np.ndarray, settings: PreprocessSettings, scale: float 
 
 
 def resized_size(size: Size, settings: PreprocessSettings, scale: float = 1) -> Size:
+    """Return the size of an image after resizing, with the short side multiplied by `scale`."""
     return scaled_size(size, float(resize_factor(np.array(size), settings, scale)))
 
 
 def scaled_size(size: Size, factor: float) -> Size:
+    """Return `size` times `factor`, rounded, and at least one pixel."""
     return max(1, int(size[0] * factor + 0.5)), max(1, int(size[1] * factor + 0.5))
 
 
 def to_tensor(image: Image.Image) -> Tensor:
-    """uint8 [3, H, W], with the channels last in memory."""
+    """Return an RGB image as uint8 [3, H, W], channels-last in memory."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def input_size(size: Size, settings: PreprocessSettings) -> Size:
-    """The size that `resize` gives an image of `size`."""
+    """Return the size that `resize` gives an image of `size`."""
     if settings.resize != "plain":
         return resized_size(size, settings)
     factor = float(resize_factor(np.array(size), settings))
@@ -39,9 +44,9 @@ def input_size(size: Size, settings: PreprocessSettings) -> Size:
 
 
 def resize(image: Image.Image, settings: PreprocessSettings) -> Tensor:
-    """[3, h, w]: an RGB image as the model is to see it.
+    """Resize an RGB image to the model's input, [3, h, w].
 
-    Bytes, or floats from 0 to 1 under `preprocess.resize=plain`, whose values are never rounded.
+    The result is uint8, or unrounded floats from 0 to 1 under `preprocess.resize=plain`.
     """
     height, width = input_size((image.height, image.width), settings)
     if settings.resize == "plain":

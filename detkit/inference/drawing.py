@@ -1,4 +1,4 @@
-"""Draws boxes, masks, keypoints and names on images."""
+"""Draws boxes, masks, keypoints and class names on images."""
 
 import colorsys
 import functools
@@ -14,8 +14,8 @@ from detkit.ops.masks import MaskPatch
 Color = tuple[int, int, int]
 Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
-_LEAST_SIDE, _MOST_SIDE = 640, 2560  # a smaller picture has no room for names
-_LEAST_POINT_SCORE = 0.003  # ten times what a flat heat map of 56 x 56 gives
+_MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for names
+_MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
 # Pillow's own font has few letters beyond Latin.
 _FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "NotoSans-Regular.ttf")
 
@@ -31,6 +31,7 @@ class Overlay(NamedTuple):
 
 
 def class_color(label: int) -> Color:
+    """Return the RGB colour of a class."""
     # Steps of the golden angle keep any run of neighbouring classes far apart.
     red, green, blue = colorsys.hsv_to_rgb((0.14 + label * 0.381966) % 1, 0.75, 1)
     return int(255 * red), int(255 * green), int(255 * blue)
@@ -47,32 +48,38 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def draw_overlays(
-    image: Image.Image, marks: Iterable[Overlay], long_side: int | None = None, edges: Edges = ()
+    image: Image.Image, overlays: Iterable[Overlay], long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
-    """A copy of `image` with `marks`. The earlier ones choose a place for their text first."""
-    own = max(image.size)
-    scale = (long_side or min(max(own, _LEAST_SIDE), _MOST_SIDE)) / own
+    """Return a copy of `image` with `overlays` drawn on it.
+
+    The copy is resized to `long_side`, or by default to between 640 and 2560 pixels. Where texts
+    would overlap, earlier overlays have priority.
+    """
+    image_side = max(image.size)
+    scale = (long_side or min(max(image_side, _MIN_SIDE), _MAX_SIDE)) / image_side
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     picture = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     outlined = []
-    for mark in marks:  # one at a time: the masks of a large image would not fit in memory together
-        if mark.mask is not None and mark.mask.pixels.size:
-            _tint(picture, mark.mask, scale, class_color(mark.label))
-        outlined.append(mark._replace(box=[value * scale for value in mark.box], mask=None))
+    for overlay in overlays:  # one at a time: a large image's masks would not all fit in memory
+        if overlay.mask is not None and overlay.mask.pixels.size:
+            _draw_mask(picture, overlay.mask, scale, class_color(overlay.label))
+        outlined.append(overlay._replace(box=[value * scale for value in overlay.box], mask=None))
 
     draw = ImageDraw.Draw(picture)
-    is_busy = len(outlined) > 30
-    for mark in outlined:
+    is_crowded = len(outlined) > 30
+    for overlay in outlined:
         draw.rectangle(
-            mark.box, outline=class_color(mark.label), width=max(size) // 1000 + 2 - is_busy
+            overlay.box,
+            outline=class_color(overlay.label),
+            width=max(size) // 1000 + 2 - is_crowded,
         )
-    for mark in outlined:
-        _draw_skeleton(draw, mark, edges, scale, max(size) // 1000 + 2 - is_busy)
-    _write_names(draw, outlined, size, max(10, round(max(size) / (75 if is_busy else 55))))
+    for overlay in outlined:
+        _draw_skeleton(draw, overlay, edges, scale, max(size) // 1000 + 2 - is_crowded)
+    _draw_names(draw, outlined, size, max(10, round(max(size) / (75 if is_crowded else 55))))
     return picture
 
 
-def _tint(picture: Image.Image, mask: MaskPatch, scale: float, color: Color) -> None:
+def _draw_mask(picture: Image.Image, mask: MaskPatch, scale: float, color: Color) -> None:
     height, width = mask.pixels.shape
     left, top = round(mask.left * scale), round(mask.top * scale)
     size = (
@@ -84,13 +91,13 @@ def _tint(picture: Image.Image, mask: MaskPatch, scale: float, color: Color) -> 
 
 
 def _draw_skeleton(
-    draw: ImageDraw.ImageDraw, mark: Overlay, edges: Edges, scale: float, width: int
+    draw: ImageDraw.ImageDraw, overlay: Overlay, edges: Edges, scale: float, width: int
 ) -> None:
-    """Each kind of point has its own colour, so that a left one on the right side stands out."""
+    """Draw keypoints and their edges. Each has its own colour, so a left-right swap stands out."""
     shown = {
         row: (x * scale, y * scale)
-        for row, (x, y, score) in enumerate(mark.points)
-        if score > _LEAST_POINT_SCORE
+        for row, (x, y, score) in enumerate(overlay.points)
+        if score > _MIN_POINT_SCORE
     }
     for first, last in edges:
         if first in shown and last in shown:
@@ -100,23 +107,23 @@ def _draw_skeleton(
         draw.ellipse((x - radius, y - radius, x + radius, y + radius), class_color(row), "black")
 
 
-def _write_names(
-    draw: ImageDraw.ImageDraw, marks: list[Overlay], size: tuple[int, int], font_size: int
+def _draw_names(
+    draw: ImageDraw.ImageDraw, overlays: list[Overlay], size: tuple[int, int], font_size: int
 ) -> None:
     font, height = _font(font_size), font_size + 4
     taken = np.zeros(size[::-1], bool)
-    for mark in marks:
-        text = " ".join(mark.text.split())
+    for overlay in overlays:
+        text = " ".join(overlay.text.split())
         text = text if len(text) <= 40 else f"{text[:30]}...{text[-7:]}"
         width = int(draw.textlength(text, font)) + 5
-        left = int(max(0, min(mark.box[0], size[0] - width)))
+        left = int(max(0, min(overlay.box[0], size[0] - width)))
         # A name that would cover another is left out; the colour still tells the class.
-        for place in (mark.box[1] - height, mark.box[1], mark.box[3]):
-            top = int(max(0, min(place, size[1] - height)))
+        for y in (overlay.box[1] - height, overlay.box[1], overlay.box[3]):
+            top = int(max(0, min(y, size[1] - height)))
             if text and not (area := taken[top : top + height, left : left + width]).any():
                 area[:] = True
                 draw.rectangle(
-                    (left, top, left + width, top + height), fill=class_color(mark.label)
+                    (left, top, left + width, top + height), fill=class_color(overlay.label)
                 )
                 draw.text((left + 3, top + height / 2), text, "black", font, anchor="lm")
                 break
@@ -125,7 +132,8 @@ def _write_names(
 def draw_prediction(
     image: Image.Image, found: Prediction, long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
-    marks = (
+    """Return a copy of `image` with the detections of `found`, their class names and scores."""
+    overlays = (
         Overlay(
             found.boxes[row].tolist(),
             int(found.labels[row]),
@@ -135,4 +143,4 @@ def draw_prediction(
         )
         for row in range(len(found))
     )
-    return draw_overlays(image, marks, long_side, edges)
+    return draw_overlays(image, overlays, long_side, edges)

@@ -13,7 +13,7 @@ from detkit.data.loading import load_evaluation_data, load_training_data, read_s
 from detkit.errors import InputError
 from tests.coco_files import annotation, content, counts, orientation, read, write, write_image
 
-# The annotation file, the images' folder, and what stands before each file name.
+# The annotation file, the images' folder, and the prefix of each file name.
 LAYOUTS = {
     "plain": ("{role}.json", "images", "{role}_"),
     "coco": ("annotations/instances_{role}2017.json", "{role}2017", ""),
@@ -87,7 +87,7 @@ def test_file_names_from_other_computers(tmp_path, written, on_disk):
     assert problems["path_repaired"] == 1
 
 
-def test_several_readings_are_listed_and_a_key_settles_them(tmp_path):
+def test_ambiguous_files_are_listed_and_a_key_chooses_one(tmp_path):
     write(tmp_path / "a.json", content(), tmp_path)
     write(tmp_path / "b.json", content())
     with pytest.raises(InputError, match=r"a\.json, .*b\.json.*data\.train\.annotations"):
@@ -104,10 +104,10 @@ def test_an_image_in_two_folders_is_not_guessed(tmp_path):
     assert load(tmp_path, train=SplitSettings(images=str(tmp_path / "photos")))
 
 
-def test_a_cut_off_validation_file_is_not_passed_over(tmp_path):
+def test_a_truncated_validation_file_is_not_skipped(tmp_path):
     file = plain(tmp_path) / "val.json"
     file.write_text(file.read_text()[:30])
-    with pytest.raises(InputError, match=r"val\.json.*cut off"):
+    with pytest.raises(InputError, match=r"val\.json.*truncated"):
         load(tmp_path)
 
 
@@ -146,7 +146,7 @@ def test_a_missing_validation_image_is_an_error(tmp_path):
         load(tmp_path)
 
 
-def test_only_decoding_finds_a_cut_off_image(tmp_path):
+def test_only_decoding_finds_a_truncated_image(tmp_path):
     image = plain(tmp_path) / "images/3.png"
     image.write_bytes(image.read_bytes()[:2000])
     assert "image_skipped" not in check(tmp_path)[1]
@@ -214,7 +214,7 @@ def test_the_users_files_are_never_changed(tmp_path):
     assert json.loads((tmp_path / "labels.json").read_text()) == data
 
 
-def test_a_missing_image_is_never_replaced_by_a_namesake(tmp_path):
+def test_a_missing_image_is_never_replaced_by_another_of_its_name(tmp_path):
     for role in ("train", "valid"):
         write(tmp_path / role / "_annotations.coco.json", content(images=4), tmp_path / role)
     (tmp_path / "valid/3.png").unlink()

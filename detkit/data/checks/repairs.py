@@ -1,4 +1,4 @@
-"""Checks the objects of a file as whole arrays, and repairs or leaves out what cannot be used."""
+"""Vectorised checks of a file's annotations, which repair or drop those that cannot be used."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,32 +11,34 @@ from detkit.data.classes import as_text
 from detkit.data.masks import MAX_COORDINATE
 from detkit.data.split import Split
 
-_SLACK = 1.0  # pixels by which tools round a box past the edge
-_LEAST_SIDE = 1e-2
+_EDGE_TOLERANCE = 1.0  # pixels by which tools round a box past the edge
+_MIN_SIDE = 1e-2
 
 
 class RawSplit:
-    """A split whose objects are still as the file has them, and in its order."""
+    """A split before its repairs: the objects are as the file has them, and in its order."""
 
     def __init__(self, split: Split, annotation_ids: Sequence[Any], problems: Problems) -> None:
         self.split, self._ids, self._problems = split, annotation_ids, problems
         self._extents = split.shapes.extents()
         objects = split.objects
-        self._alive = np.ones(len(objects), bool)
-        self._leave_out("image_unknown", objects["image"] < 0)
-        self._leave_out("category_unknown", objects["label"] < 0)
-        # A run-length mask knows its image's size.
+        self._keep = np.ones(len(objects), bool)
+        self._drop("image_unknown", objects["image"] < 0)
+        self._drop("category_unknown", objects["label"] < 0)
+        # An RLE mask stores its image's size, which fills in a missing one.
         sizes = split.shapes.rle_sizes
-        knows = self._alive & (sizes[:, 0] > 0) & (split.sizes[objects["image"], 0] == 0)
-        split.sizes[objects["image"][knows]] = sizes[knows]
+        gives_size = self._keep & (sizes[:, 0] > 0) & (split.sizes[objects["image"], 0] == 0)
+        split.sizes[objects["image"][gives_size]] = sizes[gives_size]
 
     @staticmethod
     def name_annotation(ids: Sequence[Any], row: int) -> str:
+        """Return how messages refer to an annotation: by its id, or else by its index."""
         is_named = isinstance(ids[row], int | float | str)
-        return f"annotation id {as_text(ids[row])}" if is_named else f"annotation at place {row}"
+        return f"annotation id {as_text(ids[row])}" if is_named else f"annotation at index {row}"
 
-    def report(self, kind: str, faulty: np.ndarray) -> None:
-        rows = np.flatnonzero(faulty & self._alive)
+    def report(self, kind: str, affected: np.ndarray) -> None:
+        """Record a problem of `kind` for the objects in the mask `affected` [M] not yet dropped."""
+        rows = np.flatnonzero(affected & self._keep)
         names, images = self.split.names, self.split.objects["image"]
         examples = (
             self.name_annotation(self._ids, row) + (f" in {names[image]}" if image >= 0 else "")
@@ -44,23 +46,24 @@ class RawSplit:
         )
         self._problems.add(self.split.file, kind, examples, len(rows))
 
-    def _leave_out(self, kind: str, faulty: np.ndarray) -> None:
-        self.report(kind, faulty)
-        self._alive &= ~faulty
+    def _drop(self, kind: str, affected: np.ndarray) -> None:
+        self.report(kind, affected)
+        self._keep &= ~affected
 
     def reach(self) -> np.ndarray:
-        """[N, 2]: the lowest and the rightmost point of each image's labels.
+        """Return the largest y and x of each image's labels, as [N, 2].
 
-        Run-length masks span their whole image, so an image with one has a reach of NaN.
+        An RLE mask spans its whole image, so an image that has one gets NaN.
         """
-        objects = self.split.objects[self._alive]
+        objects = self.split.objects[self._keep]
         boxes = np.nan_to_num(objects["bbox"], nan=0, posinf=0, neginf=0)
         reach = np.zeros((len(self.split), 2))
         np.maximum.at(reach, objects["image"], (boxes[:, :2] + boxes[:, 2:])[:, ::-1])
-        reach[objects["image"][self.split.shapes.rle_sizes[self._alive, 0] > 0]] = np.nan
+        reach[objects["image"][self.split.shapes.rle_sizes[self._keep, 0] > 0]] = np.nan
         return reach
 
     def finish(self) -> Split:
+        """Run all checks, and return the repaired split with its objects sorted by image."""
         objects = self.split.objects
         sizes = self.split.sizes[objects["image"]]
         limits = np.where(sizes > 0, sizes, np.inf)[:, ::-1]  # [M, 2]: width and height
@@ -74,24 +77,24 @@ class RawSplit:
         self._check_ids()
         objects["area"][~((objects["area"] > 0) & np.isfinite(objects["area"]))] = np.nan
         self.report("area_missing", np.isnan(objects["area"]))
-        if objects["has_mask"][self._alive].any():
+        if objects["has_mask"][self._keep].any():
             self.report("mask_missing", ~objects["has_mask"] & ~objects["crowd"])
-        self._check_repeats()
-        kept = objects[self._alive]
+        self._check_duplicates()
+        kept = objects[self._keep]
         return dataclasses.replace(self.split, objects=kept[kept["image"].argsort(kind="stable")])
 
     def _check_masks(self, sizes: np.ndarray) -> None:
-        own = self.split.shapes.rle_sizes
-        misfit = (own[:, 0] > 0) & (own != sizes).any(1)
-        self.report("mask_invalid", misfit | np.isinf(self._extents[:, 0]))
+        rle_sizes = self.split.shapes.rle_sizes
+        size_mismatch = (rle_sizes[:, 0] > 0) & (rle_sizes != sizes).any(1)
+        self.report("mask_invalid", size_mismatch | np.isinf(self._extents[:, 0]))
         has_area = (self._extents[:, 2:] > self._extents[:, :2]).all(1)
-        self.split.objects["has_mask"] = has_area & ~misfit
+        self.split.objects["has_mask"] = has_area & ~size_mismatch
 
     def _check_box_format(self, limits: np.ndarray) -> None:
-        """Catches a file whose boxes are all in another format than x, y, width, height."""
+        """Convert a file whose boxes are all normalised or XYXY to XYWH in pixels."""
         objects = self.split.objects
         boxes, masked = objects["bbox"], objects["has_mask"]
-        given = self._alive & np.isfinite(boxes).all(1) & boxes.any(1)
+        given = self._keep & np.isfinite(boxes).all(1) & boxes.any(1)
         start, rest, edge = boxes[given, :2], boxes[given, 2:], limits[given]
         if not given.any() or not np.isfinite(edge).all():
             return
@@ -102,7 +105,7 @@ class RawSplit:
                 self.split.shapes.scale(row, limits[row])
                 self._extents[row] *= np.tile(limits[row], 2)
             objects["area"][given & (objects["area"] <= 1)] = np.nan
-        elif ((rest >= start) & (rest <= edge + _SLACK)).all(1).mean() >= 0.95:
+        elif ((rest >= start) & (rest <= edge + _EDGE_TOLERANCE)).all(1).mean() >= 0.95:
             # Boxes at the top left pass that test in either format, so it takes more evidence.
             far_outside = (start + rest > 1.1 * edge).any(1)
             as_corners = np.abs(boxes - self._extents)[given & masked].max(1) <= 2
@@ -113,21 +116,26 @@ class RawSplit:
                 boxes[given, 2:] = rest - start
 
     def _check_keypoints(self, points: np.ndarray, limits: np.ndarray) -> None:
-        objects, places, labelled = self.split.objects, points[..., :2], points[..., 2:] > 0
-        boxes, marked = objects["bbox"], labelled.any((1, 2)) & self._alive
-        if marked.any() and places[marked].max() <= 1 and limits[marked].min() > 8:
-            is_known = marked & np.isfinite(limits).all(1)
+        objects, xy, labelled = self.split.objects, points[..., :2], points[..., 2:] > 0
+        boxes, has_points = objects["bbox"], labelled.any((1, 2)) & self._keep
+        if has_points.any() and xy[has_points].max() <= 1 and limits[has_points].min() > 8:
+            is_known = has_points & np.isfinite(limits).all(1)
             self.report("keypoints_as_fractions", is_known)
-            places[is_known] *= limits[is_known, None]
-        low = places.min(1, where=labelled, initial=np.inf)
-        high = places.max(1, where=labelled, initial=-np.inf)
-        has_box = np.isfinite(boxes).all(1) & (np.abs(boxes[:, 2:]) >= _LEAST_SIDE).all(1)
-        drawn = marked & ~has_box & ~objects["has_mask"]
-        self.report("box_from_keypoints", drawn)
-        boxes[drawn] = np.hstack([low, high - low + 1])[drawn]
-        # A wrist just past its box is common in COCO, and not worth a word.
-        centre, reach = boxes[:, :2] + boxes[:, 2:] / 2, 0.6 * np.abs(boxes[:, 2:]) + _SLACK
-        self.report("keypoints_outside", ((low < centre - reach) | (high > centre + reach)).any(1))
+            xy[is_known] *= limits[is_known, None]
+        low = xy.min(1, where=labelled, initial=np.inf)
+        high = xy.max(1, where=labelled, initial=-np.inf)
+        has_box = np.isfinite(boxes).all(1) & (np.abs(boxes[:, 2:]) >= _MIN_SIDE).all(1)
+        derived = has_points & ~has_box & ~objects["has_mask"]
+        self.report("box_from_keypoints", derived)
+        boxes[derived] = np.hstack([low, high - low + 1])[derived]
+        # A wrist just past its box is common in COCO, and is not reported.
+        centre, radius = (
+            boxes[:, :2] + boxes[:, 2:] / 2,
+            0.6 * np.abs(boxes[:, 2:]) + _EDGE_TOLERANCE,
+        )
+        self.report(
+            "keypoints_outside", ((low < centre - radius) | (high > centre + radius)).any(1)
+        )
 
     def _check_boxes(self, limits: np.ndarray) -> None:
         objects = self.split.objects
@@ -137,44 +145,52 @@ class RawSplit:
         start += np.minimum(size, 0)
         size[:] = np.abs(size)
 
-        usable = (np.abs(boxes) <= MAX_COORDINATE).all(1) & (size >= _LEAST_SIDE).all(1)
-        drawn = ~usable & masked
-        self.report("box_from_mask", drawn)
-        start[drawn], size[drawn] = extents[drawn, :2], extents[drawn, 2:] - extents[drawn, :2]
-        self._leave_out("box_unusable", ~usable & ~masked)
+        usable = (np.abs(boxes) <= MAX_COORDINATE).all(1) & (size >= _MIN_SIDE).all(1)
+        derived = ~usable & masked
+        self.report("box_from_mask", derived)
+        start[derived], size[derived] = (
+            extents[derived, :2],
+            extents[derived, 2:] - extents[derived, :2],
+        )
+        self._drop("box_unusable", ~usable & ~masked)
 
         end = start + size
         visible = np.minimum(end, limits) - np.maximum(start, 0)
-        self._leave_out("box_outside", (visible < _LEAST_SIDE).any(1))
-        self.report("box_past_edge", ((start < -_SLACK) | (end > limits + _SLACK)).any(1))
+        self._drop("box_outside", (visible < _MIN_SIDE).any(1))
+        self.report(
+            "box_past_edge", ((start < -_EDGE_TOLERANCE) | (end > limits + _EDGE_TOLERANCE)).any(1)
+        )
         gap = np.abs(np.hstack([start, end]) - extents)
         self.report("box_mask_mismatch", masked & (gap > np.tile(size, 2) / 2 + 2).any(1))
 
     def _check_crowds(self) -> None:
-        """Some tools flag every run-length mask as a crowd, as that is how COCO stores crowds."""
+        """Clear `iscrowd` where a tool set it on every object, or on every RLE mask.
+
+        Some tools do the latter because COCO stores its crowds as RLE.
+        """
         objects = self.split.objects
         crowd, is_rle = objects["crowd"], self.split.shapes.rle_sizes[:, 0] > 0
-        count = (crowd & self._alive).sum()
+        count = (crowd & self._keep).sum()
         # True crowds are rare: one annotation in a hundred in COCO.
-        flagged_by_format = (crowd == is_rle)[self._alive].all() and count > self._alive.sum() / 2
-        if count == self._alive.sum() or (flagged_by_format and count >= 20):
+        flagged_by_format = (crowd == is_rle)[self._keep].all() and count > self._keep.sum() / 2
+        if count == self._keep.sum() or (flagged_by_format and count >= 20):
             self.report("all_crowds", crowd)
             crowd[:] = False
-        elif count >= max(5, self._alive.sum() / 5):
+        elif count >= max(5, self._keep.sum() / 5):
             self.report("many_crowds", crowd)
 
     def _check_ids(self) -> None:
         ids = [id if isinstance(id, int | str) else 0 for id in self._ids]
         if len(distinct := set(ids)) < len(ids) or 0 in distinct:
             first = {id: row for row, id in reversed(list(enumerate(ids)))}
-            faulty = [id == 0 or first[id] != row for row, id in enumerate(ids)]
-            self.report("ids_renumbered", np.array(faulty))
+            affected = [id == 0 or first[id] != row for row, id in enumerate(ids)]
+            self.report("ids_renumbered", np.array(affected))
 
-    def _check_repeats(self) -> None:
+    def _check_duplicates(self) -> None:
         objects = self.split.objects
         columns = np.column_stack([objects["bbox"], objects["image"], objects["label"]])
-        columns[~self._alive] = np.nan
-        # Sorting by one mixed number brings equal rows together far faster than sorting by six.
+        columns[~self._keep] = np.nan
+        # Sorting by one hash of the six columns groups equal rows far faster than a lexsort.
         order = (columns * np.sqrt([2, 3, 5, 7, 11, 13])).sum(1).argsort(kind="stable")
         repeated = np.zeros(len(objects), bool)
         repeated[order[1:]] = (columns[order[1:]] == columns[order[:-1]]).all(1)

@@ -1,1 +1,1 @@
-"""Label formats: where a data set's files are, their readers and their writers."""
+"""Annotation formats: data set layouts, readers and writers."""

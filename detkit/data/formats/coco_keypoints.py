@@ -18,19 +18,23 @@ from detkit.errors import InputError
 from detkit.structures import Category
 
 MAX_POINTS = 1000
-Report = Callable[[str, np.ndarray], None]  # a kind of problem, and the annotations [A] it is in
+Report = Callable[[str, np.ndarray], None]  # takes a problem kind and a mask [A] of annotations
 
 
 class KeypointReader:
-    """Listens in on the annotations as they are read, so that other models pay nothing for it."""
+    """Collects keypoints while a COCO file's annotations are read.
+
+    It wraps the stream of annotations, so that models without keypoints pay nothing for it.
+    """
 
     def __init__(self) -> None:
         self._values, self._lengths = array.array("d"), array.array("q")
         self._odd_layout: list[int] = []
 
     def watch(self, entries: Iterable[Any]) -> Iterator[Any]:
+        """Yield `entries` unchanged, and record the keypoints of each."""
         for entry in entries:
-            yield entry  # whoever takes it refuses all but objects
+            yield entry  # the consumer raises unless it is a dict
             given, before = entry.get("keypoints") or [], len(self._values)
             try:
                 self._values.fromlist(given)
@@ -48,53 +52,64 @@ class KeypointReader:
         file: Path,
         report: Report,
     ) -> Keypoints:
-        """`labels` [A] are the annotations'. Classes share the points that have the same name."""
+        """Return the recorded keypoints, and report those that are malformed.
+
+        `labels` [A] holds each annotation's class. Classes share the keypoints of the same name.
+        """
         lengths = np.array(self._lengths, np.int64)
         values, starts = np.array(self._values), lengths.cumsum() - lengths
         entries: dict[int, Any] = {}
         for entry in categories:
             if entry.get("keypoints") or entry.get("skeleton"):
                 entries.setdefault(label_of.get(as_id(entry.get("id")), -1), entry)
-        own = [
+        class_points = [
             _names(entries.get(label, {}), lengths[labels == label], category.name, file)
             for label, category in enumerate(classes)
         ]
-        names = list(dict.fromkeys(name for listed in own for name in listed))
+        names = list(dict.fromkeys(name for listed in class_points for name in listed))
         if len(names) > MAX_POINTS:
-            raise InputError(f"{file} has {len(names):,} kinds of keypoint; {MAX_POINTS:,} may be.")
+            raise InputError(
+                f"{file} has {len(names):,} keypoint names; the limit is {MAX_POINTS:,}."
+            )
 
         points = np.zeros((len(lengths), len(names), 3))
         unread, is_odd = lengths > 0, np.isin(np.arange(len(lengths)), self._odd_layout)
-        for label, listed in enumerate(own):
+        for label, listed in enumerate(class_points):
             columns = [names.index(name) for name in listed]
             for width in (3, 2) if listed else ():
                 rows = np.flatnonzero((labels == label) & (lengths == width * len(listed)))
                 block = values[starts[rows, None] + np.arange(width * len(listed))]
                 block = block.reshape(len(rows), len(listed), width)
-                if width == 2:  # a point that is not labelled is then at 0, 0
+                if width == 2:  # no visibility flags, so an unlabelled point is at 0, 0
                     block = np.dstack([block, 2 * block.any(2)])
                     is_odd[rows] = True
                 points[rows[:, None], columns], unread[rows] = block, False
-        is_sound = (np.abs(points) <= MAX_COORDINATE).all(2)
-        is_damaged = unread | (~is_sound & (points[..., 2] != 0)).any(1)
+        is_valid = (np.abs(points) <= MAX_COORDINATE).all(2)
+        is_damaged = unread | (~is_valid & (points[..., 2] != 0)).any(1)
         report("keypoints_layout", is_odd & ~is_damaged)
         report("keypoints_invalid", is_damaged)
-        points[~is_sound | ~(points[..., 2] > 0)] = 0
+        points[~is_valid | ~(points[..., 2] > 0)] = 0
 
-        edges = [e for at, listed in enumerate(own) for e in _edges(entries.get(at, {}), listed)]
-        by_class = {category.name: listed for category, listed in zip(classes, own, strict=True)}
+        edges = [
+            e
+            for label, listed in enumerate(class_points)
+            for e in _edges(entries.get(label, {}), listed)
+        ]
+        by_class = {
+            category.name: listed for category, listed in zip(classes, class_points, strict=True)
+        }
         distinct = [list(edge) for edge in dict.fromkeys(edges)]
         return Keypoints(names, points, distinct, by_class, list(range(len(names))))
 
 
 def _flatten(given: Any) -> list[float]:
-    """Takes numbers as text, and a list for each point."""
+    """Return keypoints as a flat list, accepting numbers as text and one list per point."""
     parts = given if isinstance(given, list) else [math.nan]
     return [as_number(v) for part in parts for v in (part if isinstance(part, list) else [part])]
 
 
 def _names(category: Any, lengths: np.ndarray, name: str, file: Path) -> list[str]:
-    """The category's own, or else numbers for as many as most of its annotations have."""
+    """Return the category's keypoint names, or numbered ones for its most common point count."""
     listed = category.get("keypoints")
     if not (listed and isinstance(listed, list)):
         whole = lengths[(lengths > 0) & (lengths % 3 == 0)].tolist()
@@ -110,7 +125,10 @@ def _names(category: Any, lengths: np.ndarray, name: str, file: Path) -> list[st
 
 
 def _edges(category: Any, names: list[str]) -> list[tuple[str, str]]:
-    """COCO counts the ends of an edge from 1, and some tools from 0. Only pictures use them."""
+    """Return the skeleton as pairs of keypoint names, which only drawing uses.
+
+    COCO counts keypoints from 1 here, and some tools from 0.
+    """
     listed = category.get("skeleton")
     pairs = [p for p in listed if isinstance(p, list)] if isinstance(listed, list) else []
     ends = [(as_id(pair[0]), as_id(pair[1])) for pair in pairs if len(pair) == 2]

@@ -1,4 +1,4 @@
-"""Reads a COCO results file from any framework, and numbers it as `Split.to_coco` does."""
+"""Reads a COCO results file from any framework, and renumbers its ids as `Split.to_coco` does."""
 
 import collections
 import logging
@@ -28,47 +28,56 @@ log = logging.getLogger(__name__)
 
 
 def mentions_keypoints(path: Path) -> bool:
-    """Decides, before either is parsed, which annotations the results are scored against."""
+    """Return whether a results file holds keypoints, without parsing it.
+
+    That decides which annotation file the results are scored against.
+    """
     return (
         re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]"]', read_bytes(path, MAX_FILE_BYTES)) is not None
     )
 
 
 def read_results(path: Path, split: Split) -> list[dict[str, Any]]:
-    """Takes a list of results, or a whole data set with scores, such as `predict` writes."""
+    """Read and validate a results file, and return its entries in the ids of `split.to_coco()`.
+
+    The file is a list of results, or a whole COCO data set with scores, such as `predict` writes.
+    """
     images: dict[Any, int] = {as_id(split.id_of(image)): image for image in range(len(split))}
     labels = {category.id: label for label, category in enumerate(split.classes)}
     with collector_paused():
         entries = read_json(path)
         if isinstance(entries, dict) and isinstance(entries.get("annotations"), list):
-            entries, images, labels = _by_name(entries, split, images, labels, path)
+            entries, images, labels = _match_by_name(entries, split, images, labels, path)
         if not isinstance(entries, list):
             raise InputError(
                 f"{path} is not a COCO results file, which is a list of objects with 'image_id', "
                 "'category_id', 'score', and 'bbox' or 'segmentation'."
             )
         results = []
-        for place, entry in enumerate(entries):
+        for index, entry in enumerate(entries):
             try:
-                if (result := _read(entry, split, images, labels)) is not None:
+                if (result := _read_result(entry, split, images, labels)) is not None:
                     results.append(result)
             except ValueError as error:
-                raise InputError(f"{path}: result {place} cannot be scored: {error}.") from None
-    if others := len(entries) - len(results):
+                raise InputError(f"{path}: result {index} cannot be scored: {error}.") from None
+    if skipped := len(entries) - len(results):
         log.warning(
-            "%d results are of images or classes that %s does not list.", others, split.file
+            "%d results are of images or classes that %s does not list.", skipped, split.file
         )
     return results
 
 
-def _by_name(
+def _match_by_name(
     content: dict[str, Any],
     split: Split,
     images: dict[Any, int],
     labels: dict[Any, int],
     path: Path,
 ) -> tuple[list[Any], dict[Any, int], dict[Any, int]]:
-    """A whole data set has ids of its own, so its images and classes are matched by name."""
+    """Return a data set's annotations, and maps from its ids to the split's indices.
+
+    Such a file has its own ids, so images and classes are matched by name. -1 means no match.
+    """
 
     def base(name: Any) -> str:
         return str(name).replace("\\", "/").rpartition("/")[2]
@@ -82,18 +91,19 @@ def _by_name(
             listed = [(as_id(entry["id"]), entry["file_name"]) for entry in content["images"]]
             images = {id: known.get(name, known.get(base(name), -1)) for id, name in listed}
             claims = collections.Counter(images.values())
-            if rivals := [
+            if ambiguous := [
                 name for id, name in listed if images[id] >= 0 and claims[images[id]] > 1
             ]:
                 raise InputError(
-                    f"{path}: {abridge(rivals)} cannot be told apart by the names in {split.file}. "
-                    "Predict on that split's images alone."
+                    f"{path}: {abridge(ambiguous)} cannot be told apart by the names in "
+                    f"{split.file}. Predict on that split's images alone."
                 )
         if "categories" in content:
-            own = [Category(None, as_text(entry["name"])) for entry in content["categories"]]
-            matches = match_classes(own, split.classes)
+            classes = [Category(None, as_text(entry["name"])) for entry in content["categories"]]
+            matches = match_classes(classes, split.classes)
             labels = {
-                as_id(c["id"]): matches.get(at, -1) for at, c in enumerate(content["categories"])
+                as_id(c["id"]): matches.get(index, -1)
+                for index, c in enumerate(content["categories"])
             }
             _order_points(content, split)
     except (KeyError, TypeError):
@@ -105,22 +115,24 @@ def _by_name(
 
 
 def _order_points(content: dict[str, Any], split: Split) -> None:
-    """Puts each result's keypoints into the split's order, where the file names them."""
-    wanted = split.keypoints.names if split.keypoints else []
+    """Reorder each result's keypoints in place to the split's order, if the file names them."""
+    target_names = split.keypoints.names if split.keypoints else []
     listed = {as_id(c["id"]): c.get("keypoints") or [] for c in content["categories"]}
-    for entry in content["annotations"] if wanted else ():
+    for entry in content["annotations"] if target_names else ():
         if not isinstance(entry, dict) or not isinstance(points := entry.get("keypoints"), list):
             continue
         names = listed.get(as_id(entry.get("category_id")), [])
-        if len(points) == 3 * len(names) and any(name in wanted for name in names):
-            own = {name: points[3 * at : 3 * at + 3] for at, name in enumerate(names)}
-            entry["keypoints"] = [value for name in wanted for value in own.get(name, (0, 0, 0))]
+        if len(points) == 3 * len(names) and any(name in target_names for name in names):
+            by_name = {name: points[3 * index : 3 * index + 3] for index, name in enumerate(names)}
+            entry["keypoints"] = [
+                value for name in target_names for value in by_name.get(name, (0, 0, 0))
+            ]
 
 
-def _read(
+def _read_result(
     entry: Any, split: Split, images: dict[Any, int], labels: dict[Any, int]
 ) -> dict[str, Any] | None:
-    """None for a result on an image or class that is known not to be part of the split."""
+    """Return one validated result, or None if its image or class is outside the split."""
     if not isinstance(entry, dict):
         raise ValueError("it is not an object")
     if (image := images.get(as_id(entry.get("image_id")))) is None:
@@ -151,8 +163,8 @@ def _read(
     elif "segmentation" in result:
         result["bbox"] = coco_mask.toBbox(result["segmentation"]).tolist()
     elif "keypoints" in result:
-        places = np.reshape(result["keypoints"], (-1, 3))[:, :2]
-        result["bbox"] = [*places.min(0).tolist(), *np.ptp(places, axis=0).tolist()]
+        xy = np.reshape(result["keypoints"], (-1, 3))[:, :2]
+        result["bbox"] = [*xy.min(0).tolist(), *np.ptp(xy, axis=0).tolist()]
     else:
         raise ValueError("it has neither a 'bbox' of four numbers nor a 'segmentation'")
     if not all(abs(value) <= MAX_COORDINATE for value in result["bbox"]):
@@ -183,10 +195,13 @@ def _as_rle(segmentation: Any, height: int, width: int) -> dict[str, Any] | None
 
 
 def with_original_ids(results: list[dict[str, Any]], split: Split) -> list[dict[str, Any]]:
-    """Results for a class that the file does not list have no id there, and are left out."""
+    """Return `results` with the annotation file's own image ids, category ids and keypoint order.
+
+    Results for a class that the file does not list have no id there, and are dropped.
+    """
     images = [split.id_of(image) for image in range(len(split))]
     if split.keypoints:
-        results = [_in_order(entry, split.keypoints.file_order) for entry in results]
+        results = [_in_file_order(entry, split.keypoints.file_order) for entry in results]
     return [
         {**entry, "image_id": images[entry["image_id"] - 1], "category_id": id}
         for entry in results
@@ -194,9 +209,9 @@ def with_original_ids(results: list[dict[str, Any]], split: Split) -> list[dict[
     ]
 
 
-def _in_order(entry: dict[str, Any], order: list[int]) -> dict[str, Any]:
-    """With the keypoints as the annotation file lists them, which may not be as the model does."""
+def _in_file_order(entry: dict[str, Any], order: list[int]) -> dict[str, Any]:
+    """Return `entry` with its keypoints in the annotation file's order, not the model's."""
     if not (points := entry.get("keypoints")):
         return entry
-    triples = (points[3 * at : 3 * at + 3] if at >= 0 else [0, 0, 0] for at in order)
+    triples = (points[3 * index : 3 * index + 3] if index >= 0 else [0, 0, 0] for index in order)
     return {**entry, "keypoints": [value for triple in triples for value in triple]}

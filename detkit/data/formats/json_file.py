@@ -17,9 +17,11 @@ MAX_FILE_BYTES = 16 << 30
 
 
 class CocoFile(NamedTuple):
+    """The top-level fields of a COCO annotation file."""
+
     images: list[Any]
     categories: list[Any]
-    annotations: Iterable[Any]  # can be read once
+    annotations: Iterable[Any]  # parsed lazily, and can be iterated only once
     info: Any
 
 
@@ -31,6 +33,7 @@ class _Lazy(msgspec.Struct):
 
 
 def read_json(path: Path) -> Any:
+    """Parse a JSON file. Raise `InputError`, with the line and column, if it is invalid."""
     return _parse(read_bytes(path, MAX_FILE_BYTES), path)
 
 
@@ -38,16 +41,16 @@ def _parse(data: bytes, path: Path) -> Any:
     try:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError):
-        pass  # Python's own parser is slower, but it takes NaN and says where a fault is.
+        pass  # Python's own parser is slower, but it accepts NaN and says where an error is.
     text = decode_text(data, path)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        is_cut |= error.pos > 0 and not text.rstrip().endswith(("}", "]"))
-        mend = "It seems to be cut off; export or copy it again." if is_cut else "Mend it there."
-        place = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{path} is not valid JSON: {error.msg} ({place}). {mend}") from None
+        is_truncated = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        is_truncated |= error.pos > 0 and not text.rstrip().endswith(("}", "]"))
+        fix = "It seems truncated; export or copy it again." if is_truncated else "Fix it there."
+        position = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path} is not valid JSON: {error.msg} ({position}). {fix}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a COCO file.") from None
     except ValueError as error:
@@ -55,10 +58,13 @@ def _parse(data: bytes, path: Path) -> Any:
 
 
 def read_coco_file(path: Path) -> CocoFile:
+    """Parse a COCO file. Its annotations are decoded one at a time, where the file allows it."""
     data = read_bytes(path, MAX_FILE_BYTES)
     with contextlib.suppress(ValueError, RecursionError):
         lazy = msgspec.json.decode(data, type=_Lazy)
-        return CocoFile(lazy.images, lazy.categories, _each(lazy.annotations, path), lazy.info)
+        return CocoFile(
+            lazy.images, lazy.categories, _decode_each(lazy.annotations, path), lazy.info
+        )
 
     content = _parse(data, path)
     if not isinstance(content, dict) or "images" not in content:
@@ -73,7 +79,7 @@ def read_coco_file(path: Path) -> CocoFile:
     return CocoFile(**parts, info=content.get("info"))
 
 
-def _each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:
+def _decode_each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:
     decode = msgspec.json.Decoder().decode
     for entry in entries:
         try:
@@ -84,7 +90,10 @@ def _each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Parsing makes millions of objects and no cycles, so searching for cycles only costs time."""
+    """Disable the garbage collector inside the block.
+
+    Parsing creates millions of objects and no cycles, so searching for cycles only costs time.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -95,7 +104,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def as_number(value: Any) -> float:
-    """NaN for what is not a number, nor a number as text."""
+    """Return a number, or a number as text, as a float. Anything else gives NaN."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -103,7 +112,7 @@ def as_number(value: Any) -> float:
 
 
 def as_id(value: Any) -> int | str | None:
-    """An id in the form that compares equal however it was written: 7, 7.0 or "7"."""
+    """Return an id in canonical form, so that 7, 7.0 and "7" are equal. None if it is unusable."""
     if isinstance(value, str):
         value = value.strip()
         if value.removeprefix("-").isdecimal() and len(value) < 40:

@@ -10,8 +10,8 @@ from detkit.config.schema import DataSettings
 from detkit.errors import InputError, abridge, suggest
 from detkit.utils.files import walk
 
-_DEPTH = 3  # folders below the root
-_GLIMPSE = 1 << 16  # bytes read from each end of a file to tell what it is
+_MAX_DEPTH = 3  # folders below the root
+_SNIFF_BYTES = 1 << 16  # bytes read from each end of a file to tell what it is
 _ROLES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev", "eval", "minival"),
@@ -21,20 +21,27 @@ _OTHER_TASKS = {"captions", "panoptic", "stuff"}
 
 
 class Source(NamedTuple):
-    role: str
+    """Where one split's annotations and images are."""
+
+    role: str  # "train", "val" or "test"
     annotations: Path
     images: Path | None  # the folder that the user named
     root: Path  # under which images are searched for otherwise
-    with_keypoints: bool = False  # whether they are to be read
+    with_keypoints: bool = False  # whether to read keypoints
 
 
 def find_source(settings: DataSettings, role: str, with_keypoints: bool = False) -> Source | None:
-    """The split called `role`. A lone file that has no role in its name is the training split."""
-    own = getattr(settings, role)
-    images = _existing(own.images, f"data.{role}.images") if own.images else None
+    """Return the source of the split `role`, or None if the data set has no such split.
+
+    A single file with no role in its name is the training split.
+    """
+    split_settings = getattr(settings, role)
+    images = (
+        _existing(split_settings.images, f"data.{role}.images") if split_settings.images else None
+    )
     root = _existing(settings.root, "data.root") if settings.root else None
-    if own.annotations:
-        file = _existing(own.annotations, f"data.{role}.annotations")
+    if split_settings.annotations:
+        file = _existing(split_settings.annotations, f"data.{role}.annotations")
     elif root is None or (file := _find_file(root, role, settings, with_keypoints)) is None:  # type: ignore[assignment]
         return None
     if root is None or root.is_file():
@@ -44,14 +51,17 @@ def find_source(settings: DataSettings, role: str, with_keypoints: bool = False)
 
 
 def find_others(source: Source, without_role: bool = False) -> list[Path]:
-    """The COCO files under the root besides the source's own."""
+    """Return the other COCO files under the source's root.
+
+    With `without_role`, return only those whose path names no split.
+    """
     files = [file for file in _coco_files(source.root) if file != source.annotations]
     return [file for file in files if not (without_role and _role(file.relative_to(source.root)))]
 
 
 def _existing(text: str, key: str) -> Path:
     path = Path(text).expanduser()
-    if os.path.exists(path):  # noqa: PTH110 (it takes any text, however long)
+    if os.path.exists(path):  # noqa: PTH110 (unlike pathlib, it accepts overlong names)
         return path
     has_siblings = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)  # noqa: PTH112
     siblings = sorted(str(entry) for entry in path.parent.iterdir()) if has_siblings else []
@@ -86,12 +96,13 @@ def _find_file(root: Path, role: str, settings: DataSettings, with_keypoints: bo
 
 
 def words_of(path: Path) -> list[str]:
+    """Return the lower-case words of a path, splitting camelCase too."""
     spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", str(path))
     return re.findall(r"[a-z]+", spaced.lower())
 
 
 def _role(path: Path) -> str | None:
-    """By the file's name, or else by its nearest folder that has one."""
+    """Return the split that the file's name implies, or else its nearest folder's name."""
     for part in reversed(path.parts):
         words = words_of(Path(part))
         if roles := [role for word in words for role, names in _ROLES.items() if word in names]:
@@ -100,7 +111,7 @@ def _role(path: Path) -> str | None:
 
 
 def _coco_files(root: Path) -> Iterator[Path]:
-    for folder, names in walk(root, _DEPTH):
+    for folder, names in walk(root, _MAX_DEPTH):
         for name in names:
             if name.lower().endswith(".json") and not _OTHER_TASKS & set(words_of(Path(name))):
                 file = folder / name
@@ -111,13 +122,13 @@ def _coco_files(root: Path) -> Iterator[Path]:
 def _looks_like_coco(file: Path) -> bool:
     try:
         with file.open("rb") as stream:
-            head = stream.read(_GLIMPSE)
-            stream.seek(max(stream.seek(0, os.SEEK_END) - _GLIMPSE, 0))
+            head = stream.read(_SNIFF_BYTES)
+            stream.seek(max(stream.seek(0, os.SEEK_END) - _SNIFF_BYTES, 0))
             tail = stream.read()
     except OSError:
-        return True  # reading it will name the cause
+        return True  # reading it will report the error
     text = (head + tail).replace(b"\0", b"").strip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    # A split that is cut off or damaged must be reported, not passed over.
+    # A split that is truncated or damaged must be reported, not skipped.
     if file.stem.lower() in (name for names in _ROLES.values() for name in names):
         return True
     if not text.endswith((b"}", b"]")):

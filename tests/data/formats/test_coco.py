@@ -143,7 +143,7 @@ def test_a_box_past_the_edge_is_clipped_for_training_but_scored_as_written(tmp_p
 
 
 @pytest.mark.parametrize("masked", [True, False])
-def test_corners_in_place_of_sizes(tmp_path, masked):
+def test_xyxy_boxes_are_converted(tmp_path, masked):
     entries = [annotation(n, box=(45 + n, 30, 20, 20)) for n in range(1, 6)]
     for entry in entries:
         entry["bbox"][2:] = entry["bbox"][0] + 20, 50
@@ -158,7 +158,7 @@ def test_large_boxes_at_the_top_left_are_not_taken_for_corners(tmp_path):
     assert read(tmp_path, content(entries))[1] == {}
 
 
-def test_fractions_of_the_image(tmp_path):
+def test_normalised_boxes_are_scaled(tmp_path):
     split, problems = read(
         tmp_path, content([annotation(box=(0.25, 0.5, 0.5, 0.25), segmentation=[])])
     )
@@ -188,7 +188,7 @@ def test_an_unused_parent_category_is_left_out(tmp_path, parent):
 
 
 @pytest.mark.parametrize("entries", [[], [annotation(category=2)]], ids=["unlabelled", "no cats"])
-def test_a_parent_is_told_from_its_namesake_without_objects(tmp_path, entries):
+def test_a_parent_and_a_class_of_the_same_name_differ_without_objects(tmp_path, entries):
     data = content(entries)
     data["categories"] = [{**category, "supercategory": "cat"} for category in data["categories"]]
     data["categories"].insert(0, {"id": 0, "name": "cat", "supercategory": "none"})
@@ -230,8 +230,8 @@ def test_a_repeated_image_id_is_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (json.dumps(content())[:200], "cut off"),
-        ("", "cut off"),
+        (json.dumps(content())[:200], "truncated"),
+        ("", "truncated"),
         ("[1, 2]", "not a COCO data set"),
         ('{"images": 3}', "must be a list"),
         ("[" * 100_000 + "]" * 100_000, "nested too deeply"),
@@ -248,11 +248,11 @@ JUNK = [None, True, "", "x", "7", "\ud800", -1, 0, 0.5, 1e300, 10**30, 10**400, 
 JUNK += [float("inf"), [], [[]], [None], [1, 2], [[1, [2]], 3], {}, {"counts": "é", "size": [1, 1]}]
 
 
-def _places(node):
+def _json_positions(node):
     for key in node if isinstance(node, dict) else range(len(node)):
         yield node, key
         if isinstance(node[key], dict | list):
-            yield from _places(node[key])
+            yield from _json_positions(node[key])
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -265,7 +265,7 @@ def test_any_damage_gives_a_result_or_an_input_error(tmp_path):
     for _ in range(700):
         data = copy.deepcopy(clean)
         for _ in range(rng.randint(1, 3)):
-            node, key = rng.choice([p for p in _places(data) if len(p[0]) < 12])
+            node, key = rng.choice([p for p in _json_positions(data) if len(p[0]) < 12])
             if rng.random() < 0.2:
                 del node[key]
             else:
@@ -286,9 +286,9 @@ def test_any_damage_gives_a_result_or_an_input_error(tmp_path):
             assert (box[2:] > box[:2]).all()
             if entry["has_mask"]:
                 assert split.shapes.in_box(entry["row"], box).shape == (56, 56)
-        truth = split.to_coco()
-        for task in find_tasks(truth, [], has_masks=True):
-            assert score(truth, [], task).metrics["AP"] in (0, None)
+        ground_truth = split.to_coco()
+        for task in find_tasks(ground_truth, [], has_masks=True):
+            assert score(ground_truth, [], task).metrics["AP"] in (0, None)
     assert outcomes == {"read", "refused"}
 
 
@@ -309,6 +309,6 @@ EXPORTS = {
 def test_real_exports_are_read_and_score_one_against_themselves(real_data, name):
     split, _ = read_file(real_data / "data/exports" / f"{name}.json")
     assert (len(split), len(split.non_crowd), len(split.classes)) == EXPORTS[name]
-    truth = split.to_coco()
-    perfect = [{**entry, "score": 1.0} for entry in truth["annotations"]]
-    assert score(truth, perfect, "bbox").metrics["AP"] == pytest.approx(1)
+    ground_truth = split.to_coco()
+    perfect = [{**entry, "score": 1.0} for entry in ground_truth["annotations"]]
+    assert score(ground_truth, perfect, "bbox").metrics["AP"] == pytest.approx(1)

@@ -43,7 +43,7 @@ def read(tmp_path, *changes, **options):
     return split, {problem.kind: problem.count for problem in problems}
 
 
-def test_a_sound_file_is_read_as_written(tmp_path):
+def test_a_valid_file_is_read_as_written(tmp_path):
     split, problems = read(tmp_path, {}, {"keypoints": None})
     assert problems == {} and split.keypoints.edges == [NAMES[:2], NAMES[::2]]
     written = [(e["keypoints"], e["num_keypoints"]) for e in split.to_coco()["annotations"]]
@@ -65,7 +65,7 @@ def test_a_sound_file_is_read_as_written(tmp_path):
         ([0.5, 0.5, 2] * 3, "keypoints_as_fractions", [40, 30, 2] * 3),
     ],
 )
-def test_faults_are_counted_and_repaired(tmp_path, given, kind, kept):
+def test_problems_are_counted_and_repaired(tmp_path, given, kind, kept):
     split, problems = read(tmp_path, {"keypoints": given})
     assert problems == {kind: 1} and split.keypoints.points.ravel().tolist() == kept
 
@@ -142,11 +142,11 @@ def test_points_stay_on_their_pixels_and_left_stays_left(tmp_path):
                 colours = [shown[int(y), int(x)].argmax() for x, y in labelled]
                 mirrored += colours == [0, 2, 1]
                 assert turn(points) == turn(np.reshape(POINTS, (3, 3)))
-                for place, colour in zip(labelled, colours, strict=True):
+                for point, colour in zip(labelled, colours, strict=True):
                     centre = np.average(
                         np.indices(size[::-1])[::-1].reshape(2, -1), 1, shown[..., colour].ravel()
                     )
-                    assert place == pytest.approx(centre + 0.5, abs=0.15)
+                    assert point == pytest.approx(centre + 0.5, abs=0.15)
     assert cropped > 3 and mirrored > 3
 
 

@@ -25,7 +25,7 @@ def prepare(root, **values):
 
 
 def draw_wedge(root, exif=1, shrink=1):
-    """One lopsided white object on black, so that the pixels say where its mask must be."""
+    """Draw one asymmetric white object on black, so that the pixels show where its mask is."""
     outline = [90, 60, 330, 110, 200, 150, 130, 250]
     data = content(
         [annotation(box=(90, 60, 240, 190), segmentation=[outline])], images=1, size=(300, 400)
@@ -123,7 +123,7 @@ def test_a_set_smaller_than_a_batch_fills_it():
     assert sorted(BatchSampler(np.ones((2, 2)), 4, 0)[5]) == [0, 0, 1, 1]
 
 
-def parts(root, count, first_step=0, rank=0, world_size=1, **values):
+def micro_batches(root, count, first_step=0, rank=0, world_size=1, **values):
     common = {"train.batch_size": 4, "augment.zoom": [0.7, 1.5], "augment.scales": [0.8, 1]}
     split, settings = prepare(root, **common | values)
     batches = training_batches(split, settings, CPU, first_step, rank, world_size)
@@ -137,18 +137,18 @@ def assert_same(first, second):
 
 
 def test_batches_depend_on_neither_workers_nor_cache_nor_starting_point(shapes):
-    plain = parts(shapes, 5, **{"data.workers": 0})
-    assert_same(plain, parts(shapes, 5, **{"data.workers": 2}))
-    assert_same(plain, parts(shapes, 5, **{"data.cache_megabytes": 0}))
-    assert_same(plain[2:], parts(shapes, 3, first_step=2))
+    plain = micro_batches(shapes, 5, **{"data.workers": 0})
+    assert_same(plain, micro_batches(shapes, 5, **{"data.workers": 2}))
+    assert_same(plain, micro_batches(shapes, 5, **{"data.cache_megabytes": 0}))
+    assert_same(plain[2:], micro_batches(shapes, 3, first_step=2))
     with pytest.raises(AssertionError):
-        assert_same(plain, parts(shapes, 5, seed=1))
+        assert_same(plain, micro_batches(shapes, 5, seed=1))
 
 
-def test_two_processes_get_the_parts_of_one_that_accumulates(shapes):
-    accumulated = parts(shapes, 2, **{"train.accumulate": 2})
+def test_two_processes_get_the_micro_batches_of_one_that_accumulates(shapes):
+    accumulated = micro_batches(shapes, 2, **{"train.accumulate": 2})
     for rank in range(2):
-        assert_same(accumulated[rank::2], parts(shapes, 2, rank=rank, world_size=2))
+        assert_same(accumulated[rank::2], micro_batches(shapes, 2, rank=rank, world_size=2))
 
 
 @pytest.mark.parametrize(("crowds", "regions"), [("ignore", [[[40, 10, 60, 30]]]), ("drop", None)])
@@ -157,12 +157,12 @@ def test_crowds_are_regions_and_never_objects(tmp_path, crowds, regions):
     write(tmp_path / "labels.json", content(entries, images=1), tmp_path)
     still = {"augment.horizontal_flip": 0, "augment.zoom": [1, 1], "augment.scales": [1]}
     changes = {"data.crowds": crowds, "train.batch_size": 1, "preprocess.short_side": None}
-    targets = parts(tmp_path, 1, **still | changes)[0].targets
+    targets = micro_batches(tmp_path, 1, **still | changes)[0].targets
     assert targets.boxes.tolist() == [[[10, 10, 30, 30]]]
     assert (targets.crowds if regions is None else targets.crowds.tolist()) == regions
 
 
-def test_a_cut_off_image_is_named_and_replaced(shapes, tmp_path):
+def test_a_truncated_image_is_named_and_replaced(shapes, tmp_path):
     root = shutil.copytree(shapes, tmp_path / "shapes")
     image = root / "images/train_003.jpg"
     image.write_bytes(image.read_bytes()[:900])
@@ -182,9 +182,9 @@ def test_annotations_are_not_python_objects(shapes):
 @pytest.mark.parametrize("seed", range(4))
 def test_colour_jitter_gives_torchvisions_pixels(seed):
     pixels = np.random.default_rng(seed).integers(256, size=(40, 50, 3), dtype=np.uint8)
-    wanted, rng = Image.fromarray(pixels), np.random.default_rng(seed)
-    example = transforms.Example(wanted, *[None] * 5)
+    expected, rng = Image.fromarray(pixels), np.random.default_rng(seed)
+    example = transforms.Example(expected, *[None] * 5)
     for adjust in (vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation):
-        wanted = adjust(wanted, rng.uniform(0.5, 1.5))
+        expected = adjust(expected, rng.uniform(0.5, 1.5))
     found = transforms.change_colors(example, 0.5, 0, np.random.default_rng(seed)).image
-    assert found.tobytes() == wanted.tobytes()
+    assert found.tobytes() == expected.tobytes()
