@@ -1,1 +1,1 @@
-"""COCO metrics, and the analysis of what a model gets wrong."""
+"""Evaluation: COCO metrics and error analysis."""

@@ -1,11 +1,11 @@
-"""What lies behind an AP: its uncertainty, the best threshold, and the images that cost most."""
+"""Error analysis: bootstrap intervals of AP, the best score threshold, and error types."""
 
 import collections
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from detkit.evaluation.metrics import TaskResult, match_again
+from detkit.evaluation.metrics import TaskResult, per_image_matches
 
 RECALLS = np.linspace(0, 1, 101)
 
@@ -13,16 +13,18 @@ _RESAMPLES = 200
 
 
 class ClassMatches(NamedTuple):
-    """One class's detections over all images, best first, at each of the ten IoU thresholds."""
+    """One class's detections over all images by falling score, matched at ten IoU thresholds."""
 
     scores: np.ndarray  # [D]
     images: np.ndarray  # [D]
-    hit: np.ndarray  # bool [10, D]
+    hit: np.ndarray  # bool [10, D]: it is a true positive
     ignored: np.ndarray  # bool [10, D]: it lies on a crowd
     object_images: np.ndarray  # [G]: the image of each object
 
 
 class Threshold(NamedTuple):
+    """A score threshold, with the F1, precision and recall that it gives."""
+
     score: float
     f1: float
     precision: float
@@ -30,8 +32,9 @@ class Threshold(NamedTuple):
 
 
 def collect_matches(scored: TaskResult, task: str) -> list[ClassMatches]:
+    """Return each class's matches between detections and ground truth, for one task."""
     by_class = collections.defaultdict(list)
-    for entry in sorted(match_again(scored.evaluator, task), key=lambda e: e["image_id"]):
+    for entry in sorted(per_image_matches(scored.evaluator, task), key=lambda e: e["image_id"]):
         by_class[entry["category_id"]].append(entry)
     return [_join(entries) for entries in by_class.values()]
 
@@ -39,8 +42,8 @@ def collect_matches(scored: TaskResult, task: str) -> list[ClassMatches]:
 def _join(entries: list[dict[str, Any]]) -> ClassMatches:
     def rows(key: str) -> np.ndarray:
         joined = [
-            [value for entry in entries if len(entry["dtScores"]) for value in entry[key][at]]
-            for at in range(10)
+            [value for entry in entries if len(entry["dtScores"]) for value in entry[key][iou]]
+            for iou in range(10)
         ]
         return np.array(joined, bool).reshape(10, -1)[:, order]
 
@@ -57,21 +60,24 @@ def _join(entries: list[dict[str, Any]]) -> ClassMatches:
 
 
 def weighted_ap(matches: list[ClassMatches], weights: np.ndarray) -> np.ndarray:
-    """[R]: COCO's AP if each image were there `weights` [R, N] times; NaN without any object."""
+    """Return COCO's AP [R] for R resamplings, with image n counted `weights[r, n]` times.
+
+    A resampling without any object gives NaN.
+    """
     sums, classes = np.zeros(len(weights)), np.zeros(len(weights))
-    for own in matches:
-        objects = weights[:, own.object_images].sum(1)
+    for match in matches:
+        objects = weights[:, match.object_images].sum(1)
         classes += objects > 0
-        counted = weights[:, own.images]  # [R, D]
+        counted = weights[:, match.images]  # [R, D]
         ranks = counted.cumsum(1)
-        # Precision matters only where recall rises, so only the hits are looked at.
-        for hit, ignored in zip(own.hit, own.ignored, strict=True):
-            at, passed = np.flatnonzero(hit), np.flatnonzero(ignored)
-            hits = counted[:, at].cumsum(1)
-            skipped = np.pad(counted[:, passed].cumsum(1), ((0, 0), (1, 0)))[
-                :, passed.searchsorted(at)
+        # Precision matters only where recall rises, so only true positives are visited.
+        for hit, ignored in zip(match.hit, match.ignored, strict=True):
+            hit_rows, ignored_rows = np.flatnonzero(hit), np.flatnonzero(ignored)
+            hits = counted[:, hit_rows].cumsum(1)
+            skipped = np.pad(counted[:, ignored_rows].cumsum(1), ((0, 0), (1, 0)))[
+                :, ignored_rows.searchsorted(hit_rows)
             ]
-            precision = hits / np.maximum(ranks[:, at] - skipped, 1)
+            precision = hits / np.maximum(ranks[:, hit_rows] - skipped, 1)
             envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
             reached = RECALLS.searchsorted(hits / np.maximum(objects, 1)[:, None], side="right")
             sums += (envelope * np.diff(reached, prepend=0)).sum(1) / (10 * len(RECALLS))
@@ -79,7 +85,7 @@ def weighted_ap(matches: list[ClassMatches], weights: np.ndarray) -> np.ndarray:
 
 
 def ap_interval(matches: list[ClassMatches], images: int) -> tuple[float, float] | None:
-    """The middle 95% of the APs of sets that are drawn from the images with replacement."""
+    """Return the 95% bootstrap interval of AP over the images, or None if it is undefined."""
     rng = np.random.default_rng(0)
     draws = rng.multinomial(images, np.full(images, 1 / images), _RESAMPLES).astype(np.int32)
     aps = np.concatenate([weighted_ap(matches, part) for part in np.split(draws, 10)])
@@ -90,10 +96,10 @@ def ap_interval(matches: list[ClassMatches], images: int) -> tuple[float, float]
 
 
 def f1_curve(matches: list[ClassMatches]) -> list[Threshold]:
-    """Over all classes at IoU 0.5, for each hundredth of the score."""
-    objects = sum(len(own.object_images) for own in matches)
-    scores = np.concatenate([[], *(own.scores[~own.ignored[0]] for own in matches)])
-    hit_scores = np.concatenate([[], *(own.scores[own.hit[0]] for own in matches)])
+    """Return F1, precision and recall over all classes at IoU 0.5, in score steps of 0.01."""
+    objects = sum(len(match.object_images) for match in matches)
+    scores = np.concatenate([[], *(match.scores[~match.ignored[0]] for match in matches)])
+    hit_scores = np.concatenate([[], *(match.scores[match.hit[0]] for match in matches)])
     curve = []
     for score in np.arange(100) / 100:
         found, hits = int((scores > score).sum()), int((hit_scores > score).sum())
@@ -103,28 +109,28 @@ def f1_curve(matches: list[ClassMatches]) -> list[Threshold]:
 
 
 def best_threshold(curve: list[Threshold]) -> Threshold:
-    """The middle one of those that share the best F1, which is the safest on new images."""
+    """Return the threshold with the best F1; of ties the middle one, the safest on new images."""
     top = max(point.f1 for point in curve)
     best = [point for point in curve if point.f1 == top]
     return best[len(best) // 2]
 
 
 def errors_by_image(matches: list[ClassMatches], images: int, score: float) -> np.ndarray:
-    """[N, 2]: the missed objects and the false detections at IoU 0.5, above `score`."""
+    """Return each image's false negatives and false positives, [N, 2], at IoU 0.5 above `score`."""
     errors = np.zeros((images, 2), np.int64)
-    for own in matches:
-        shown = (own.scores > score) & ~own.ignored[0]
-        errors[:, 0] += np.bincount(own.object_images, minlength=images)
-        errors[:, 0] -= np.bincount(own.images[shown & own.hit[0]], minlength=images)
-        errors[:, 1] += np.bincount(own.images[shown & ~own.hit[0]], minlength=images)
+    for match in matches:
+        shown = (match.scores > score) & ~match.ignored[0]
+        errors[:, 0] += np.bincount(match.object_images, minlength=images)
+        errors[:, 0] -= np.bincount(match.images[shown & match.hit[0]], minlength=images)
+        errors[:, 1] += np.bincount(match.images[shown & ~match.hit[0]], minlength=images)
     return errors
 
 
-# By TIDE's name (Bolya et al., 2020): ours, and what it means.
+# TIDE's error types (Bolya et al., 2020), with the name and the description that the report shows.
 ERROR_KINDS = {
-    "Cls": ("class", "in the right place, with the wrong class"),
-    "Loc": ("place", "the right class, overlapping its object by 0.1 to 0.5"),
-    "Both": ("class and place", "the wrong class, and badly placed too"),
+    "Cls": ("classification", "a well localized detection of the wrong class"),
+    "Loc": ("localization", "the right class, at an IoU of 0.1 to 0.5 with its object"),
+    "Both": ("both", "the wrong class, and poorly localized too"),
     "Dupe": ("duplicate", "a second detection of one object"),
     "Bkg": ("background", "a detection where nothing is labelled"),
     "Miss": ("missed", "an object that no detection comes near"),
@@ -132,7 +138,10 @@ ERROR_KINDS = {
 
 
 def ap_lost(scored: TaskResult) -> dict[str, tuple[float, int]] | None:
-    """By kind: the AP50 that mending it would bring, and its count. None without hotcoco."""
+    """Return, by TIDE error type, the AP50 that fixing it would gain and its count.
+
+    None without hotcoco.
+    """
     if not hasattr(scored.evaluator, "tide_errors"):
         return None
     found = scored.evaluator.tide_errors()
@@ -140,7 +149,10 @@ def ap_lost(scored: TaskResult) -> dict[str, tuple[float, int]] | None:
 
 
 def confusions(scored: TaskResult, score: float) -> np.ndarray | None:
-    """[K + 1, K + 1]: true class by predicted class, with "none" last. None without hotcoco."""
+    """Return the confusion matrix [K + 1, K + 1] above `score`, or None without hotcoco.
+
+    Rows are ground-truth classes and columns are predicted ones. Background is index K.
+    """
     if not hasattr(scored.evaluator, "confusion_matrix"):
         return None
     above = float(np.nextafter(score, 2))

@@ -1,7 +1,7 @@
-"""COCO's AP and AR: equal to pycocotools' wherever those are right, and without its traps.
+"""COCO's AP and AR: equal to pycocotools' wherever those are right, and without its pitfalls.
 
-The truth is a COCO data set whose images, classes and annotations count from 1, as
-`Split.to_coco` makes it, and results use the same numbers.
+The ground truth is a COCO data set whose image, category and annotation ids count from 1, as
+`Split.to_coco` makes it. Results use the same ids.
 """
 
 import collections
@@ -17,8 +17,8 @@ Entry = dict[str, Any]
 
 
 class _Task(NamedTuple):
-    fields: tuple[str, ...]  # that a result needs
-    caps: tuple[int, ...] = (1, 10, 100)  # COCO's, on the detections of an image and class
+    fields: tuple[str, ...]  # the fields that a result needs
+    caps: tuple[int, ...] = (1, 10, 100)  # COCO's maxDets, per image and class
     sizes: tuple[str, ...] = ("", "s", "m", "l")
 
 
@@ -31,49 +31,64 @@ _TASKS = {
 
 
 class TaskResult(NamedTuple):
+    """The scores of one task: `bbox`, `segm` or `keypoints`."""
+
     metrics: dict[str, Any]  # as `metrics.json` holds them for this task
     precision: np.ndarray  # [10 IoUs, 101 recalls, K]; -1 for a class without ground truth
-    evaluator: Any  # the library's, for `analysis`
+    evaluator: Any  # the library's COCOeval, for `analysis`
 
 
-def detection_cap(truth: Entry, usual: int = 100) -> int:
-    """How many detections count per image and class: COCO's `usual`, unless that is too few."""
+def detection_cap(ground_truth: Entry, default: int = 100) -> int:
+    """Return maxDets per image and class: COCO's `default`, raised if an image has more objects."""
     counts = collections.Counter(
         (entry["image_id"], entry["category_id"])
-        for entry in truth["annotations"]
+        for entry in ground_truth["annotations"]
         if not entry["iscrowd"]
     )
-    busiest = max(counts.values(), default=0)
-    return usual if busiest <= usual else usual * math.ceil(1.5 * busiest / usual)
+    max_objects = max(counts.values(), default=0)
+    return default if max_objects <= default else default * math.ceil(1.5 * max_objects / default)
 
 
-def find_tasks(truth: Entry, results: Sequence[Entry], has_masks: bool) -> list[str]:
-    """What can be scored. `has_masks` says that the model gives masks, even if it found nothing."""
-    labelled = any("segmentation" in e and not e["iscrowd"] for e in truth["annotations"])
+def find_tasks(ground_truth: Entry, results: Sequence[Entry], has_masks: bool) -> list[str]:
+    """Return the tasks that can be scored: `bbox`, and possibly `segm` and `keypoints`.
+
+    `has_masks` says that the model predicts masks, even if it detected nothing.
+    """
+    labelled = any("segmentation" in e and not e["iscrowd"] for e in ground_truth["annotations"])
     predicted = has_masks or any("segmentation" in entry for entry in results)
-    # The truth holds keypoints only for a model, or a results file, that has them too.
-    marked = any(entry.get("num_keypoints") for entry in truth["annotations"])
-    return ["bbox", *["segm"] * (labelled and predicted), *["keypoints"] * marked]
+    # The ground truth holds keypoints only for a model, or a results file, that has them too.
+    has_keypoints = any(entry.get("num_keypoints") for entry in ground_truth["annotations"])
+    return ["bbox", *["segm"] * (labelled and predicted), *["keypoints"] * has_keypoints]
 
 
-def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "auto") -> TaskResult:
-    """`library` is `hotcoco`, `pycocotools`, or `auto` for the first that is installed."""
-    fields, usual, sizes = _TASKS[task]
-    cap = detection_cap(truth, usual[-1])
+def score(
+    ground_truth: Entry, results: Sequence[Entry], task: str, library: str = "auto"
+) -> TaskResult:
+    """Evaluate `results` against `ground_truth` for one task.
+
+    `library` is `hotcoco`, `pycocotools`, or `auto` for the first of them that is installed.
+    """
+    fields, caps, sizes = _TASKS[task]
+    cap = detection_cap(ground_truth, caps[-1])
     keys = ("image_id", "category_id", "score", *fields)
     results = [{key: entry[key] for key in keys} for entry in results if fields[0] in entry]
-    truth = {**truth, "annotations": [_for_task(entry, task) for entry in truth["annotations"]]}
-    options: dict[str, Any] = {"maxDets": sorted({*usual, cap})}
-    sigmas = truth.pop("sigmas", None)
+    ground_truth = {
+        **ground_truth,
+        "annotations": [_for_task(entry, task) for entry in ground_truth["annotations"]],
+    }
+    options: dict[str, Any] = {"maxDets": sorted({*caps, cap})}
+    sigmas = ground_truth.pop("sigmas", None)
     if task == "keypoints":
         options["kpt_oks_sigmas"] = np.array(sigmas)
-    evaluator = _run(truth, results, task, options, library)
+    evaluator = _run(ground_truth, results, task, options, library)
 
     precision = np.asarray(evaluator.eval["precision"])[..., -1]  # [T, R, K, A]
     recall = np.asarray(evaluator.eval["recall"])  # [T, K, A, M]
     metrics: dict[str, Any] = _summary(precision)
     metrics |= {f"AP{size}": _mean(precision[..., area]) for area, size in enumerate(sizes) if size}
-    metrics |= {f"AR{most}": _mean(recall[:, :, 0, at]) for at, most in enumerate(usual)}
+    metrics |= {
+        f"AR{max_dets}": _mean(recall[:, :, 0, index]) for index, max_dets in enumerate(caps)
+    }
     metrics |= {f"AR{size}": _mean(recall[:, :, area, -1]) for area, size in enumerate(sizes)}
     metrics["max_detections"] = cap
     if task == "keypoints":
@@ -81,7 +96,7 @@ def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "aut
 
     objects = collections.Counter(
         e["category_id"]
-        for e in truth["annotations"]
+        for e in ground_truth["annotations"]
         if not e["iscrowd"] and e.get("num_keypoints", 1)
     )
     detections = collections.Counter(entry["category_id"] for entry in results)
@@ -92,7 +107,7 @@ def score(truth: Entry, results: Sequence[Entry], task: str, library: str = "aut
             "objects": objects[category["id"]],
             "detections": detections[category["id"]],
         }
-        for label, category in enumerate(truth["categories"])
+        for label, category in enumerate(ground_truth["categories"])
     }
     return TaskResult(metrics, precision[..., 0], evaluator)
 
@@ -122,7 +137,7 @@ def _for_task(entry: Entry, task: str) -> Entry:
     return entry
 
 
-def _run(truth: Entry, results: list[Entry], task: str, options: Entry, library: str) -> Any:
+def _run(ground_truth: Entry, results: list[Entry], task: str, options: Entry, library: str) -> Any:
     if library != "pycocotools":
         try:
             import hotcoco
@@ -130,18 +145,18 @@ def _run(truth: Entry, results: list[Entry], task: str, options: Entry, library:
             if library == "hotcoco":
                 raise
         else:
-            known = hotcoco.COCO(truth)
-            return _accumulate(hotcoco.COCOeval(known, known.load_res(results), task), options)
+            coco_gt = hotcoco.COCO(ground_truth)
+            return _accumulate(hotcoco.COCOeval(coco_gt, coco_gt.load_res(results), task), options)
 
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     with contextlib.redirect_stdout(io.StringIO()):
-        reference = COCO()
-        reference.dataset = {"info": {}, **truth}
-        reference.createIndex()
-        found = reference.loadRes(results) if results else COCO()
-        return _accumulate(COCOeval(reference, found, task), options)
+        coco_gt = COCO()
+        coco_gt.dataset = {"info": {}, **ground_truth}
+        coco_gt.createIndex()
+        coco_dt = coco_gt.loadRes(results) if results else COCO()
+        return _accumulate(COCOeval(coco_gt, coco_dt, task), options)
 
 
 def _accumulate(evaluator: Any, options: Entry) -> Any:
@@ -152,18 +167,18 @@ def _accumulate(evaluator: Any, options: Entry) -> Any:
     return evaluator
 
 
-def match_again(evaluator: Any, task: str) -> list[Entry]:
-    """The matches of each image and class, for objects of all sizes together."""
+def per_image_matches(evaluator: Any, task: str) -> list[Entry]:
+    """Return COCOeval's `evalImgs`, recomputed for the area range "all" and the largest maxDets."""
     with contextlib.redirect_stdout(io.StringIO()):
-        again = type(evaluator)(evaluator.cocoGt, evaluator.cocoDt, task)
-        again.params.maxDets = evaluator.params.maxDets[-1:]
-        again.params.areaRng, again.params.areaRngLbl = evaluator.params.areaRng[:1], ["all"]
+        rerun = type(evaluator)(evaluator.cocoGt, evaluator.cocoDt, task)
+        rerun.params.maxDets = evaluator.params.maxDets[-1:]
+        rerun.params.areaRng, rerun.params.areaRngLbl = evaluator.params.areaRng[:1], ["all"]
         if task == "keypoints":
-            again.params.kpt_oks_sigmas = evaluator.params.kpt_oks_sigmas
-        again.evaluate()
-    return [entry for entry in again.evalImgs if entry]
+            rerun.params.kpt_oks_sigmas = evaluator.params.kpt_oks_sigmas
+        rerun.evaluate()
+    return [entry for entry in rerun.evalImgs if entry]
 
 
 def mean_ap(metrics: dict[str, Any]) -> float:
-    """What `best.pt` is chosen by: the mean of the tasks' APs."""
+    """Return the mean of the tasks' APs, by which `best.pt` is chosen."""
     return float(np.mean([figures["AP"] or 0 for figures in metrics.values()]))

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages about a data set and about an evaluation."""
+"""Self-contained HTML reports on a data set and on an evaluation."""

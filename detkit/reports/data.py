@@ -1,4 +1,4 @@
-"""The page that `check_data` writes."""
+"""The HTML report of `check_data`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from detkit.data.statistics import best_anchor_ious, ratios_of, resized_boxes, s
 from detkit.reports.page import Bar, write_page
 from detkit.reports.pictures import Canvas
 
-_GALLERY, _MOST_CLASSES = 12, 100
+_GALLERY_SIZE, _MAX_CLASSES = 12, 100
 
 
 def write_data_report(
@@ -24,6 +24,10 @@ def write_data_report(
     reasons: Sequence[str],
     strides: Sequence[int],
 ) -> None:
+    """Write the report: problems, class counts, object sizes, anchor coverage and a gallery.
+
+    `reasons` explain the values that the `auto` rules chose, and `strides` are the pyramid's.
+    """
     train = splits["train"]
     boxes, anchors = resized_boxes(train, settings.preprocess), settings.model.anchors
     ious = best_anchor_ious(boxes, anchors.sizes, anchors.aspect_ratios, strides)
@@ -38,7 +42,7 @@ def write_data_report(
         sides=_histogram(sides_of(boxes), [4, 8, 16, 32, 64, 128, 256, 512]),
         ratios=_histogram(ratios_of(boxes), [0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8]),
         per_image=_histogram(
-            train.objects_per_image(), [1, 2, 5, 10, 20, 50, 100, 200], whole=True
+            train.objects_per_image(), [1, 2, 5, 10, 20, 50, 100, 200], integer=True
         ),
         ious=_histogram(ious, [0.3, 0.4, 0.5, 0.6, 0.7, 0.8]),
         covered=float((ious >= 0.5).mean()) if len(ious) else 0,
@@ -46,11 +50,11 @@ def write_data_report(
     )
 
 
-def _histogram(values: np.ndarray, edges: list[float], whole: bool = False) -> list[Bar]:
+def _histogram(values: np.ndarray, edges: list[float], integer: bool = False) -> list[Bar]:
     counts = np.bincount(np.searchsorted(edges, values, side="right"), minlength=len(edges) + 1)
-    names = ["0" if whole else f"under {edges[0]:g}"]
+    names = ["0" if integer else f"under {edges[0]:g}"]
     for low, high in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        names.append(f"{low:g}" if high - whole == low else f"{low:g} to {high - whole:g}")
+        names.append(f"{low:g}" if high - integer == low else f"{low:g} to {high - integer:g}")
     names.append(f"{edges[-1]:g} and over")
     shares = counts / max(len(values), 1)
     return [
@@ -60,16 +64,16 @@ def _histogram(values: np.ndarray, edges: list[float], whole: bool = False) -> l
 
 
 def _classes(splits: dict[str, Split]) -> list[Bar]:
-    """The commonest first. Of very many, the two ends."""
+    """Return a bar per class, commonest first. Of many classes, only the commonest and rarest."""
     counts = splits["train"].objects_per_class()
     in_val = splits["val"].objects_per_class() if "val" in splits else None
     order = [
         label
         for label in np.argsort(-counts, kind="stable")
-        if counts[label] or len(counts) <= _MOST_CLASSES
+        if counts[label] or len(counts) <= _MAX_CLASSES
     ]
-    if len(order) > _MOST_CLASSES:
-        order = order[: _MOST_CLASSES // 2] + order[-_MOST_CLASSES // 2 :]
+    if len(order) > _MAX_CLASSES:
+        order = order[: _MAX_CLASSES // 2] + order[-_MAX_CLASSES // 2 :]
     return [
         Bar(
             splits["train"].classes[label].name,
@@ -82,12 +86,17 @@ def _classes(splits: dict[str, Split]) -> list[Bar]:
 
 
 def _gallery(split: Split, white_level: float | None) -> list[dict[str, Any]]:
-    """Up to half are chosen for the rarest classes, and the rest evenly."""
+    """Return annotated images: up to half for the rarest classes, the rest evenly spaced."""
     objects, counts = split.non_crowd, split.objects_per_class()
-    rarest = [label for label in counts.argsort(kind="stable") if counts[label]][: _GALLERY // 2]
+    rarest = [label for label in counts.argsort(kind="stable") if counts[label]][
+        : _GALLERY_SIZE // 2
+    ]
     chosen = [objects["image"][objects["label"] == label][0] for label in rarest]
-    chosen += np.linspace(0, len(split) - 1, min(_GALLERY, len(split))).astype(int).tolist()
+    chosen += np.linspace(0, len(split) - 1, min(_GALLERY_SIZE, len(split))).astype(int).tolist()
     return [
-        {"name": split.names[image], "picture": Canvas(split, image, white_level).with_truth()}
-        for image in list(dict.fromkeys(map(int, chosen)))[:_GALLERY]
+        {
+            "name": split.names[image],
+            "picture": Canvas(split, image, white_level).with_ground_truth(),
+        }
+        for image in list(dict.fromkeys(map(int, chosen)))[:_GALLERY_SIZE]
     ]

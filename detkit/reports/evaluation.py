@@ -1,4 +1,4 @@
-"""The page that `eval` writes."""
+"""The HTML report of `eval`."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from detkit.evaluation.table import TASK_NAMES, class_table
 from detkit.reports.page import Bar, Line, css_color, write_page
 from detkit.reports.pictures import Canvas
 
-_MOST_CURVES, _MOST_CONFUSED, _WORST_IMAGES = 10, 20, 8
+_MAX_CURVES, _MAX_CONFUSION_CLASSES, _WORST_IMAGES = 10, 20, 8
 
 
 def write_evaluation_report(
@@ -23,7 +23,7 @@ def write_evaluation_report(
     scored: dict[str, TaskResult],
     white_level: float | None,
 ) -> analysis.Threshold:
-    """Returns the score threshold with the best F1."""
+    """Write the report, and return the score threshold with the best box F1."""
     matches = {task: analysis.collect_matches(scored[task], task) for task in scored}
     curve = analysis.f1_curve(matches["bbox"])
     best = analysis.best_threshold(curve)
@@ -46,7 +46,7 @@ def write_evaluation_report(
             for name, color in colors.items()
         ],
         confusion=_confusion(scored["bbox"], best.score, split),
-        worst=_worst(matches["bbox"], best.score, split, results, white_level),
+        worst=_worst_images(matches["bbox"], best.score, split, results, white_level),
     )
     return best
 
@@ -54,24 +54,24 @@ def write_evaluation_report(
 def _task(
     task: str, scored: TaskResult, matches: list[analysis.ClassMatches], split: Split
 ) -> dict[str, Any]:
-    at_half = scored.precision[0]  # [101, K]
-    known = np.flatnonzero(at_half[0] > -1)
-    weakest = known[at_half[:, known].mean(0).argsort()][:_MOST_CURVES]
+    at_iou50 = scored.precision[0]  # [101, K]
+    known = np.flatnonzero(at_iou50[0] > -1)
+    weakest = known[at_iou50[:, known].mean(0).argsort()][:_MAX_CURVES]
 
     def line(name: str, color: str, precision: np.ndarray) -> Line:
         return Line(
             name, color, list(zip(analysis.RECALLS.tolist(), precision.tolist(), strict=True))
         )
 
-    lines = [line(split.classes[k].name, css_color(k), at_half[:, k]) for k in sorted(weakest)]
+    lines = [line(split.classes[k].name, css_color(k), at_iou50[:, k]) for k in sorted(weakest)]
     if len(known) > 1:
-        lines.append(line("all classes", "#1c1c1e", at_half[:, known].mean(1)))
-    by_overlap = task != "keypoints"  # the kinds of error are defined by IoU
-    lost = (by_overlap and analysis.ap_lost(scored)) or {}
+        lines.append(line("all classes", "#1c1c1e", at_iou50[:, known].mean(1)))
+    uses_iou = task != "keypoints"  # TIDE's error types are defined by IoU
+    lost = (uses_iou and analysis.ap_lost(scored)) or {}
     return {
         "name": TASK_NAMES[task],
         "metrics": scored.metrics,
-        "measure": "IoU" if by_overlap else "OKS",
+        "measure": "IoU" if uses_iou else "OKS",
         "interval": analysis.ap_interval(matches, len(split)),
         "lines": lines,
         "is_abridged": len(known) > len(weakest),
@@ -84,13 +84,13 @@ def _task(
 
 
 def _confusion(scored: TaskResult, score: float, split: Split) -> dict[str, Any] | None:
-    """Of many classes, those that take part in the most errors."""
+    """Return the confusion matrix to show. Of many classes, only those with the most errors."""
     if (matrix := analysis.confusions(scored, score)) is None:
         return None
     involved = (matrix.sum(0) + matrix.sum(1))[:-1]
     errors = involved - 2 * matrix.diagonal()[:-1]
     active = np.flatnonzero(involved)
-    shown = sorted(active[np.argsort(-errors[active], kind="stable")][:_MOST_CONFUSED])
+    shown = sorted(active[np.argsort(-errors[active], kind="stable")][:_MAX_CONFUSION_CLASSES])
     rows = [*shown, len(matrix) - 1]
     return {
         "names": [split.classes[label].name for label in shown],
@@ -100,20 +100,28 @@ def _confusion(scored: TaskResult, score: float, split: Split) -> dict[str, Any]
     }
 
 
-def _worst(
+def _worst_images(
     matches: list[analysis.ClassMatches],
     score: float,
     split: Split,
     results: list[dict[str, Any]],
     white_level: float | None,
 ) -> list[dict[str, Any]]:
+    """Return the images with the most errors, each drawn with ground truth and predictions."""
     errors = analysis.errors_by_image(matches, len(split), score)
     worst = []
     for image in np.argsort(-errors.sum(1), kind="stable")[:_WORST_IMAGES].tolist():
         if errors[image].any():
             canvas = Canvas(split, image, white_level)
             shown = [e for e in results if e["image_id"] == image + 1 and e["score"] > score]
-            missed, false = errors[image].tolist()
-            pictures = {"truth": canvas.with_truth(), "predicted": canvas.with_results(shown)}
-            worst.append({"name": split.names[image], "missed": missed, "false": false, **pictures})
+            false_negatives, false_positives = errors[image].tolist()
+            worst.append(
+                {
+                    "name": split.names[image],
+                    "false_negatives": false_negatives,
+                    "false_positives": false_positives,
+                    "ground_truth": canvas.with_ground_truth(),
+                    "predicted": canvas.with_results(shown),
+                }
+            )
     return worst

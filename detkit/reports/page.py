@@ -1,4 +1,4 @@
-"""Fills a template. Everything is escaped, and the page's policy allows no script or request."""
+"""Renders report templates. Values are escaped, and the page's CSP allows no script or request."""
 
 import base64
 import io
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 from PIL import Image
 
-from detkit.evaluation.table import show_figure
+from detkit.evaluation.table import format_metric
 from detkit.inference.drawing import class_color
 from detkit.utils.files import write_text
 
@@ -16,6 +16,8 @@ PICTURE_SIDE = 640
 
 
 class Bar(NamedTuple):
+    """One row of a bar chart."""
+
     name: str
     value: float
     text: str
@@ -23,7 +25,7 @@ class Bar(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A curve in the unit square."""
+    """One curve of a line chart, in the unit square."""
 
     name: str
     color: str
@@ -31,17 +33,19 @@ class Line(NamedTuple):
 
 
 def css_color(label: int) -> str:
-    """The class's colour in pictures, dark enough for a line on white."""
+    """Return the class's colour in pictures as CSS, darkened for a line on white."""
     return "#{:02x}{:02x}{:02x}".format(*(int(0.8 * part) for part in class_color(label)))
 
 
 def embed(picture: Image.Image) -> str:
+    """Return `picture` as a JPEG data URL."""
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=82)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render `template` with `values`, and write it to `path`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -50,8 +54,8 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "figure": show_figure,
-        "count_of": "{:,}".format,
-        "share": "{:.0%}".format,
+        "metric": format_metric,
+        "thousands": "{:,}".format,
+        "percent": "{:.0%}".format,
     }
     write_text(path, environment.get_template(template).render(values))

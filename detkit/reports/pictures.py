@@ -1,4 +1,4 @@
-"""Pictures of a split's images, with their labels or with COCO results."""
+"""Draws a split's images with their ground truth or with COCO results."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ from detkit.structures import PIXEL_CENTRE
 
 
 class Canvas:
-    """An image of a split at the size of a report's pictures; grey if its file cannot be had."""
+    """One image of a split, resized for a report. It is grey if the file cannot be read."""
 
     def __init__(self, split: Split, index: int, white_level: float | None) -> None:
         self._split, self._index = split, index
@@ -33,7 +33,7 @@ class Canvas:
         except DamagedImage:
             self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
 
-    def _mark(
+    def _overlay(
         self, box: np.ndarray, label: int, text: str, grid: np.ndarray | None, keypoints: Any
     ) -> Overlay:
         box, points = box * self._scale, np.array(keypoints, float).reshape(-1, 3)
@@ -43,8 +43,10 @@ class Canvas:
         patch = paste_mask(torch.tensor(grid) / 255, torch.tensor(box), *self._size)
         return Overlay(box.tolist(), label, text, patch, points.tolist())
 
-    def with_truth(self) -> str:
-        def marks() -> Iterator[Overlay]:
+    def with_ground_truth(self) -> str:
+        """Return the image with its annotations drawn, as a data URL."""
+
+        def overlays() -> Iterator[Overlay]:
             objects = self._split.objects_of(self._index)
             for entry, box in zip(objects, self._split.corners(objects), strict=True):
                 grid = self._split.shapes.in_box(entry["row"], box) if entry["has_mask"] else None
@@ -52,12 +54,14 @@ class Canvas:
                     " (crowd)" if entry["crowd"] else ""
                 )
                 points = self._split.keypoints.points[entry["row"]] if self._split.keypoints else ()
-                yield self._mark(box, int(entry["label"]), name, grid, points)
+                yield self._overlay(box, int(entry["label"]), name, grid, points)
 
-        return embed(draw_overlays(self._image, marks(), PICTURE_SIDE, self._edges))
+        return embed(draw_overlays(self._image, overlays(), PICTURE_SIDE, self._edges))
 
     def with_results(self, results: Sequence[dict[str, Any]]) -> str:
-        def marks() -> Iterator[Overlay]:
+        """Return the image with COCO `results` drawn, as a data URL."""
+
+        def overlays() -> Iterator[Overlay]:
             for entry in sorted(results, key=lambda entry: -entry["score"]):
                 x, y, width, height = entry["bbox"]
                 box, grid = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
@@ -65,6 +69,6 @@ class Canvas:
                     grid = runs_in_box(expand_runs(rle["counts"]), rle["size"][0], box)
                 label = entry["category_id"] - 1
                 text = f"{self._split.classes[label].name} {entry['score']:.2f}"
-                yield self._mark(box, label, text, grid, entry.get("keypoints", ()))
+                yield self._overlay(box, label, text, grid, entry.get("keypoints", ()))
 
-        return embed(draw_overlays(self._image, marks(), PICTURE_SIDE, self._edges))
+        return embed(draw_overlays(self._image, overlays(), PICTURE_SIDE, self._edges))

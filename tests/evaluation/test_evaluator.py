@@ -1,4 +1,4 @@
-"""Validation in batches finds what it finds image by image."""
+"""Batched validation gives the same results as validation image by image."""
 
 import os
 import threading
@@ -34,21 +34,21 @@ def predict(runner, split, settings):
     return results, damaged
 
 
-def assert_same(found, wanted):
+def assert_same(found, expected):
     assert [(r["image_id"], r["category_id"]) for r in found] == [
-        (r["image_id"], r["category_id"]) for r in wanted
+        (r["image_id"], r["category_id"]) for r in expected
     ]
-    figures = [[[*r["bbox"], r["score"]] for r in results] for results in (found, wanted)]
+    figures = [[[*r["bbox"], r["score"]] for r in results] for results in (found, expected)]
     np.testing.assert_allclose(*figures, atol=2e-3)
-    masks = [a["segmentation"] == b["segmentation"] for a, b in zip(found, wanted, strict=True)]
+    masks = [a["segmentation"] == b["segmentation"] for a, b in zip(found, expected, strict=True)]
     assert np.mean(masks) > 0.98  # rounding may move a pixel
 
 
-def watch_passes(monkeypatch, most=99):
+def watch_passes(monkeypatch, max_batch=99):
     sizes, plain = [], RCNN.predict
 
     def watched(model, images):
-        if len(images.pixels) > most:
+        if len(images.pixels) > max_batch:
             raise torch.OutOfMemoryError
         sizes.append(len(images.pixels))
         return plain(model, images)
@@ -58,10 +58,14 @@ def watch_passes(monkeypatch, most=99):
     return sizes
 
 
-@pytest.mark.parametrize(("most", "passes"), [(99, [6, 3, 3]), (2, [2, 1] * 4)], ids=["all", "oom"])
-def test_batches_of_equal_canvas_give_the_single_images_results(setup, monkeypatch, most, passes):
+@pytest.mark.parametrize(
+    ("max_batch", "passes"), [(99, [6, 3, 3]), (2, [2, 1] * 4)], ids=["all", "oom"]
+)
+def test_batches_of_equal_canvas_give_the_single_images_results(
+    setup, monkeypatch, max_batch, passes
+):
     singly, _ = predict(*setup)
-    sizes = watch_passes(monkeypatch, most)
+    sizes = watch_passes(monkeypatch, max_batch)
     assert_same(predict(*setup)[0], singly)
     assert sizes == passes
 
@@ -83,20 +87,20 @@ def test_a_batch_keeps_to_its_pixels():
 @pytest.mark.parametrize("workers", [0, 2])
 def test_masks_are_encoded_off_the_main_thread(setup, monkeypatch, workers):
     runner, split, settings = setup
-    wanted, plain = predict(*setup)[0], encoding.to_results
+    expected, plain = predict(*setup)[0], encoding.to_results
 
     def signed(*given):
-        place = {"place": (os.getpid(), threading.get_ident())}
-        return [entry | place for entry in plain(*given)]
+        worker = {"worker": (os.getpid(), threading.get_ident())}
+        return [entry | worker for entry in plain(*given)]
 
     monkeypatch.setattr(encoding, "to_results", signed)
     monkeypatch.setattr(encoding, "_WAITING_PER_WORKER", 1)
     monkeypatch.setattr(evaluator, "_IMAGES_PER_ENCODER", 1)
     results, _ = predict(runner, split, schema.update(settings, {"data.workers": workers}))
-    places = {entry.pop("place") for entry in results}
-    assert (os.getpid(), threading.get_ident()) not in places
-    assert {process != os.getpid() for process, _ in places} == {workers > 0}
-    assert_same(results, wanted)
+    workers_seen = {entry.pop("worker") for entry in results}
+    assert (os.getpid(), threading.get_ident()) not in workers_seen
+    assert {process != os.getpid() for process, _ in workers_seen} == {workers > 0}
+    assert_same(results, expected)
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,15 @@ import detkit
 from detkit.config.schema.keypoints import COCO_SIGMAS
 from detkit.errors import InputError
 
-FIGURES = {"AP": 0, "AP50": 1, "AP75": 2, "APm": 3, "APl": 4, "AR20": 5, "ARm": 8, "ARl": 9}
+METRICS = {"AP": 0, "AP50": 1, "AP75": 2, "APm": 3, "APl": 4, "AR20": 5, "ARm": 8, "ARl": 9}
 
 
-def write_files(folder, names, with_boxes=True, most=6, noise=0.05):
+def write_files(folder, names, with_boxes=True, max_objects=6, noise=0.05):
     rng, annotations, results = np.random.default_rng(0), [], []
     for image in range(1, 13):
-        for _ in range(most if image == 1 else rng.integers(5)):
+        for _ in range(max_objects if image == 1 else rng.integers(5)):
             corner, size = rng.uniform(0, 300, 2), rng.uniform(20, 200, 2)
-            places = corner + rng.random((len(names), 2)) * size
+            xy = corner + rng.random((len(names), 2)) * size
             seen = rng.integers(3, size=(len(names), 1)) * (rng.random() < 0.85)
             ids = {"image_id": image, "category_id": 4}
             box = {"bbox": [*corner, *size]}
@@ -30,16 +30,16 @@ def write_files(folder, names, with_boxes=True, most=6, noise=0.05):
                     **(ids | box),
                     "area": size.prod() * 0.6,
                     "iscrowd": int(rng.random() < 0.1),
-                    "keypoints": np.hstack([places * (seen > 0), seen]).ravel().tolist(),
+                    "keypoints": np.hstack([xy * (seen > 0), seen]).ravel().tolist(),
                     "num_keypoints": int((seen > 0).sum()),
                 }
             )
             for _ in range(rng.integers(3) if noise else 1):
-                found = places + rng.normal(0, noise * rng.random(), places.shape) * size * 2
+                found = xy + rng.normal(0, noise * rng.random(), xy.shape) * size * 2
                 points = np.hstack([found, np.ones_like(seen)]).ravel().tolist()
                 results.append({**ids, "score": rng.random(), "keypoints": points})
                 results[-1] |= box if with_boxes else {}
-    truth = {
+    ground_truth = {
         "info": {},
         "images": [
             {"id": n, "file_name": f"{n}.jpg", "height": 500, "width": 500} for n in range(1, 13)
@@ -47,7 +47,7 @@ def write_files(folder, names, with_boxes=True, most=6, noise=0.05):
         "categories": [{"id": 4, "name": "figure", "keypoints": names}],
         "annotations": annotations,
     }
-    (folder / "truth.json").write_text(json.dumps(truth))
+    (folder / "truth.json").write_text(json.dumps(ground_truth))
     (folder / "found.json").write_text(json.dumps(results))
     files = {"predictions": folder / "found.json", "data.val.annotations": folder / "truth.json"}
     return files | {"output_dir": folder / "eval"}
@@ -64,19 +64,19 @@ def test_oks_is_pycocotools(names, sigmas, with_boxes, library, tmp_path, monkey
         monkeypatch.setitem(sys.modules, "hotcoco", None)
     files = write_files(tmp_path, names, with_boxes)
     ours = detkit.evaluate(None, files | {"model.keypoint_head.sigmas": sigmas})["keypoints"]
-    truth = COCO(tmp_path / "truth.json")
-    theirs = COCOeval(truth, truth.loadRes(str(tmp_path / "found.json")), "keypoints")
+    ground_truth = COCO(tmp_path / "truth.json")
+    theirs = COCOeval(ground_truth, ground_truth.loadRes(str(tmp_path / "found.json")), "keypoints")
     if sigmas:
         theirs.params.kpt_oks_sigmas = np.array(sigmas)
     theirs.evaluate(), theirs.accumulate(), theirs.summarize()
     assert 0.1 < ours["AP"] < 0.9 and ours["max_detections"] == 20
-    expected = {name: theirs.stats[at] for name, at in FIGURES.items()}
-    assert {name: ours[name] for name in FIGURES} == pytest.approx(expected, abs=1e-6)
+    expected = {name: theirs.stats[index] for name, index in METRICS.items()}
+    assert {name: ours[name] for name in METRICS} == pytest.approx(expected, abs=1e-6)
     assert "at OKS 0.5" in (tmp_path / "eval/report.html").read_text()
 
 
 def test_perfect_points_in_a_busy_image_score_one(tmp_path):
-    files = write_files(tmp_path, ["a", "b", "c"], most=40, noise=0)
+    files = write_files(tmp_path, ["a", "b", "c"], max_objects=40, noise=0)
     scored = detkit.evaluate(None, files)["keypoints"]
     assert scored["AP"] == pytest.approx(1) and scored["max_detections"] == 60
 

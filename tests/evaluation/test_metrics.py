@@ -27,7 +27,7 @@ def result(entry, score=1.0, size=(60, 80), **changes):
 
 
 def random_case(seed, size=(200, 260)):
-    """With crowds, tied scores, tied overlaps, and objects on the borders of the size ranges."""
+    """Return ground truth and results with crowds, tied scores and IoUs, and borderline areas."""
     rng = np.random.default_rng(seed)
     entries, results = [], []
     for number in range(1, 90):
@@ -48,12 +48,14 @@ def random_case(seed, size=(200, 260)):
 
 def raw_pycocotools(data, results, task):
     with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO()
-        truth.dataset = copy.deepcopy(data)
-        truth.createIndex()
+        ground_truth = COCO()
+        ground_truth.dataset = copy.deepcopy(data)
+        ground_truth.createIndex()
         other = "bbox" if task == "segm" else "segmentation"
-        found = truth.loadRes([{k: v for k, v in entry.items() if k != other} for entry in results])
-        evaluator = COCOeval(truth, found, task)
+        found = ground_truth.loadRes(
+            [{k: v for k, v in entry.items() if k != other} for entry in results]
+        )
+        evaluator = COCOeval(ground_truth, found, task)
         evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
     return [None if value == -1 else value for value in evaluator.stats]
 
@@ -67,7 +69,7 @@ def ours(tmp_path, data, results, task="bbox", library="auto"):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("task", ["bbox", "segm"])
 @pytest.mark.parametrize("seed", range(4))
-def test_all_twelve_figures_equal_pycocotools(tmp_path, seed, task, library):
+def test_all_twelve_metrics_equal_pycocotools(tmp_path, seed, task, library):
     data, results = random_case(seed)
     metrics = ours(tmp_path, data, results, task, library).metrics
     expected = raw_pycocotools(data, results, task)
@@ -106,7 +108,7 @@ def test_perfect_predictions_score_one_where_pycocotools_does_not(tmp_path, entr
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_no_detections_score_zero_and_no_truth_scores_null(tmp_path, library):
+def test_no_detections_score_zero_and_no_ground_truth_scores_null(tmp_path, library):
     assert ours(tmp_path, content(), [], "segm", library).metrics["AP"] == 0
     alarm = [result(annotation(category=2))]
     per_class = ours(tmp_path, content(), alarm, library=library).metrics["per_class"]
@@ -128,8 +130,8 @@ def test_an_object_without_a_mask_costs_no_mask_ap(tmp_path):
 
 
 def test_boxes_are_not_scored_as_masks(tmp_path):
-    truth = read(tmp_path, content())[0].to_coco()
-    assert find_tasks(truth, [{"bbox": [1, 2, 3, 4]}], has_masks=False) == ["bbox"]
+    ground_truth = read(tmp_path, content())[0].to_coco()
+    assert find_tasks(ground_truth, [{"bbox": [1, 2, 3, 4]}], has_masks=False) == ["bbox"]
 
 
 @pytest.mark.parametrize(
@@ -151,8 +153,8 @@ def test_bad_results_are_named(tmp_path, changes, cause):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_the_bootstrap_scores_a_draw_as_if_its_images_were_copied(tmp_path, library):
     data, results = random_case(0)
-    for place, entry in enumerate(results):  # the order of ties is the one thing that may differ
-        entry["score"] += place * 1e-6
+    for index, entry in enumerate(results):  # the order of ties is the one thing that may differ
+        entry["score"] += index * 1e-6
     scored = ours(tmp_path, data, results, library=library)
     matches = analysis.collect_matches(scored, "bbox")
     weights = np.array([[1] * 8, [0, 1, 1, 0, 1, 1, 0, 1]])
@@ -170,8 +172,8 @@ def test_each_kind_of_error_the_threshold_and_the_confusions(tmp_path):
         result(annotation(image=1), 0.9),
         result(annotation(image=2), 0.8),
         result(annotation(image=2), 0.3),  # duplicate
-        result(annotation(image=3, category=2), 0.3),  # class
-        result(annotation(image=4, box=(20, 10, 20, 20)), 0.3),  # place
+        result(annotation(image=3, category=2), 0.3),  # classification
+        result(annotation(image=4, box=(20, 10, 20, 20)), 0.3),  # localization
         result(annotation(image=5, box=(50, 35, 20, 20)), 0.3),  # background, and its object missed
     ]
     scored = ours(tmp_path, content(entries, images=5), results)
