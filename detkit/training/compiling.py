@@ -1,4 +1,4 @@
-"""`train.compile=true`: the losses as a few static graphs, which a GPU replays as CUDA graphs."""
+"""`train.compile=true`: compiles the losses to a few static graphs, replayed as CUDA graphs."""
 
 import logging
 from typing import Any
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class CompiledLosses(nn.Module):
-    """Compiles `model` for the first few shapes of batch, and runs any further shape eagerly."""
+    """Compiles `model` for the first few batch shapes, and runs any further shape eagerly."""
 
     def __init__(self, model: nn.Module, cuda_graphs: bool) -> None:
         super().__init__()
@@ -29,8 +29,8 @@ class CompiledLosses(nn.Module):
         shape = tuple(None if part is None else part.shape for part in (*images, *targets))
         if shape not in self._shapes and not self._admit(shape, images):
             return self.model(images, targets, *slots)
-        for own in slots:
-            torch_private.mark_length_dynamic(own)
+        for rows in slots:
+            torch_private.mark_length_dynamic(rows)
         torch.compiler.cudagraph_mark_step_begin()
         try:
             with torch_private.whole_graph_compilation():
@@ -42,6 +42,7 @@ class CompiledLosses(nn.Module):
             ) from error
 
     def _admit(self, shape: Any, images: Images) -> bool:
+        """Register a new batch shape for compilation. Return False once the limit is reached."""
         if len(self._shapes) < MOST_CANVASES:
             self._shapes.add(shape)
             log.info("Compiling the step for a canvas of %d x %d.", *images.pixels.shape[2:])
@@ -49,7 +50,7 @@ class CompiledLosses(nn.Module):
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The step has been compiled for %d shapes of batch, and others run uncompiled. "
+                "The step has been compiled for %d batch shapes, and others run uncompiled. "
                 "A transform that enlarges images or adds objects can cause this.",
                 MOST_CANVASES,
             )

@@ -14,28 +14,33 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class ModelEMA(Generic[Model]):
-    """Unlike PyTorch's `AveragedModel`, it reads nothing back from the device."""
+    """Keeps an exponential moving average of a model's weights in `self.model`.
+
+    Unlike PyTorch's `AveragedModel`, it reads nothing back from the device.
+    """
 
     def __init__(self, model: Model, decay: float) -> None:
         self.model = copy.deepcopy(model).eval()
         self._decay = decay
-        self._own, self._followed = _changing(self.model), _changing(model)
+        self._averaged, self._source = _trained_tensors(self.model), _trained_tensors(model)
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        # Early on it forgets faster, or a short run would end near its first weights.
+        """Move the average towards the model's current weights."""
+        # The decay warms up, or a short run's average would stay near its initial weights.
         decay = min(self._decay, (1 + step) / (10 + step))
-        device = self._own[0].device
+        device = self._averaged[0].device
         if not fast_paths.are_on(device):
-            torch_private.foreach_lerp_(self._own, self._followed, 1 - decay)
+            torch_private.foreach_lerp_(self._averaged, self._source, 1 - decay)
             return
-        # The same with the weight as a tensor, so that every step launches the same kernels.
-        changes = torch_private.foreach_sub(self._followed, self._own)
+        # The same lerp with its weight as a tensor, so that every step launches the same kernels.
+        changes = torch_private.foreach_sub(self._source, self._averaged)
         torch_private.foreach_mul_(changes, send_scalars([1 - decay], device)[0])
-        torch_private.foreach_add_(self._own, changes)
+        torch_private.foreach_add_(self._averaged, changes)
 
 
-def _changing(model: nn.Module) -> list[Tensor]:
+def _trained_tensors(model: nn.Module) -> list[Tensor]:
+    """Return the tensors that training changes: trainable parameters and BatchNorm statistics."""
     tensors: list[Tensor] = [
         parameter for parameter in model.parameters() if parameter.requires_grad
     ]

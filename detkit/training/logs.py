@@ -1,6 +1,6 @@
-"""A run's records: JSON lines, TensorBoard events and the progress bar.
+"""A run's logs: JSON lines, TensorBoard events and the progress bar.
 
-On resuming, each is cut back to the checkpoint, so that it reads as one unbroken run.
+On resuming, each is truncated to the checkpoint's step, so that it reads as one unbroken run.
 """
 
 import json
@@ -24,12 +24,14 @@ log = logging.getLogger(__name__)
 
 
 class JsonLog(Hook):
+    """Appends a JSON line to `log.jsonl` per step, and to `validation.jsonl` per validation."""
+
     def __init__(self, folder: RunFolder, validated_step: int) -> None:
         self._folder, self._validated_step = folder, validated_step
 
     def on_start(self, step: int, config: Mapping[str, Any]) -> None:
-        _cut_back(self._folder.log, step)
-        _cut_back(self._folder.validations, self._validated_step)
+        _truncate(self._folder.log, step)
+        _truncate(self._folder.validations, self._validated_step)
 
     def on_step(self, record: Mapping[str, Any]) -> None:
         _append(self._folder.log, record)
@@ -49,7 +51,8 @@ def _append(path: Path, record: Mapping[str, Any]) -> None:
         file.write(json.dumps(plain) + "\n")
 
 
-def _cut_back(path: Path, step: int) -> None:
+def _truncate(path: Path, step: int) -> None:
+    """Drop the records after `step` from a JSON lines file."""
     kept = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
@@ -112,7 +115,7 @@ class TensorBoardLog(Hook):
 
 
 class ProgressLog(Hook):
-    """Also warns, once, if the model spends its time waiting for the loader."""
+    """Shows the progress bar and validation results, and warns once if the loader is too slow."""
 
     def __init__(self) -> None:
         self._progress = Progress("Training")

@@ -11,28 +11,28 @@ from detkit.config.schema import OptimSettings
 from detkit.models.backbones.backbone import Backbone
 
 _WARMUP_START = 1e-3
-_LONGEST_WARMUP = 0.1  # of the run
-_NOT_DECAYED = re.compile(
+_MAX_WARMUP_SHARE = 0.1  # of the run
+_NO_WEIGHT_DECAY = re.compile(
     r"pos_embed|(cls|reg|dist)_token|rel_pos_[hw]|relative_position_bias_table"
 )
 
 
 def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
-    """Fused, which is faster and lets a step be skipped on the device."""
-    groups = _groups(model, settings)
+    """Build SGD or AdamW, fused: that is faster, and lets a step be skipped on the device."""
+    groups = _parameter_groups(model, settings)
     common = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), **common)  # type: ignore[arg-type]
     optimizer = torch.optim.SGD(groups, momentum=settings.momentum, **common)  # type: ignore[arg-type]
-    # If the first step were skipped, SGD would go on with buffers that it never filled.
+    # If the first step were skipped, SGD would continue with uninitialised momentum buffers.
     for group in groups if settings.momentum else []:
         for parameter in group["params"]:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 
-def _groups(model: nn.Module, settings: OptimSettings) -> list[dict[str, Any]]:
-    """A group's `lr_scale` multiplies the schedule's rate."""
+def _parameter_groups(model: nn.Module, settings: OptimSettings) -> list[dict[str, Any]]:
+    """Group parameters by weight decay and by `lr_scale`, which multiplies the scheduled lr."""
     scales = {
         parameter: settings.backbone_lr_scale * settings.layer_decay**layers
         for module in model.modules()
@@ -45,7 +45,7 @@ def _groups(model: nn.Module, settings: OptimSettings) -> list[dict[str, Any]]:
         is_norm = "Norm" in type(module).__name__
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad:
-                is_decayed = not (is_norm or _NOT_DECAYED.fullmatch(name))
+                is_decayed = not (is_norm or _NO_WEIGHT_DECAY.fullmatch(name))
                 members.setdefault((scales.get(parameter, 1), is_decayed), []).append(parameter)
     return [
         {
@@ -58,9 +58,9 @@ def _groups(model: nn.Module, settings: OptimSettings) -> list[dict[str, Any]]:
 
 
 def learning_rate(settings: OptimSettings, step: int, progress: float) -> float:
-    """The rate after `step` steps, with `progress` of the run (from 0 to 1) behind it."""
+    """Return the lr after `step` steps, at `progress` (from 0 to 1) through the run."""
     warmed = max(
-        step / settings.warmup_steps if settings.warmup_steps else 1, progress / _LONGEST_WARMUP
+        step / settings.warmup_steps if settings.warmup_steps else 1, progress / _MAX_WARMUP_SHARE
     )
     warmup = _WARMUP_START + (1 - _WARMUP_START) * min(warmed, 1)
     if settings.schedule == "cosine":

@@ -1,4 +1,4 @@
-"""`train.profile=true`: where a step's time goes, as a table and as a trace."""
+"""`train.profile=true`: times each part of a step, and writes a table and a Chrome trace."""
 
 import collections
 import contextlib
@@ -23,9 +23,9 @@ _PARTS = ("data", "backbone", "RPN", "RoI heads", "backward", "optimiser")
 
 
 class Profiler(Hook):
-    """Wraps the parts of a few steps from outside, so that no other step pays for it.
+    """Profiles a few steps by wrapping their methods, so that other steps pay nothing.
 
-    It starts after the first reading of the losses, by when the slow first step is over.
+    It starts after the losses are first read, when the slow first step is over.
     """
 
     def __init__(
@@ -92,4 +92,4 @@ class Profiler(Hook):
         print_table(["part of a step", "ms", "share"], rows)
         with explain_write_errors(self._trace):
             self._profile.export_chrome_trace(str(self._trace))
-        log.info("That is the mean of %d steps. Open %s in Perfetto.", steps, self._trace)
+        log.info("Times are the mean of %d steps. Open %s in Perfetto.", steps, self._trace)

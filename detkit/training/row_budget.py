@@ -19,29 +19,29 @@ from detkit.utils.distributed import ProcessGroup
 log = logging.getLogger(__name__)
 
 LEAST_STEPS = 40  # before the budget first shrinks
-_REMEMBERED_STEPS = 200
+_HISTORY_STEPS = 200
 _HEADROOM = 1.15
 _LEVELS = 8  # few, because each new size costs a search for kernels
-_WORRYING_SHARE = 0.01
+_WARNING_SHARE = 0.01
 
 
 class RowBudget:
-    """Starts with room for every possible foreground RoI, and then follows the recent peak."""
+    """Sets the row budget: room for every possible foreground RoI, then the recent peak."""
 
     def __init__(self, settings: Settings) -> None:
         head = settings.model.box_head
         self._rows_per_image = max(1, int(head.samples * head.positive_fraction))
         self._adapts = settings.train.foreground_rows == "auto"
-        self._peaks: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_STEPS)
-        self._wanted = math.inf
+        self._peaks: collections.deque[int] = collections.deque(maxlen=_HISTORY_STEPS)
+        self._target = math.inf
         self._unread: list[tuple[Tensor, int]] = []
         self._total = self._dropped = 0
 
     def rows(self, images: int) -> int:
-        """The budget for a pass of that many images."""
+        """Return the budget for a forward pass of that many images."""
         capacity = images * self._rows_per_image
         step = math.ceil(capacity / _LEVELS)
-        return min(capacity, step * max(1, math.ceil(min(self._wanted, capacity) / step)))
+        return min(capacity, step * max(1, math.ceil(min(self._target, capacity) / step)))
 
     def note(self, counts: Sequence[Tensor], rows: int) -> None:
         """Keep the foreground counts of one step's passes, which are still on the device."""
@@ -50,9 +50,11 @@ class RowBudget:
     def read(self, group: ProcessGroup) -> list[dict[str, int]]:
         """Adapt to the steps since the last call, and return their counts over all processes."""
         unread, self._unread = self._unread, []
-        own = torch.stack([counts for counts, _ in unread]).cpu()
+        local = torch.stack([counts for counts, _ in unread]).cpu()
         steps = []
-        for counts, (_, rows) in zip(torch.cat(group.all_gather(own), dim=1), unread, strict=True):
+        for counts, (_, rows) in zip(
+            torch.cat(group.all_gather(local), dim=1), unread, strict=True
+        ):
             total, dropped = int(counts.sum()), int((counts - rows).clamp(min=0).sum())
             steps.append({"foreground_rois": total, "foreground_rois_dropped": dropped})
             self._total, self._dropped = self._total + total, self._dropped + dropped
@@ -60,16 +62,16 @@ class RowBudget:
         return steps
 
     def adapt(self, peak: int) -> None:
-        """Take in the foreground count of one step's fullest pass."""
+        """Update the budget from the largest foreground count among one step's passes."""
         self._peaks.append(peak)
         if self._adapts and len(self._peaks) >= LEAST_STEPS:
-            self._wanted = _HEADROOM * max(self._peaks)
+            self._target = _HEADROOM * max(self._peaks)
 
     def announce(self) -> None:
         """Log how many RoIs were left out since the last call, if any were."""
         if self._dropped:
             log.log(
-                logging.WARNING if self._dropped > _WORRYING_SHARE * self._total else logging.INFO,
+                logging.WARNING if self._dropped > _WARNING_SHARE * self._total else logging.INFO,
                 "A random %s of %s foreground RoIs did not fit the row budget, and trained no mask "
                 "or keypoints. train.foreground_rows=all leaves none out, and is slower.",
                 *(f"{count:,}" for count in (self._dropped, self._total)),
