@@ -6,23 +6,35 @@ from typing import TYPE_CHECKING, Any
 from detkit.errors import InputError
 
 if TYPE_CHECKING:
-    from detkit.api import build_model, evaluate, train
+    from detkit.api import build_model, evaluate, load_data, train
     from detkit.inference.predictor import Predictor
     from detkit.inference.results import Prediction
-    from detkit.structures import Images, Targets
+    from detkit.models.rcnn import RCNN
+    from detkit.models.roi_heads.rois import RoIs, RoITargets
+    from detkit.structures import Detections, FeatureSpec, Images, Targets
     from detkit.training.hooks import Hook
+    from detkit.training.own_loop import Data, make_batch, save
     from detkit.training.run_folder import Run
 
 __all__ = [
+    "RCNN",
+    "Data",
+    "Detections",
+    "FeatureSpec",
     "Hook",
     "Images",
     "InputError",
     "Prediction",
     "Predictor",
+    "RoITargets",
+    "RoIs",
     "Run",
     "Targets",
     "build_model",
     "evaluate",
+    "load_data",
+    "make_batch",
+    "save",
     "train",
 ]
 __version__ = "0.1.0"
@@ -31,13 +43,22 @@ __version__ = "0.1.0"
 _HOMES = {
     "build_model": "detkit.api",
     "evaluate": "detkit.api",
+    "load_data": "detkit.api",
     "train": "detkit.api",
-    "Hook": "detkit.training.hooks",
-    "Run": "detkit.training.run_folder",
+    "Predictor": "detkit.inference.predictor",
+    "Prediction": "detkit.inference.results",
+    "RCNN": "detkit.models.rcnn",
+    "RoIs": "detkit.models.roi_heads.rois",
+    "RoITargets": "detkit.models.roi_heads.rois",
+    "Detections": "detkit.structures",
+    "FeatureSpec": "detkit.structures",
     "Images": "detkit.structures",
     "Targets": "detkit.structures",
-    "Prediction": "detkit.inference.predictor",
-    "Predictor": "detkit.inference.predictor",
+    "Hook": "detkit.training.hooks",
+    "Data": "detkit.training.own_loop",
+    "make_batch": "detkit.training.own_loop",
+    "save": "detkit.training.own_loop",
+    "Run": "detkit.training.run_folder",
 }
 
 

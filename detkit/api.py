@@ -1,18 +1,20 @@
-"""The commands as Python functions. `overrides` are config keys, dotted or nested."""
+"""The functions that take a config: the commands from Python, and the start of one's own loop."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from detkit.autoconfig.rules import resolve
-from detkit.commands import evaluate as evaluation
-from detkit.commands import train as training
+from detkit.commands import evaluate as evaluate_command
+from detkit.commands import train as train_command
 from detkit.commands.sections import SECTIONS
 from detkit.config.compose import Config
 from detkit.models.rcnn import RCNN
 from detkit.structures import Category
 from detkit.training.hooks import Hook
+from detkit.training.own_loop import Data
 from detkit.training.run_folder import Run
+from detkit.training.setup import resolve_with_data
 from detkit.training.starting_weights import build_initial_model, find_starting_weights
 from detkit.utils.console import start_logging
 
@@ -22,7 +24,15 @@ PathLike = str | os.PathLike[str]
 def train(
     config: PathLike, overrides: Mapping[str, Any] | None = None, *, hooks: Sequence[Hook] = ()
 ) -> Run:
-    """Trains with a preset's name or the path of a YAML file.
+    """Train a model, as the `train` command does.
+
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        overrides: Config keys to change, dotted or nested.
+        hooks: Objects that follow the run.
+
+    Returns:
+        The run's files and its best metrics.
 
     Raises:
         InputError: The config or the data has a mistake, which the message names.
@@ -30,25 +40,46 @@ def train(
     start_logging()
     composed = Config(config, overrides)
     composed.restrict("train", SECTIONS["train"])
-    return training.train(composed, hooks)
+    return train_command.train(composed, hooks)
 
 
 def evaluate(
     checkpoint: PathLike | None, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Scores a checkpoint, or with None the file in `predictions`. Returns `metrics.json`."""
+    """Score a model and write its report, as the `eval` command does.
+
+    Args:
+        checkpoint: A checkpoint or ONNX file, or a run's folder. None scores the results file that
+            the key `predictions` names.
+        overrides: Config keys, dotted or nested, with `data.root` among them.
+
+    Returns:
+        The content of `metrics.json`.
+
+    Raises:
+        InputError: The config, the data or the checkpoint has a mistake, which the message names.
+    """
     start_logging()
     composed = Config(None, {**(overrides or {}), "checkpoint": checkpoint})
     composed.restrict("eval", SECTIONS["eval"])
-    return evaluation.evaluate(composed)
+    return evaluate_command.evaluate(composed)
 
 
 def build_model(
     config: PathLike, overrides: Mapping[str, Any] | None = None, *, num_classes: int
 ) -> RCNN:
-    """A new model for your own loop, with `losses(images, targets)` and `predict(images)`.
+    """Build a new model for a loop of your own. `save` makes a checkpoint of it.
 
-    `num_classes` does not count the background. If `weights` has as many, its classes are kept.
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        overrides: Config keys to change, dotted or nested.
+        num_classes: The classes, without the background. If `weights` has as many, they are kept.
+
+    Returns:
+        The model on the CPU, with its starting weights.
+
+    Raises:
+        InputError: The config has a mistake, which the message names.
     """
     start_logging()
     composed = Config(config, overrides)
@@ -58,3 +89,23 @@ def build_model(
     if start and len(start.checkpoint.classes) == num_classes:
         classes = start.checkpoint.classes
     return build_initial_model(settings, classes, start)
+
+
+def load_data(config: PathLike, overrides: Mapping[str, Any] | None = None) -> Data:
+    """Read and check a data set for a loop of your own, and choose the `auto` values for it.
+
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        overrides: Config keys to change, dotted or nested, with `data.root` among them.
+
+    Returns:
+        The data, which builds its loaders and a model to match.
+
+    Raises:
+        InputError: The config or the data has a mistake, which the message names.
+    """
+    start_logging()
+    composed = Config(config, overrides)
+    composed.restrict("load_data", SECTIONS["train"])
+    start = find_starting_weights(composed)
+    return Data(*resolve_with_data(composed, start), start)

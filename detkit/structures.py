@@ -1,20 +1,26 @@
-"""What the parts of detkit hand to each other.
+"""The named tuples of tensors that the parts of detkit hand to each other.
 
 Batches are padded tensors with validity masks. Boxes are x1, y1, x2, y2 in the pixels of the
 resized image. B counts images, and labels index the class table from 0.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 # The side of an object's box-local mask: twice the mask head's output, so that a RoI that covers
 # half of the object still finds a value for each of its pixels.
 MASK_SIDE = 56
-
 # COCO's files give a keypoint as a pixel's index. That pixel's centre lies this much further on.
 PIXEL_CENTRE = 0.5
-Size = tuple[int, int]
+# Goes before the name of an extra head's output wherever it stands beside detkit's own.
+EXTRA_PREFIX = "extra_"
+
+ImagesOrTargets = TypeVar("ImagesOrTargets", "Images", "Targets")
+Size = tuple[int, int]  # height and width
 
 
 class Category(NamedTuple):
@@ -25,34 +31,93 @@ class Category(NamedTuple):
 
 
 class FeatureSpec(NamedTuple):
+    """The description of a feature map, which the builder hands to a neck or a head.
+
+    Attributes:
+        channels: Its number of channels.
+        stride: The pixels of the resized image for each of its cells, along one side.
+    """
+
     channels: int
     stride: int
 
 
 class Images(NamedTuple):
-    pixels: Tensor  # uint8 RGB [B, 3, H, W], padded at the bottom and right
-    sizes: Tensor  # int64 [B, 2]: height and width before padding
+    """A padded batch of resized images.
+
+    Attributes:
+        pixels: uint8 RGB [B, 3, H, W], padded at the bottom and right.
+        sizes: int64 [B, 2], the height and width before padding.
+    """
+
+    pixels: Tensor
+    sizes: Tensor
+
+    def to(self, device: str | torch.device) -> "Images":
+        """Move the batch.
+
+        Args:
+            device: Where to. From pinned memory, the copy runs in the background.
+
+        Returns:
+            The batch on `device`.
+        """
+        return Images(*_moved(self, device))
 
 
 class Targets(NamedTuple):
-    """G is at least 1. Rows that are not valid may hold anything."""
+    """The ground truth of a batch, padded to G objects an image. `make_batch` builds one.
 
-    boxes: Tensor  # [B, G, 4]
-    labels: Tensor  # int64 [B, G]
-    valid: Tensor  # bool [B, G]
-    masks: Tensor | None = None  # uint8 [B, G, M, M]: how much of each cell of the box is covered
-    has_mask: Tensor | None = None  # bool [B, G]; None means that every object has one
-    crowds: Tensor | None = None  # [B, R, 4], padded with zeros: regions that are not background
-    keypoints: Tensor | None = None  # [B, G, K, 3]: x, y, and above 0 if the point is labelled
+    G is at least 1. Rows that are not valid may hold anything.
+
+    Attributes:
+        boxes: [B, G, 4], as x1, y1, x2, y2 in the resized image.
+        labels: int64 [B, G], from 0. The background has no label.
+        valid: bool [B, G], false for padding.
+        masks: uint8 [B, G, M, M], how much of each cell of the box is covered, from 0 to 255.
+        has_mask: bool [B, G]. None means that every object has one.
+        crowds: [B, R, 4], regions that are neither object nor background, padded with zeros.
+        keypoints: [B, G, K, 3], as x, y, and above 0 if the point is labelled.
+        attributes: [B, G, A], for each of `model.attributes` the number, or the index of the
+            value. NaN if it is not labelled.
+    """
+
+    boxes: Tensor
+    labels: Tensor
+    valid: Tensor
+    masks: Tensor | None = None
+    has_mask: Tensor | None = None
+    crowds: Tensor | None = None
+    keypoints: Tensor | None = None
+    attributes: Tensor | None = None
+
+    def to(self, device: str | torch.device) -> "Targets":
+        """Move the batch.
+
+        Args:
+            device: Where to. From pinned memory, the copy runs in the background.
+
+        Returns:
+            The batch on `device`.
+        """
+        return Targets(*_moved(self, device))
+
+
+def _moved(fields: Sequence[Tensor | None], device: str | torch.device) -> list[Any]:
+    # A copy to the CPU must wait, or its values could be read before they arrive.
+    waits = torch.device(device).type == "cpu"
+    return [None if own is None else own.to(device, non_blocking=not waits) for own in fields]
 
 
 class Proposals(NamedTuple):
+    """The RPN's boxes for a batch, best first."""
+
     boxes: Tensor  # [B, P, 4]
     valid: Tensor  # bool [B, P]
 
 
 class Foreground(NamedTuple):
-    """The sampled RoIs that lie on an object."""
+    """The sampled RoIs that are matched to an object."""
 
     boxes: Tensor  # [B, F, 4]
     objects: Tensor  # int64 [B, F]: rows of the targets
@@ -60,15 +125,38 @@ class Foreground(NamedTuple):
     budgeted: Tensor | None = None  # int64 [R]: under a row budget, the flat rows that train
 
 
-class Detections(NamedTuple):
-    """Best first. Rows that are not valid come last and hold zeros."""
+class _DetectionFields(NamedTuple):
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    valid: Tensor
+    masks: Tensor | None = None
+    keypoints: Tensor | None = None
 
-    boxes: Tensor  # [B, D, 4]
-    scores: Tensor  # [B, D]
-    labels: Tensor  # int64 [B, D]
-    valid: Tensor  # bool [B, D]
-    masks: Tensor | None = None  # [B, D, 28, 28]: probabilities inside each box
-    keypoints: Tensor | None = None  # [B, D, K, 3]: x, y and score; zeros if the class lacks it
+
+class Detections(_DetectionFields):
+    """The detections of a batch, best first. Rows that are not valid come last and hold zeros.
+
+    Attributes:
+        boxes: [B, D, 4], as x1, y1, x2, y2 in the resized image.
+        scores: [B, D].
+        labels: int64 [B, D], from 0.
+        valid: bool [B, D], false for padding.
+        masks: [B, D, 28, 28], probabilities inside each box. None without a mask head.
+        keypoints: [B, D, K, 3], as x, y and score; zeros for a point that the class lacks. None
+            without a keypoint head.
+        extras: The outputs [B, D, ...] of `model.extra_heads`, by name.
+    """
+
+    # Not a field, so that programs which unpack the six fields keep working.
+    extras: Mapping[str, Tensor] = MappingProxyType({})
+
+    def _replace(self, **changes: Any) -> "Detections":
+        extras = changes.pop("extras", self.extras)
+        replaced = Detections(**(self._asdict() | changes))
+        if extras:
+            replaced.extras = extras
+        return replaced
 
 
 class Instances(NamedTuple):
@@ -80,6 +168,27 @@ class Instances(NamedTuple):
     masks: Tensor | None = None  # [N, M, M]: probabilities inside each box
     mask_frames: Tensor | None = None  # [N, 4]: what the masks span, if that is not their boxes
     keypoints: Tensor | None = None  # [N, K, 3]: x, y and score
+    extras: Mapping[str, Tensor] = MappingProxyType({})  # [N, ...]: the extra heads' outputs
+
+    @classmethod
+    def from_outputs(cls, outputs: Mapping[str, Tensor]) -> "Instances":
+        """Undo `named_outputs`."""
+        own = {k: v for k, v in outputs.items() if not k.startswith(EXTRA_PREFIX)}
+        extras = {k.removeprefix(EXTRA_PREFIX): v for k, v in outputs.items() if k not in own}
+        return cls(**own, extras=extras)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Instances"]) -> "Instances":
+        """Join the rows of `parts`, which have the same outputs."""
+        outputs = [named_outputs(part) for part in parts]
+        return cls.from_outputs({k: torch.cat([own[k] for own in outputs]) for k in outputs[0]})
 
     def select(self, rows: Tensor) -> "Instances":
-        return Instances(*(None if field is None else field[rows] for field in self))  # type: ignore[arg-type]
+        """Return the detections that `rows`, indices or a mask, picks."""
+        return self.from_outputs({k: v[rows] for k, v in named_outputs(self).items()})
+
+
+def named_outputs(found: Detections | Instances) -> dict[str, Tensor]:
+    """Return every tensor of `found` by name, with those of the extra heads last."""
+    own = {name: value for name, value in found._asdict().items() if isinstance(value, Tensor)}
+    return own | {EXTRA_PREFIX + name: value for name, value in found.extras.items()}

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from detkit.ops import backends, primitives, reference
 from detkit.training import fast_path_check
 from detkit.training.step import TrainStep
-from detkit.utils.devices import to_device
 from tests.models.test_cuda_step import make_model, make_part
 from tests.ops import cases
 from tests.ops.test_kernels import assert_near, dense_match, exact, pool
@@ -34,7 +33,7 @@ def native(monkeypatch):
 
 
 def test_the_fast_paths_pass_their_self_test():
-    assert fast_path_check.find_fault(GPU) == ""
+    assert fast_path_check.find_failure(GPU) == ""
 
 
 def test_the_self_test_passes_in_its_child():
@@ -132,7 +131,7 @@ def test_the_model_finds_on_the_gpu_what_it_finds_on_the_cpu():
     model, images = make_model()[0].double(), make_part().images
     with torch.no_grad():
         expected = model.eval().predict(images)
-        found = copy.deepcopy(model).to(GPU).predict(to_device(images, GPU))
+        found = copy.deepcopy(model).to(GPU).predict(images.to(GPU))
     assert expected.valid.any()
     assert_close(list(found), list(expected), atol=1e-5, rtol=1e-5, check_device=False)
 

@@ -12,12 +12,13 @@ from detkit.autoconfig.anchors import choose_anchors, shared_ratios, spread_size
 from detkit.config import schema
 from detkit.config.compose import Config
 from detkit.config.schema import PreprocessSettings, Settings
+from detkit.data.attributes import MAX_VALUES, infer_table
 from detkit.data.pipeline.sampler import steps_per_epoch
 from detkit.data.split import Split
-from detkit.data.statistics import resized_boxes, sides_of
-from detkit.errors import InputError
-from detkit.models.backbones.backbone import outline, pixel_statistics
-from detkit.models.backbones.timm_networks import takes_windows
+from detkit.data.statistics import resized_boxes, sqrt_areas
+from detkit.errors import InputError, abridge
+from detkit.models.backbones.backbone import inspect_backbone, pixel_statistics
+from detkit.models.backbones.timm_networks import supports_window_attention
 from detkit.models.builder import pyramid_strides
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class _Resolver:
         self.offer("preprocess.pixel_std", std)
         for key in ("model.backbone.attention_window", "model.backbone.drop_path"):
             is_presets = self.config.preset.get(key) and key not in self.config.user
-            if is_presets and not takes_windows(self.settings.model.backbone):
+            if is_presets and not supports_window_attention(self.settings.model.backbone):
                 self.set(key, schema.keys()[key].default, "the preset's value is for a plain ViT")
 
     def cascade(self, is_new: bool) -> None:
@@ -100,6 +101,15 @@ class _Resolver:
                 "do), or set augment.horizontal_flip=0."
             )
 
+    def attributes(self, train: Split) -> None:
+        if not self.settings.model.extra_heads:
+            return
+        table, left_out = infer_table(train.attributes)
+        reason = "the attributes in the labels"
+        if left_out:
+            reason += f", except {abridge(left_out)}, with over {MAX_VALUES:,} values or names"
+        self.offer("model.attributes", table, reason if train.attributes else "")
+
     def image_size(self, train: Split | None) -> None:
         least, most = sorted(self.settings.auto.short_sides)
         longest = _LONG_OVER_SHORT
@@ -111,7 +121,7 @@ class _Resolver:
             self.offer("preprocess.short_side", least)
         else:
             trial = PreprocessSettings(short_side=most, max_long_side=round(most * longest))
-            tiny, small = np.percentile(sides_of(resized_boxes(train, trial)), [5, 25]) / most
+            tiny, small = np.percentile(sqrt_areas(resized_boxes(train, trial)), [5, 25]) / most
             own = np.median(train.sizes.min(1))
             wanted = max(self.settings.auto.object_side / small, _LEAST_OBJECT_SIDE / tiny)
             side = 32 * math.ceil(min(wanted, _MOST_ENLARGEMENT * own) / 32)
@@ -188,7 +198,7 @@ class _Resolver:
 
     def trained_backbone_rate(self) -> None:
         """At the rate of new layers, a ViT would forget what it has learnt."""
-        optim, blocks = self.settings.optim, outline(self.settings.model.backbone).blocks
+        optim, blocks = self.settings.optim, inspect_backbone(self.settings.model.backbone).blocks
         if blocks:
             decay = round(_EMBEDDING_SHARE ** (1 / (blocks + 1)), 2)
             self.offer("optim.layer_decay", decay, f"for a trained transformer of {blocks} blocks")
@@ -214,6 +224,7 @@ def resolve(
     if train is not None:
         resolver.masks(train)
         resolver.skeleton(train)
+        resolver.attributes(train)
         resolver.anchors(train)
         resolver.length(train)
     resolver.rate()

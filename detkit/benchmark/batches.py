@@ -9,8 +9,8 @@ from detkit.benchmark.timing import Work
 from detkit.models.rcnn import RCNN
 from detkit.ops.boxes import box_iou
 from detkit.ops.masks import paste_mask
-from detkit.structures import MASK_SIDE, Images, Targets
-from detkit.utils.devices import Fields, autocast, to_device, tuned_convolutions
+from detkit.structures import MASK_SIDE, Images, ImagesOrTargets, Targets
+from detkit.utils.devices import autocast, cudnn_benchmark
 
 # Typical counts of objects and of foreground RoIs when training on COCO.
 OBJECTS_PER_IMAGE, _FOREGROUND_PER_IMAGE = 7, 32
@@ -30,7 +30,7 @@ def random_images(count: int, size: tuple[int, int]) -> Images:
 @torch.no_grad()
 def random_targets(model: RCNN, images: Images, device: torch.device) -> tuple[Targets, int]:
     """Return targets placed where the RPN's proposals cluster, and the foreground RoI count."""
-    on_device = to_device(images, device)
+    on_device = images.to(device)
     proposals = model.rpn.train_proposals(model.features(on_device), on_device.sizes)
     boxes, foreground = [], 0
     for candidates in proposals.boxes.cpu():
@@ -74,7 +74,7 @@ def baseline_step(
     )
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
-    @tuned_convolutions()
+    @cudnn_benchmark()
     def step() -> None:
         optimizer.zero_grad()
         moved = [{k: v.to(device, non_blocking=True) for k, v in item.items()} for item in labelled]
@@ -88,7 +88,7 @@ def baseline_step(
     return step
 
 
-def pinned(fields: Fields, device: torch.device) -> Fields:
+def pinned(fields: ImagesOrTargets, device: torch.device) -> ImagesOrTargets:
     """Return the tensors in pinned memory if `device` is a GPU, as the data loader would."""
     if device.type != "cuda":
         return fields

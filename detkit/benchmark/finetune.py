@@ -25,7 +25,7 @@ from detkit.data.loading import TrainingData, load_training_data
 from detkit.data.pipeline.dataset import load_example
 from detkit.data.pipeline.transforms import resize_and_crop
 from detkit.data.split import Split
-from detkit.data.statistics import resized_boxes, sides_of
+from detkit.data.statistics import resized_boxes, sqrt_areas
 from detkit.evaluation.evaluator import read_labelled_image
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.images.resizing import resized_size, to_tensor
@@ -38,7 +38,7 @@ def _baseline_sizes(split: Split) -> tuple[PreprocessSettings, int]:
     """Return a fair image size (no upscaling) and smallest anchor size for the baseline."""
     side = int(min(320, np.median(split.sizes.min(1))))
     preprocess = PreprocessSettings(short_side=side, max_long_side=2 * side)
-    small = np.percentile(sides_of(resized_boxes(split, preprocess)), 5)
+    small = np.percentile(sqrt_areas(resized_boxes(split, preprocess)), 5)
     return preprocess, int(np.clip(2 ** math.floor(math.log2(small)), 8, 32))
 
 

@@ -19,7 +19,7 @@ from detkit.inference.results import make_prediction
 from detkit.inference.runners import ModelRunner
 from detkit.structures import Category, Images, Targets
 from detkit.training.step import TrainStep
-from detkit.utils.devices import choose_dtype, to_device
+from detkit.utils.devices import choose_dtype
 
 _MODELS = {"r18": ("resnet18", (384, 512)), "r50": ("resnet50", (800, 1088))}
 _DETECTIONS = 30  # about what a model that is trained on COCO finds in an image
@@ -37,7 +37,7 @@ def _prepare(
     }
     pair = make_model_pair(backbone, size[0], overrides)
     images = random_images(2, size)
-    first = to_device(Images(images.pixels[:1], images.sizes[:1]), device)
+    first = Images(images.pixels[:1], images.sizes[:1]).to(device)
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     with torch.no_grad():
         ours = pair.ours.to(device).predict(first)

@@ -11,7 +11,7 @@ from detkit.benchmark.timing import Case, Work, compare, peak_bytes
 from detkit.config.schema import Settings, TrainSettings
 from detkit.data.pipeline.loader import MicroBatch
 from detkit.data.pipeline.padding import round_up
-from detkit.training.row_budget import LEAST_STEPS
+from detkit.training.row_budget import MIN_STEPS
 from detkit.training.step import TrainStep
 from detkit.utils.devices import choose_dtype
 from detkit.utils.distributed import ProcessGroup
@@ -54,7 +54,7 @@ def prepare(settings: Settings, device: torch.device) -> Steps:
     details: Case = {"canvas": "{} x {}".format(*canvas), "precision": str(dtype).partition(".")[2]}
     if budget := train_step.budget:
         count = budget.read(ProcessGroup())[0]["foreground_rois"]
-        for _ in range(LEAST_STEPS):  # until the row budget settles, as in a real run
+        for _ in range(MIN_STEPS):  # until the row budget settles, as in a real run
             budget.adapt(count)
         details["foreground_per_image"] = count / train.batch_size
         details["mask_rows_per_image"] = budget.rows(train.batch_size) / train.batch_size

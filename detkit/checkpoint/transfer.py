@@ -1,8 +1,8 @@
-"""Fits trained weights to other kinds of head: a cascade, shared outputs, or another skeleton."""
+"""Transfer learning: fits a checkpoint's weights to a model with other classes, heads or neck."""
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +14,15 @@ from detkit.config import schema
 from detkit.config.schema import KeypointHeadSettings, Trait
 from detkit.data.classes import match_classes, normalize_name
 from detkit.errors import abridge
+from detkit.models.necks.custom import CustomNeck
 from detkit.models.rcnn import RCNN
-from detkit.structures import Category
+from detkit.structures import EXTRA_PREFIX, Category
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Tensor]
+
+_BRANCHES = "roi_heads.branches"
 
 
 def inherited_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -96,9 +99,21 @@ def _carry_points(weights: Weights, own: Weights, before: list[str], names: list
 def transfer_weights(
     model: RCNN, classes: Sequence[Category], checkpoint: Checkpoint, name: str
 ) -> None:
-    """Starts `model`, whose table is `classes`, from a model that was trained on other classes."""
+    """Initialise `model`, whose class table is `classes`, from the checkpoint called `name`."""
     own, weights = model.state_dict(), adapt_heads(model, checkpoint)
-    carried = match_classes(classes, checkpoint.classes, by_id=False)
+    _carry_classes(model, weights, classes, checkpoint, name)
+    for section in _parts_that_differ(model, weights, checkpoint):
+        for key in schema.select(weights, [section]):
+            del weights[key]
+        weights.update(schema.select(own, [section]))
+    load_weights(model, weights, name)
+
+
+def _carry_classes(
+    model: RCNN, weights: Weights, classes: Sequence[Category], checkpoint: Checkpoint, name: str
+) -> None:
+    """Keep the output rows of the classes that both models name, and initialise the others."""
+    own, carried = model.state_dict(), match_classes(classes, checkpoint.classes, by_id=False)
     for prefix, module in model.named_modules():
         for layer, rows in getattr(module, "rows_per_class", {}).items():
             for key in (f"{prefix}.{layer}.weight", f"{prefix}.{layer}.bias"):
@@ -115,24 +130,32 @@ def transfer_weights(
     kept = f": {abridge(classes[label].name for label in carried)}" if carried else ""
     log.info("%d of %d classes carry over from %s%s.", len(carried), len(classes), name, kept)
 
-    def branches(keys: Mapping[str, Tensor]) -> set[str]:
-        return {key.split(".")[2] for key in keys if key.startswith("roi_heads.branches.")}
 
-    def take_own(*sections: str) -> None:
-        for key in schema.select(weights, sections):
-            del weights[key]
-        weights.update(schema.select(own, sections))
+def _parts_that_differ(model: RCNN, weights: Weights, checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield, and announce, the modules that cannot take the checkpoint's weights."""
+    own = model.state_dict()
 
-    for branch in sorted(branches(own) ^ branches(weights)):
-        if branch in branches(own):
-            log.info("The %s head starts at random, as the file has none.", branch)
+    def shapes(state: Weights, section: str) -> dict[str, Any]:
+        return {k: getattr(v, "shape", None) for k, v in schema.select(state, [section]).items()}
+
+    branches = {key.split(".")[2] for key in schema.select(own | weights, [_BRANCHES])}
+    for branch in sorted(branches):
+        section, head = f"{_BRANCHES}.{branch}", branch.removeprefix(EXTRA_PREFIX)
+        ours, theirs, is_extra = shapes(own, section), shapes(weights, section), head != branch
+        if not ours:
+            cause = "model.extra_heads lacks it" if is_extra else f"model.{head}_head.enabled=false"
+            log.warning("The %s head is not needed, as %s.", head, cause)
+        elif not theirs:
+            log.info("The %s head starts at random, as the file has none.", head)
+        elif is_extra and ours != theirs:
+            log.info("The %s head starts at random, as the file's has other layers.", head)
         else:
-            log.warning(
-                "The %s head is not needed, as model.%s_head.enabled=false.", branch, branch
-            )
-        take_own(f"roi_heads.branches.{branch}")
-    stored = weights.get(OBJECTNESS)
-    if stored is not None and stored.shape != own[OBJECTNESS].shape:
+            continue
+        yield section
+    is_custom = isinstance(model.neck, CustomNeck) or checkpoint.settings.get("model.fpn.custom")
+    if is_custom and shapes(own, "neck") != shapes(weights, "neck"):
+        log.info("The neck starts at random, as the file's has other layers.")
+        yield "neck"
+    if OBJECTNESS in weights and shapes(own, OBJECTNESS) != shapes(weights, OBJECTNESS):
         log.info("The RPN's output layers start at random, as the number of anchors differs.")
-        take_own("rpn.head.objectness", "rpn.head.deltas")
-    load_weights(model, weights, name)
+        yield from ("rpn.head.objectness", "rpn.head.deltas")

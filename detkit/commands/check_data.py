@@ -22,7 +22,9 @@ def check_data(config: Config) -> None:
     asked, problems = config.settings(), Problems()
     folder = choose_output(asked, "check_data")
     guard_files(config, folder / "summary.json", folder / "report.html")
-    train, val = read_splits(asked.data, "decode", problems, asked.model.keypoint_head)
+    train, val = read_splits(
+        asked.data, "decode", problems, asked.model.keypoint_head, bool(asked.model.extra_heads)
+    )
     splits = {"train": train} if val is None else {"train": train, "val": val}
     summaries = {role: summarise_split(split) for role, split in splits.items()}
     listed = [dataclasses.asdict(problem) for problem in problems]

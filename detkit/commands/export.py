@@ -13,7 +13,7 @@ from detkit.export.checking import check_export
 from detkit.export.description import describe
 from detkit.export.formats import FORMATS, quietly, write_graph
 from detkit.export.graph import ExportGraph
-from detkit.export.probes import make_probes, read_own_images
+from detkit.export.probes import make_probes, read_input_images
 from detkit.inference.loading import read_for_prediction
 from detkit.inference.onnx_runtime import require_packages
 from detkit.inference.runners import ExportedRunner, ModelRunner
@@ -34,7 +34,7 @@ def export(config: Config) -> Path:
     checkpoint, settings = read_for_prediction(asked.checkpoint, config.user, config.sources)
     size = settings.export.input_size
     fixed_size = (size[0], size[1]) if size else None
-    own_images = list(read_own_images(settings, fixed_size, folder))  # a bad one stops us at once
+    own_images = list(read_input_images(settings, fixed_size, folder))  # a bad one stops us at once
 
     model = restore_model(checkpoint, settings, asked.checkpoint).requires_grad_(False)
     graph = ExportGraph(model, settings.preprocess, fixed_size).eval()

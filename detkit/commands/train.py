@@ -4,9 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from detkit.checkpoint.reading import locate
 from detkit.config.compose import Config
 from detkit.config.user_code import instantiate
 from detkit.errors import InputError
@@ -21,7 +19,6 @@ from detkit.training.resuming import (
 )
 from detkit.training.run_folder import Run, RunFolder
 from detkit.training.setup import announce_run, check_settings, prepare_new_run
-from detkit.training.starting_weights import find_starting_weights
 from detkit.training.trainer import Trainer
 from detkit.utils.devices import choose_device
 from detkit.utils.distributed import join_process_group
@@ -31,7 +28,10 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = None) -> Run:
-    """`started` is the `time.monotonic()` from which `train.max_minutes` counts."""
+    """Run the `train` command.
+
+    `started` is the `time.monotonic()` from which `train.max_minutes` counts.
+    """
     started = started or time.monotonic()
     asked = config.settings()
     device = choose_device(asked.device)
@@ -43,18 +43,11 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
         last = find_last_checkpoint(folder) if asked.resume else None
         if asked.resume and not last:
             config = with_stored_config(config, folder)
-        if last:
-            settings, data, model = prepare_resumed_run(config, folder, last)
-            licence = last.licence
-        else:
-            start = find_starting_weights(config, group)
-            if start and locate(start.name).resolve() in map(Path.resolve, folder.files()):
-                raise InputError(
-                    f"weights={start.name} would be deleted with the run in {folder.path}. "
-                    "Choose another output_dir."
-                )
-            settings, data, model = prepare_new_run(config, folder, group, start)
-            licence = start.checkpoint.licence if start else None
+        settings, data, model, licence = (
+            prepare_resumed_run(config, folder, last)
+            if last
+            else prepare_new_run(config, folder, group)
+        )
         check_settings(settings, group)
         named = (instantiate(entry, "train.hooks") for entry in settings.train.hooks)
         hooks = [*hooks, *named] if group.is_main else []
@@ -88,7 +81,7 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
             if last:
                 trainer.resume(last)
                 log.info("Resuming from step %s.", f"{trainer.state.step:,}")
-            last = start = None  # their tensors would stay in memory for the whole run
+            last = None  # its tensors would stay in memory for the whole run
             metrics = trainer.run()
         print_metrics(metrics)
         log.info("The best model is %s.", folder.best)

@@ -25,7 +25,7 @@ def instantiate(entry: Mapping[str, Any], key: str, **offered: Any) -> Any:
     try:
         make = hydra.utils.instantiate(_for_hydra(entry), _convert_="all", _partial_=True)
         if offered:
-            names = inspect.signature(make).parameters
+            names = inspect.signature(make.func).parameters
             offered = {name: value for name, value in offered.items() if name in names}
         return make if entry.get("_partial_") else make(**offered)
     except Exception as error:  # the user's code may raise anything
@@ -65,5 +65,5 @@ def refuse_stored_code(
         raise InputError(
             f"{source} uses code from outside detkit, which a checkpoint alone may not import. "
             f"If you trust that code, add {words}, or a config= file that holds it, such as the "
-            "run's config.yaml."
+            "run's config.yaml. Predictor takes those keys in `settings`."
         )

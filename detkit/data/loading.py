@@ -10,13 +10,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from detkit.config.schema import DataSettings, KeypointHeadSettings
+from detkit.config.schema import AttributeTable, DataSettings, KeypointHeadSettings
+from detkit.data.checks.attributes import encode_attributes
 from detkit.data.checks.images import inspect_images, skip_budget
 from detkit.data.checks.problems import Problems
 from detkit.data.classes import remap_classes
 from detkit.data.formats.coco import read_annotations
 from detkit.data.formats.image_paths import locate_images
-from detkit.data.formats.layouts import Source, find_others, find_source
+from detkit.data.formats.layouts import Source, find_other_annotation_files, find_source
 from detkit.data.holdout import hold_out
 from detkit.data.keypoints import remap_keypoints
 from detkit.data.split import Split
@@ -43,12 +44,13 @@ def read_split(
     problems: Problems,
     may_skip: bool = False,
     held_out: Sequence[str] | None = None,
+    with_attributes: bool = False,
 ) -> Split:
     """With `may_skip`, a few missing or damaged images are left out instead of being an error.
 
     If the file lists most of the images in `held_out`, those alone are kept.
     """
-    draft = read_annotations(source.annotations, problems, source.with_keypoints)
+    draft = read_annotations(source.annotations, problems, source.with_keypoints, with_attributes)
     unusable: dict[int, str] = {}
     if depth == "optional":
         with contextlib.suppress(InputError):
@@ -56,7 +58,9 @@ def read_split(
     else:
         locate_images(draft.split, source, problems)
         if (draft.split.paths != "").any():
-            unusable = inspect_images(draft.split, draft.reach(), depth == "decode", problems)
+            unusable = inspect_images(
+                draft.split, draft.label_extents(), depth == "decode", problems
+            )
         elif depth == "decode" and source.images is None:
             problems.add(source.annotations, "images_absent", [], len(draft.split))
         else:
@@ -92,15 +96,20 @@ def read_splits(
     depth: Depth,
     problems: Problems,
     head: KeypointHeadSettings = _NO_KEYPOINTS,
+    with_attributes: bool = False,
 ) -> tuple[Split, Split | None]:
     """The training split, and the validation split if the data has one."""
     source = find_training_source(settings, head.enabled)
     val_source = find_source(settings, "val", head.enabled)
     if settings.root and Path(settings.root).is_dir() and not settings.train.annotations:
         named = val_source and val_source.annotations
-        unread = [str(file) for file in find_others(source, without_role=True) if file != named]
+        unread = [
+            str(file)
+            for file in find_other_annotation_files(source, without_role=True)
+            if file != named
+        ]
         problems.add(source.root, "file_unused", unread, len(unread))
-    train = read_split(source, depth, problems, may_skip=True)
+    train = read_split(source, depth, problems, may_skip=True, with_attributes=with_attributes)
     train = remap_keypoints(train, head, head.names, problems)
     if head.enabled and len(train.with_keypoints()) == 0:
         problems.add(train.file, "no_keypoints", [])
@@ -115,7 +124,8 @@ def read_splits(
         val_source.annotations == source.annotations and not settings.val.annotations
     ):
         return train, None
-    val = remap_classes(read_split(val_source, depth, problems), train.classes, problems)
+    val = read_split(val_source, depth, problems, with_attributes=with_attributes)
+    val = remap_classes(val, train.classes, problems)
     val = remap_keypoints(val, head, train.keypoints and train.keypoints.names, problems)
     _check_overlap(train, val, problems)
     return train, val
@@ -126,10 +136,11 @@ def load_training_data(
     seed: int,
     held_out: Sequence[str] | None = None,
     head: KeypointHeadSettings = _NO_KEYPOINTS,
+    with_attributes: bool = False,
 ) -> TrainingData:
     """`held_out` are the validation images of a run that is being resumed."""
     problems = Problems()
-    train, val = read_splits(settings, "headers", problems, head)
+    train, val = read_splits(settings, "headers", problems, head, with_attributes)
     problems.announce()
     names = None
     if val is None and len(train) == 1:
@@ -151,6 +162,17 @@ def load_training_data(
     return TrainingData(train, val, names)
 
 
+def with_attribute_targets(data: TrainingData, table: AttributeTable | None) -> TrainingData:
+    """Encode both splits' attributes as the targets that `table` describes."""
+    if not table:
+        return data
+    problems = Problems()
+    train = encode_attributes(data.train, table, problems, is_training=True)
+    val = encode_attributes(data.val, table, problems, is_training=False)
+    problems.announce()
+    return data._replace(train=train, val=val)
+
+
 def load_evaluation_data(
     settings: DataSettings,
     depth: Depth,
@@ -163,7 +185,7 @@ def load_evaluation_data(
     if source and (settings.split != "val" or settings.val.annotations):
         return read_split(source, depth, problems)
     if source:  # training would have split it, if it is the only file
-        is_lone = held_out and not find_others(source)
+        is_lone = held_out and not find_other_annotation_files(source)
         return read_split(source, depth, problems, held_out=held_out if is_lone else None)
     if settings.split != "val" or not (source := find_source(settings, "train", with_keypoints)):
         key = f"data.{settings.split}.annotations=FILE"

@@ -15,7 +15,7 @@ from pycocotools import mask as coco_mask
 
 from detkit.data.formats.json_file import as_number
 from detkit.images.decoding import MAX_PIXELS
-from detkit.ops.masks import compress_runs, expand_runs
+from detkit.ops.masks import decode_rle, encode_rle
 from detkit.structures import MASK_SIDE
 
 MAX_RING_POINTS = 1_000_000
@@ -99,7 +99,7 @@ def check_rle(rle: Any) -> tuple[int, int, str]:
     try:
         height, width = (int(float(side)) for side in rle["size"])
         counts = rle["counts"]
-        runs = expand_runs(counts) if isinstance(counts, str) else np.array(counts, np.int64)
+        runs = decode_rle(counts) if isinstance(counts, str) else np.array(counts, np.int64)
     except (TypeError, KeyError, OverflowError) as error:
         raise ValueError("it is not an RLE mask") from error
     if not (min(height, width) > 0 and height * width <= MAX_PIXELS and runs.ndim == 1):
@@ -107,7 +107,7 @@ def check_rle(rle: Any) -> tuple[int, int, str]:
     if not (len(runs) and 0 <= runs.min() <= runs.max() <= runs.sum() == height * width):
         raise ValueError("its RLE counts do not add up to its size")
     if not isinstance(counts, str):
-        counts = compress_runs(runs, height, width)["counts"]
+        counts = encode_rle(runs, height, width)["counts"]
     return height, width, counts
 
 
@@ -165,7 +165,7 @@ class Segmentations:
     def in_box(self, row: int, box: np.ndarray) -> np.ndarray:
         """Rasterise the mask inside `box` as uint8 [M, M]: each cell's coverage, from 0 to 255."""
         if self.rle_sizes[row, 0]:
-            return runs_in_box(expand_runs(self._counts[row]), int(self.rle_sizes[row, 0]), box)
+            return runs_in_box(decode_rle(self._counts[row]), int(self.rle_sizes[row, 0]), box)
         scale = _FINE_SIDE / (box[2:] - box[:2])
         rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
         rle = encode(_clip_rings(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)

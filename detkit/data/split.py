@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from detkit.data.attributes import Column
 from detkit.data.masks import Segmentations, encode
 from detkit.structures import Category
 
@@ -55,7 +56,9 @@ class Split:
     objects: np.ndarray  # OBJECT [M], in the order of the images
     shapes: Segmentations
     image_folder: str  # where `predict` found the images, if it wrote this file
-    keypoints: Keypoints | None = None  # read only where they are wanted
+    keypoints: Keypoints | None = None  # read only for a model that needs them
+    attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # likewise
+    attribute_targets: np.ndarray | None = None  # float32 [A, T] by `row`, as `Targets` holds them
 
     def __len__(self) -> int:
         return len(self.names)

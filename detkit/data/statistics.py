@@ -21,12 +21,12 @@ def resized_boxes(split: Split, settings: PreprocessSettings) -> np.ndarray:
     return split.corners(objects) * factors[:, None]
 
 
-def sides_of(boxes: np.ndarray) -> np.ndarray:
+def sqrt_areas(boxes: np.ndarray) -> np.ndarray:
     """Return the square root of each box's area."""
     return np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
 
 
-def ratios_of(boxes: np.ndarray) -> np.ndarray:
+def aspect_ratios_of(boxes: np.ndarray) -> np.ndarray:
     """Return each box's aspect ratio: height over width."""
     return (boxes[:, 3] - boxes[:, 1]) / (boxes[:, 2] - boxes[:, 0])
 

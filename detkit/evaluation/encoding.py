@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from detkit.config.schema import AttributeTable
 from detkit.data.pipeline.loader import ignore_stop_signals
 from detkit.inference.results import make_prediction, to_results
-from detkit.structures import Category, Instances, Size
+from detkit.structures import Category, Instances, Size, named_outputs
 
 Results = list[dict[str, Any]]
 
@@ -24,7 +25,10 @@ _WAITING_PER_WORKER = 16  # images; bounds the memory where the model is the fas
 class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
     """Encodes in `workers` processes, or without any in one thread."""
 
-    def __init__(self, classes: Sequence[Category], workers: int) -> None:
+    def __init__(
+        self, classes: Sequence[Category], workers: int, table: AttributeTable | None = None
+    ) -> None:
+        self._table = table
         self._classes, self._most_waiting = classes, _WAITING_PER_WORKER * max(workers, 1)
         self._pool: Executor = (
             ProcessPoolExecutor(workers, initializer=_start_worker)
@@ -37,8 +41,10 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
     def add(self, objects: Instances, image_id: int, size: Size) -> None:
         """Queue the detections of one image, of that height and width."""
         # As arrays, because each tensor would take a shared-memory file of its own.
-        arrays = [None if field is None else field.numpy() for field in objects]
-        self._waiting.append(self._pool.submit(_encode, arrays, self._classes, image_id, size))
+        arrays = {name: value.numpy() for name, value in named_outputs(objects).items()}
+        self._waiting.append(
+            self._pool.submit(_encode, arrays, self._classes, self._table, image_id, size)
+        )
         if len(self._waiting) > self._most_waiting:
             self._results += self._waiting.popleft().result()
 
@@ -53,10 +59,14 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
 
 
 def _encode(
-    arrays: list[np.ndarray | None], classes: Sequence[Category], image_id: int, size: Size
+    arrays: dict[str, np.ndarray],
+    classes: Sequence[Category],
+    table: AttributeTable | None,
+    image_id: int,
+    size: Size,
 ) -> Results:
-    fields: Any = (None if array is None else torch.from_numpy(array) for array in arrays)
-    found = make_prediction(Instances(*fields), classes, size)
+    objects = Instances.from_outputs({k: torch.from_numpy(v) for k, v in arrays.items()})
+    found = make_prediction(objects, classes, size, table)
     return to_results(found, image_id, range(1, len(classes) + 1))
 
 

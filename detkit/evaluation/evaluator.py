@@ -93,7 +93,10 @@ def predict_split(
     )
     encoders = min(workers, len(share) // _IMAGES_PER_ENCODER)
     damaged = []
-    with Progress("Predicting") as progress, ResultEncoder(split.classes, encoders) as encoder:
+    with (
+        Progress("Predicting") as progress,
+        ResultEncoder(split.classes, encoders, settings.model.attributes) as encoder,
+    ):
         for done, batch in enumerate(loader):
             progress.update(done / len(batches))
             damaged += batch.damaged
@@ -108,7 +111,7 @@ def predict_split(
 
 def batch_pixels(device: torch.device) -> int:
     """How many pixels a batch may hold. A CPU gains nothing from batches."""
-    return _GPU_BATCH_PIXELS if fast_paths.are_on(device) else 0
+    return _GPU_BATCH_PIXELS if fast_paths.is_enabled(device) else 0
 
 
 def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[list[int]]:

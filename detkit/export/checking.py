@@ -13,7 +13,7 @@ from detkit.errors import InputError, abridge
 from detkit.images.resizing import resized_size
 from detkit.inference.runners import Runner
 from detkit.ops.pairing import mutual_best_matches
-from detkit.structures import Instances
+from detkit.structures import EXTRA_PREFIX, Instances, named_outputs
 from detkit.utils.console import print_table
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _TOLERANCES = {"scores": 1e-3, "masks": 1e-2, "keypoint_scores": 1e-3}
 PIXEL_TOLERANCE = 0.05
 
+_EXTRA_TOLERANCE = 1e-2
 _NOT_MEASURED = ("labels", "mask_frames")
 _PAIRING_REACH = 20  # in tolerances: boxes further apart are different detections
 # Rounding can tip a near tie in NMS, and a weak detection then differs altogether.
@@ -33,7 +34,7 @@ class Comparison(NamedTuple):
     """Of one image."""
 
     detections: int  # on the side that has more
-    unmatched: int  # those without a twin within the tolerances
+    unmatched: int  # those without a match within the tolerances
     differences: dict[str, float]  # by output: the largest between paired detections
     passed: bool
 
@@ -60,7 +61,10 @@ def compare(
         if len(ours):
             gaps = (field[ours] - others[name][theirs]).abs().reshape(len(ours), -1)
             gaps = gaps.nan_to_num(math.inf).amax(1)
-            is_match &= gaps <= tolerances.get(name, pixel)
+            is_extra = name.startswith(EXTRA_PREFIX)
+            is_match &= gaps <= (
+                _extra_tolerance(field) if is_extra else tolerances.get(name, pixel)
+            )
             differences[name] = float(gaps.max())
 
     def unmatched(objects: Instances, paired: torch.Tensor) -> int:
@@ -75,17 +79,22 @@ def compare(
     return Comparison(count, lone, differences, passed)
 
 
+def _extra_tolerance(output: torch.Tensor) -> float:
+    """An extra head's output has no known unit, so floats are held to its own scale."""
+    if not output.is_floating_point():
+        return 0
+    return _EXTRA_TOLERANCE * max(1, float(output.nan_to_num(0, 0, 0).abs().max()))
+
+
 def _are_alike(expected: Instances, found: Instances) -> bool:
     if len(expected.scores) == 0 or len(found.scores) == 0:
         return False
-    is_finite = all(field.isfinite().all() for field in found if field is not None)
+    is_finite = all(field.isfinite().all() for field in named_outputs(found).values())
     return is_finite and bool(abs(expected.scores[0] - found.scores[0]) <= _FLAT_SCORE_TOLERANCE)
 
 
 def _measured(objects: Instances) -> dict[str, torch.Tensor]:
-    fields = {
-        k: v for k, v in objects._asdict().items() if v is not None and k not in _NOT_MEASURED
-    }
+    fields = {k: v for k, v in named_outputs(objects).items() if k not in _NOT_MEASURED}
     if (points := objects.keypoints) is not None:
         fields |= {"keypoints": points[..., :2], "keypoint_scores": points[..., 2]}
     return fields
@@ -149,4 +158,4 @@ def _print_comparisons(
         rows.append(
             [name, f"{image.height} x {image.width}", str(detections), str(unmatched), *gaps]
         )
-    print_table(["image", "size", "detections", "without a twin", *outputs], rows)
+    print_table(["image", "size", "detections", "unmatched", *outputs], rows)

@@ -7,8 +7,8 @@ from detkit.config.schema import PreprocessSettings
 from detkit.export.resizing import plan_resizing, resize_to_canvas
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
-from detkit.ops.padded import top_rows
-from detkit.structures import Images, Size
+from detkit.ops.padded import stable_topk
+from detkit.structures import Images, Size, named_outputs
 
 
 class ExportGraph(nn.Module):
@@ -28,13 +28,13 @@ class ExportGraph(nn.Module):
         factors = (size.double() / plan.size).float().flip(0).repeat(2)
         found = rescale_detections(found, factors[None], size[None])
 
-        rows = top_rows(found.valid.float(), found.valid.shape[1])[0]  # the valid ones first
+        rows = stable_topk(found.valid.float(), found.valid.shape[1])[0]  # the valid ones first
         valid = found.valid[0, rows]
         outputs = {}
-        for name, field in found._asdict().items():
+        for name, field in named_outputs(found).items():
             if name == "valid":
                 outputs["count"] = valid.sum()
-            elif field is not None:
+            else:
                 is_valid = valid.reshape(-1, *[1] * (field.ndim - 2))
                 outputs[name] = torch.where(is_valid, field[0].index_select(0, rows), 0)
         return outputs

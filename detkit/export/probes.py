@@ -58,7 +58,7 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
     return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
 
 
-def read_own_images(
+def read_input_images(
     settings: Settings, fixed_size: Size | None, folder: Path
 ) -> Iterator[tuple[str, Image.Image]]:
     """Yield the names and pixels of an even sample of the `input` images, sized for the export."""

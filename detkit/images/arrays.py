@@ -1,15 +1,29 @@
 """Images that are given in Python: paths, PIL images, arrays and tensors."""
 
 import os
+from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from detkit.errors import InputError
-from detkit.images.levels import to_bytes
+from detkit.images.decoding import read_image
+from detkit.images.levels import to_rgb, to_uint8
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+
+
+def as_image(image: ImageLike, white_level: float | None) -> Image.Image:
+    """Return any kind of image in 8-bit RGB, upright."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(Path(image).expanduser(), white_level)
+    if isinstance(image, Image.Image):
+        return to_rgb(ImageOps.exif_transpose(image), white_level)
+    if not isinstance(image, np.ndarray | Tensor):
+        kind = type(image).__name__
+        raise InputError(f"An image is a path, a PIL image, an array or a tensor, not {kind}.")
+    return to_rgb(_from_array(image, white_level), white_level)
 
 
 def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.Image:
@@ -29,7 +43,7 @@ def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.
             f"{image.dtype} {list(image.shape)}."
         )
     pixels = np.moveaxis(pixels, axis, 2)
-    pixels = pixels if pixels.dtype == np.uint8 else to_bytes(pixels, white_level)
+    pixels = pixels if pixels.dtype == np.uint8 else to_uint8(pixels, white_level)
     return Image.fromarray(
         np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     )

@@ -67,12 +67,12 @@ def read_header(path: Path) -> Header:
 
 
 def read_image(
-    path: Path, white_level: float | None, frame: Size | None = None, enough: Size | None = None
+    path: Path, white_level: float | None, frame: Size | None = None, min_size: Size | None = None
 ) -> Image.Image:
     """Decode an image to 8-bit RGB, with its EXIF orientation applied.
 
     Args:
-        white_level: The value of a high-bit-depth image that becomes 255; see `to_bytes`.
+        white_level: The value of a high-bit-depth image that becomes 255; see `to_uint8`.
         frame: The size that its labels refer to. If that is the shape of the stored pixels, the
             labelling tool ignored EXIF, so it is ignored here too.
         enough: The image may be decoded at a reduced size, but not below this one.
@@ -84,8 +84,8 @@ def read_image(
         size, orientation = _header(image)
         if frame and orientation >= 5 and (size[0] - size[1]) * (frame[0] - frame[1]) < 0:
             orientation = 1
-        if enough:
-            image.draft(None, enough if orientation >= 5 else enough[::-1])
+        if min_size:
+            image.draft(None, min_size if orientation >= 5 else min_size[::-1])
         image.load()
         if orientation != 1:
             ImageOps.exif_transpose(image, in_place=True)

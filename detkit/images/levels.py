@@ -7,7 +7,7 @@ from PIL import Image
 def to_rgb(image: Image.Image, white_level: float | None) -> Image.Image:
     """Return `image` as 8-bit RGB. Transparent pixels become white."""
     if image.mode.startswith(("I", "F")):  # which `convert` would clip
-        image = Image.fromarray(to_bytes(np.asarray(image), white_level))
+        image = Image.fromarray(to_uint8(np.asarray(image), white_level))
     elif image.has_transparency_data:
         image = image.convert("RGBA")
         if image.getchannel("A").getbbox():  # else the fourth channel is only padding
@@ -15,7 +15,7 @@ def to_rgb(image: Image.Image, white_level: float | None) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def to_bytes(values: np.ndarray, white_level: float | None) -> np.ndarray:
+def to_uint8(values: np.ndarray, white_level: float | None) -> np.ndarray:
     """Scale high-bit-depth or floating-point pixels to uint8, so that `white_level` becomes 255.
 
     Without a level, white is the top of the smallest usual bit depth that holds every value:

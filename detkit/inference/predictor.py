@@ -2,19 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, overload
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from detkit.config import schema
 from detkit.errors import InputError
-from detkit.images.arrays import ImageLike, _from_array
-from detkit.images.decoding import read_image
-from detkit.images.levels import to_rgb
+from detkit.images.arrays import ImageLike, as_image
 from detkit.inference.loading import load_runner
 from detkit.inference.results import Prediction, make_prediction
 from detkit.inference.runners import ModelRunner, with_tiles
@@ -26,11 +22,19 @@ class Predictor:
     """A trained model, ready for images.
 
     Args:
-        checkpoint: A checkpoint file, or the folder of a run.
+        checkpoint: A checkpoint or ONNX file, a run's folder, or the name of published weights.
         score_threshold: Only detections that score above this are returned.
         device: `cpu`, `cuda` and so on; `auto` takes a GPU if there is one.
         tile_size: Predict on overlapping tiles of this side. By default the checkpoint decides.
-        settings: Config keys to change, such as `{"model.detections.limit": 300}`.
+        settings: Config keys to change, such as `{"model.detections.limit": 300}`. A model with
+            parts of your own needs their keys here, as a checkpoint alone imports no code.
+
+    Attributes:
+        classes: The class table, which `labels` index. Each row has an `id` and a `name`.
+        keypoint_names: The names of the points in a prediction's `keypoints`.
+
+    Raises:
+        InputError: The file or a setting has a mistake, which the message names.
     """
 
     def __init__(
@@ -52,20 +56,23 @@ class Predictor:
         loaded = load_runner(os.fspath(checkpoint), overrides, follow_display_threshold=True)
         self._runner, self._settings = loaded.runner, loaded.settings
         self.classes = loaded.classes
-        """The class table: `labels` index it, and each row has an `id` and a `name`."""
         head = loaded.settings.model.keypoint_head
         self.keypoint_names = head.points if head.enabled else []
-        """The names of the points in a prediction's `keypoints`."""
 
     @overload
     def __call__(self, images: ImageLike) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, images: Iterable[ImageLike]) -> list[Prediction]: ...
     def __call__(self, images: Any) -> Prediction | list[Prediction]:
-        """Detects objects in one image, or in each of several.
+        """Detect objects in one image, or in each of several.
 
-        An image is a path, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W]. Grey and
-        alpha work too, and floats run from 0 to 1. Four dimensions make a batch.
+        Args:
+            images: A path, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W]; or an
+                iterable of those, or an array of four dimensions. Grey and alpha work too, and
+                floats run from 0 to 1.
+
+        Returns:
+            A `Prediction`, or for several images a list of them.
         """
         is_single = isinstance(images, str | bytes | os.PathLike) or not isinstance(
             images, Iterable
@@ -75,10 +82,14 @@ class Predictor:
         return [self._predict(self._as_image(image)) for image in images]
 
     def region_features(self, image: ImageLike, boxes: Any = None) -> Tensor:
-        """[N, C]: the box head's last hidden layer for each of `boxes` [N, 4].
+        """Compute an embedding of each region: the box head's last hidden layer.
 
-        Boxes are x1, y1, x2, y2 in the image's pixels. Without them, the rows are those of the
-        image's detections.
+        Args:
+            image: One image, of any kind that a call takes.
+            boxes: [N, 4], as x1, y1, x2, y2 in the image's pixels. By default its detections.
+
+        Returns:
+            [N, C], on the CPU.
 
         Raises:
             ValueError: `boxes` has another shape, or a row has a corner that is not finite.
@@ -96,16 +107,9 @@ class Predictor:
 
     def _predict(self, image: Image.Image) -> Prediction:
         found = with_tiles(self._runner, self._settings)(image)
-        prediction = make_prediction(found, self.classes, (image.height, image.width))
+        size, table = (image.height, image.width), self._settings.model.attributes
+        prediction = make_prediction(found, self.classes, size, table)
         return prediction.above(self._settings.predict.score_threshold)
 
     def _as_image(self, image: ImageLike) -> Image.Image:
-        white_level = self._settings.preprocess.white_level
-        if isinstance(image, str | os.PathLike):
-            return read_image(Path(image).expanduser(), white_level)
-        if isinstance(image, Image.Image):
-            return to_rgb(ImageOps.exif_transpose(image), white_level)
-        if not isinstance(image, np.ndarray | Tensor):
-            kind = type(image).__name__
-            raise InputError(f"An image is a path, a PIL image, an array or a tensor, not {kind}.")
-        return to_rgb(_from_array(image, white_level), white_level)
+        return as_image(image, self._settings.preprocess.white_level)

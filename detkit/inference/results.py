@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from detkit.config.schema import AttributeTable
+from detkit.config.schema.attributes import FLAG_VALUES
 from detkit.ops.masks import MaskPatch, paste_mask
 from detkit.structures import PIXEL_CENTRE, Category, Instances, Size
 
@@ -39,40 +42,82 @@ class Masks(Sequence[Tensor]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prediction:
-    """Best first, on the CPU, and in the pixels of the original image."""
+    """The N detections of one image: best first, on the CPU, and in the original's pixels.
 
-    boxes: Tensor  # [N, 4]: x1, y1, x2, y2
-    scores: Tensor  # [N]
-    labels: Tensor  # int64 [N]: rows of the class table, from 0
+    Attributes:
+        boxes: [N, 4], as x1, y1, x2, y2.
+        scores: [N].
+        labels: int64 [N], rows of the class table, from 0.
+        names: The class name of each detection.
+        masks: A sequence of N boolean [H, W], each made when it is read. None without a mask head.
+        size: The image's height and width.
+        keypoints: [N, K, 3], as x, y and score. None without a keypoint head.
+        extras: The outputs [N, ...] of `model.extra_heads`, by name.
+        attributes: The same as plain values, in one dict for each detection. An integer output
+            that is named after an attribute gives that attribute's value, such as "red".
+    """
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
     names: list[str]
-    masks: Masks | None  # None for a model without a mask head
-    size: Size  # the image's height and width
-    keypoints: Tensor | None = None  # [N, K, 3]: x, y and score; None without a keypoint head
+    masks: Masks | None
+    size: Size
+    keypoints: Tensor | None = None
+    extras: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    attributes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def above(self, score: float) -> "Prediction":
-        """With only the detections that score above `score`."""
+        """Filter by score.
+
+        Args:
+            score: The threshold.
+
+        Returns:
+            The detections that score above it.
+        """
         count = int((self.scores > score).sum())
-        fields = {name: value for name, value in vars(self).items() if name != "size"}
+        fields = {k: v for k, v in vars(self).items() if k not in ("size", "extras")}
         cut = {name: value[:count] for name, value in fields.items() if value is not None}
-        return dataclasses.replace(self, **cut)
+        extras = {name: value[:count] for name, value in self.extras.items()}
+        return dataclasses.replace(self, **cut, extras=extras)
 
 
-def make_prediction(objects: Instances, classes: Sequence[Category], size: Size) -> Prediction:
+def make_prediction(
+    objects: Instances,
+    classes: Sequence[Category],
+    size: Size,
+    table: AttributeTable | None = None,
+) -> Prediction:
+    """Name a runner's detections, by `classes` and by the attribute `table`."""
     frames = objects.boxes if objects.mask_frames is None else objects.mask_frames
     masks = None if objects.masks is None else Masks(objects.masks, frames, size)
     names = [classes[label].name for label in objects.labels.tolist()]
-    return Prediction(
-        objects.boxes, objects.scores, objects.labels, names, masks, size, objects.keypoints
-    )
+    columns = {k: _plain_values(v, (table or {}).get(k)) for k, v in objects.extras.items()}
+    attributes = [{k: column[at] for k, column in columns.items()} for at in range(len(names))]
+    fields = (objects.boxes, objects.scores, objects.labels, names, masks, size, objects.keypoints)
+    return Prediction(*fields, dict(objects.extras), attributes)
+
+
+def _plain_values(output: Tensor, listed: list[str] | None) -> list[Any]:
+    """Return an extra output [N, ...] as JSON can hold it, with indices into `listed` named."""
+    if output.is_floating_point():
+        values = output.numpy()
+        shortest = values.astype(str).astype(float)  # 0.1, and not 0.10000000149
+        return np.where(np.isfinite(values), shortest.astype(object), np.array(None)).tolist()
+    if output.ndim > 1 or not listed:
+        return output.tolist()
+    named = dict(enumerate([False, True] if listed == FLAG_VALUES else listed))
+    return [named.get(index, index) for index in output.tolist()]
 
 
 def to_results(
     found: Prediction, image_id: Any, category_ids: Sequence[Any]
 ) -> list[dict[str, Any]]:
-    """COCO results, with masks as run lengths."""
+    """Return `found` as COCO results, with RLE masks."""
     results = []
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
     for index, ((x1, y1, x2, y2), score, label) in enumerate(rows):
@@ -87,6 +132,8 @@ def to_results(
             entry["segmentation"] = found.masks.patch(index).to_rle(*found.size)
         if found.keypoints is not None:
             entry["keypoints"] = _as_written(found.keypoints[index].tolist())
+        if found.extras:
+            entry["attributes"] = found.attributes[index]
         results.append(entry)
     return results
 

@@ -1,6 +1,5 @@
 """Runs a model on images: resizing on the way in, and the original's pixels on the way out."""
 
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -17,10 +16,8 @@ from detkit.inference.tiling import detect_in_tiles
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
-from detkit.structures import Images, Instances, Size
-from detkit.utils.devices import autocast, to_device
-
-log = logging.getLogger(__name__)
+from detkit.structures import Images, Instances, Size, named_outputs
+from detkit.utils.devices import autocast
 
 
 class Runner(Protocol):
@@ -78,22 +75,21 @@ class ModelRunner:
     def detect_batch(self, batch: Resized) -> list[Instances]:
         """Each image's detections. Only images of one `canvas` give what they would singly."""
         with autocast(self._device, self._dtype):
-            found = self._model.predict(to_device(batch.images, self._device))
+            found = self._model.predict(batch.images.to(self._device))
         found = rescale_detections(
             found, batch.factors.to(self._device), batch.originals.to(self._device)
         )
-        fields = {k: v.cpu() for k, v in found._asdict().items() if v is not None}
-        return [
-            _with_frames(
-                Instances(**{k: v[at] for k, v in fields.items()}).select(own), self._paste
-            )
-            for at, own in enumerate(fields.pop("valid"))
-        ]
+        outputs = {name: value.cpu() for name, value in named_outputs(found).items()}
+        each = (
+            Instances.from_outputs({name: value[at, valid] for name, value in outputs.items()})
+            for at, valid in enumerate(outputs.pop("valid"))
+        )
+        return [_with_frames(objects, self._paste) for objects in each]
 
     @torch.no_grad()
     def region_features(self, image: Image.Image, boxes: Tensor) -> Tensor:
         batch = resize_images([image], self._preprocess)
-        features = self._model.features(to_device(batch.images, self._device))
+        features = self._model.features(batch.images.to(self._device))
         resized = (boxes / batch.factors)[None].to(self._device)
         return self._model.roi_heads.box.embed(features, resized).cpu()
 
@@ -116,7 +112,7 @@ class ExportedRunner:
             )
         outputs = dict(self._run(to_tensor(image).permute(1, 2, 0)))
         rows = torch.arange(int(outputs.pop("count")))
-        return _with_frames(Instances(**outputs).select(rows), self._paste)
+        return _with_frames(Instances.from_outputs(outputs).select(rows), self._paste)
 
 
 def _with_frames(objects: Instances, paste: str) -> Instances:

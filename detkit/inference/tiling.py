@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from detkit.ops.boxes import box_iou, box_overlap
+from detkit.ops.boxes import box_intersection, box_iou
 from detkit.ops.masks import reframe_masks
 from detkit.ops.pairing import mutual_best_matches
 from detkit.ops.suppression import batched_nms
@@ -57,7 +57,7 @@ def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instan
     An object that some tile sees whole is taken from that tile. A larger one is joined from its
     pieces.
     """
-    objects = _concatenate(parts)
+    objects = Instances.concatenate(parts)
     owners = torch.arange(len(parts)).repeat_interleave(torch.tensor([len(p.boxes) for p in parts]))
     margin = max(2.0, _EDGE * float((tiles[0, 2:] - tiles[0, :2]).max()))
     outward = torch.tensor([-1.0, -1.0, 1.0, 1.0])
@@ -76,13 +76,10 @@ def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instan
         # If another tile has a clear view of all of it and saw nothing, it is a mere sliver.
         if not ((union.boxes - cores) * outward < 0).all(1).any():
             joined.append(union)
-    merged = _concatenate([objects.select(torch.tensor(whole, dtype=torch.int64)), *joined])
+    merged = Instances.concatenate(
+        [objects.select(torch.tensor(whole, dtype=torch.int64)), *joined]
+    )
     return merged.select(batched_nms(merged.boxes, merged.scores, merged.labels, nms_iou))
-
-
-def _concatenate(parts: list[Instances]) -> Instances:
-    fields = zip(*parts, strict=True)
-    return Instances(*(None if field[0] is None else torch.cat(field) for field in fields))  # type: ignore[arg-type]
 
 
 def _matches_across_tiles(
@@ -90,7 +87,7 @@ def _matches_across_tiles(
 ) -> Iterator[tuple[int, int]]:
     """Pairs of rows that are each other's best match within the area that their tiles share."""
     members = torch.arange(len(owners)).split(owners.bincount(minlength=len(tiles)).tolist())
-    for first, second in box_overlap(tiles, tiles).triu(1).nonzero().tolist():
+    for first, second in box_intersection(tiles, tiles).triu(1).nonzero().tolist():
         ours, theirs = members[first], members[second]
         if len(ours) == 0 or len(theirs) == 0:
             continue

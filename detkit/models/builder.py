@@ -1,6 +1,7 @@
 """The one place where a model is put together. Each part takes its sizes from the part before."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,10 +10,11 @@ from torch import nn
 
 from detkit.config.schema import FpnSettings, ModelSettings, PreprocessSettings
 from detkit.errors import InputError
-from detkit.models.backbones.backbone import Backbone, outline
+from detkit.models.backbones.backbone import Backbone, inspect_backbone
 from detkit.models.layers.normalize import Normalize
 from detkit.models.layers.sealed import Sealed
 from detkit.models.layers.sync_batch_norm import convert_sync_batch_norm
+from detkit.models.necks.custom import CustomNeck
 from detkit.models.necks.fpn import FPN
 from detkit.models.necks.neck import Neck
 from detkit.models.necks.simple_pyramid import SimplePyramid
@@ -21,12 +23,15 @@ from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.c4_head import C4BoxHead
 from detkit.models.roi_heads.cascade import CascadeBoxHead
+from detkit.models.roi_heads.extra_head import ExtraHead
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
 from detkit.models.rpn.rpn import RPN
 from detkit.ops.convolution import use_fast_convolutions
-from detkit.structures import FeatureSpec
+from detkit.structures import EXTRA_PREFIX, FeatureSpec
+
+_OWN_LOSSES = re.compile(r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask|keypoint)")
 
 
 @torch.inference_mode(False)  # the backbone's wiring is read from autograd
@@ -64,6 +69,8 @@ def build_rcnn(
             pooled, settings.keypoint_head, settings.roi_align, num_classes
         )
 
+    for head_name, extra in _build_extra_heads(pooled, settings, num_classes).items():
+        branches[EXTRA_PREFIX + head_name] = extra
     model = RCNN(normalize, backbone, neck, rpn, RoIHeads(box, branches, settings.detections))
     use_fast_convolutions(model)
     if settings.sync_batch_norm:
@@ -74,9 +81,31 @@ def build_rcnn(
     return model.to(memory_format=torch.channels_last)
 
 
+def _build_extra_heads(
+    specs: Sequence[FeatureSpec], settings: ModelSettings, num_classes: int
+) -> dict[str, ExtraHead]:
+    """Build the users' heads by name, and refuse a loss or an output whose name is taken."""
+    # Sorted, because a stored optimiser state depends on the order of the parameters.
+    heads = {n: ExtraHead(n, specs, settings, num_classes) for n in sorted(settings.extra_heads)}
+    losses: set[str] = set()
+    outputs: set[str] = set()
+    for name, head in heads.items():
+        taken = [n for n in head.loss_names if n in losses or _OWN_LOSSES.fullmatch(n)]
+        if taken := taken + [n for n in head.output_names if n in outputs]:
+            raise InputError(
+                f"model.extra_heads.{name}: another head already gives '{taken[0]}'. Rename it."
+            )
+        losses.update(head.loss_names)
+        outputs.update(head.output_names)
+    return heads
+
+
 def pyramid_strides(settings: ModelSettings) -> list[int]:
     """The strides of the levels that anchors sit on, without making any weights."""
-    strides, _, has_last_stage = outline(settings.backbone)
+    if settings.fpn.custom:  # whose strides show only in a run on real channel counts
+        specs = Backbone(settings.backbone, load_pretrained=False).specs
+        return [spec.stride for spec in CustomNeck(specs, settings.fpn).specs]
+    strides, _, has_last_stage = inspect_backbone(settings.backbone)
     strides = strides[:-1] if not settings.fpn.enabled and has_last_stage else strides
     inputs = [FeatureSpec(1, stride) for stride in strides]
     with torch.device("meta"):
@@ -84,6 +113,9 @@ def pyramid_strides(settings: ModelSettings) -> list[int]:
 
 
 def build_neck(inputs: Sequence[FeatureSpec], settings: FpnSettings) -> Neck:
+    """Build the neck that suits the settings and the backbone's feature maps."""
+    if settings.custom:
+        return CustomNeck(inputs, settings)
     if not settings.enabled:
         return SingleLevel(inputs[-1])
     return FPN(inputs, settings) if len(inputs) > 1 else SimplePyramid(inputs[0], settings)

@@ -1,10 +1,12 @@
 """The whole detector."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from detkit.config.schema import Settings
 from detkit.models.backbones.backbone import Backbone
 from detkit.models.layers.normalize import Normalize
 from detkit.models.layers.sealed import Sealed
@@ -13,18 +15,34 @@ from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn.rpn import RPN
 from detkit.ops import fast_paths
 from detkit.ops.pyramid import share_gradient
-from detkit.structures import Detections, Images, Targets
+from detkit.structures import Category, Detections, Images, Targets
+
+
+class Origin(NamedTuple):
+    """How a new model was built, which is what `save` needs besides its weights."""
+
+    settings: Settings
+    classes: list[Category]
+    shapes: dict[str, torch.Size]  # of its state dict, before anything was wrapped
+    linear_layers: frozenset[str]
+    licence: str | None  # of the weights that it started from
+    held_out: list[str] | None = None  # the validation images, if detkit chose them
 
 
 class RCNN(Sealed):
     """Faster R-CNN, which its RoI heads can make a Mask, Cascade or Keypoint R-CNN.
 
-    Train and eval mode affect live BatchNorm and the backbone's dropout, and nothing else.
+    `build_model` makes one. Train and eval mode affect live BatchNorm and dropout, and nothing
+    else. A part may be wrapped, and a layer adapted, but a replacement that cannot fit the other
+    parts raises AttributeError.
     """
+
+    origin: Origin | None = None
 
     def __init__(
         self, normalize: Normalize, backbone: Backbone, neck: Neck, rpn: RPN, roi_heads: RoIHeads
     ) -> None:
+        """Internal: the builder calls this."""
         super().__init__()
         self.normalize = normalize
         self.backbone = backbone
@@ -33,20 +51,33 @@ class RCNN(Sealed):
         self.roi_heads = roi_heads
 
     def features(self, images: Images) -> list[Tensor]:
-        """[B, C, H / stride, W / stride] for each pyramid level, finest first."""
+        """Run the backbone and the neck.
+
+        Args:
+            images: The batch.
+
+        Returns:
+            [B, C, H / stride, W / stride] for each pyramid level, finest first.
+        """
         return self.neck(self.backbone(self.normalize(images)))
 
     def losses(
         self, images: Images, targets: Targets, slots: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Scalars by name, to be summed. The names are the same for every batch.
+        """Compute the training losses.
 
-        `slots` is the trainer's row budget, as `arange(R)`. With it the mask and keypoint heads
-        run on R rows: all foreground RoIs if they fit, and a random R of them if not. The result
-        then also holds their number as `foreground_rois`, which is not a loss.
+        Args:
+            images: The batch.
+            targets: Its ground truth.
+            slots: The trainer's row budget, as `arange(R)`. The mask, keypoint and extra heads
+                then run on R rows: all foreground RoIs if they fit, and a random R if not.
+
+        Returns:
+            Weighted scalars to be summed, under the same names for every batch. With `slots` there
+            is also `foreground_rois`, a count that is not a loss.
         """
         features: Sequence[Tensor] = self.features(images)
-        if fast_paths.are_on(features[0].device) or torch.compiler.is_compiling():
+        if fast_paths.is_enabled(features[0].device) or torch.compiler.is_compiling():
             features = share_gradient(features)
         anchors = self.rpn.anchor_generator(features)
         proposals = self.rpn.train_proposals(features, images.sizes, anchors)
@@ -55,10 +86,27 @@ class RCNN(Sealed):
         )
 
     def predict(self, images: Images) -> Detections:
+        """Detect objects.
+
+        Args:
+            images: The batch.
+
+        Returns:
+            `model.detections.limit` rows for each image, in the pixels of the resized image.
+        """
         features = self.features(images)
         proposals = self.rpn.test_proposals(features, images.sizes)
         return self.roi_heads.predict(features, proposals, images.sizes)
 
     def forward(self, images: Images, targets: Targets, *slots: Tensor) -> dict[str, Tensor]:
-        """`losses`, under the name that DistributedDataParallel and `compile` wrap."""
+        """Call `losses`, under the name that DistributedDataParallel and `torch.compile` wrap.
+
+        Args:
+            images: The batch.
+            targets: Its ground truth.
+            *slots: The row budget, if any.
+
+        Returns:
+            The losses by name.
+        """
         return self.losses(images, targets, *slots)

@@ -9,7 +9,7 @@ def box_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
-def box_overlap(first: Tensor, second: Tensor) -> Tensor:
+def box_intersection(first: Tensor, second: Tensor) -> Tensor:
     """Return the intersection areas [..., N, M] of `first` [..., N, 4] and `second` [..., M, 4]."""
     a, b = first[..., :, None, :], second[..., None, :, :]
     width = torch.minimum(a[..., 2], b[..., 2]) - torch.maximum(a[..., 0], b[..., 0])
@@ -19,7 +19,7 @@ def box_overlap(first: Tensor, second: Tensor) -> Tensor:
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
     """Return the pairwise IoU [..., N, M], which is NaN where both boxes are empty."""
-    overlap = box_overlap(first, second)
+    overlap = box_intersection(first, second)
     return overlap / (box_area(first)[..., :, None] + box_area(second)[..., None, :] - overlap)
 
 

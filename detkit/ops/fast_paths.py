@@ -10,12 +10,12 @@ _device_types = {"meta"}
 
 
 @torch.compiler.assume_constant_result
-def are_on(device: torch.device) -> bool:
+def is_enabled(device: torch.device) -> bool:
     """Return whether the fast paths are enabled for `device`. They are off during export."""
     return device.type in _device_types and not torch.compiler.is_exporting()
 
 
-def switch(device: torch.device, on: bool) -> None:
+def set_enabled(device: torch.device, on: bool) -> None:
     """Enable or disable the fast paths for every device of this type."""
     if on:
         _device_types.add(device.type)

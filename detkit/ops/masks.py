@@ -51,10 +51,10 @@ class MaskPatch(NamedTuple):
         # Merge a run that reaches the bottom of a column with one at the top of the next.
         changes, repeats = np.unique(changes, return_counts=True)
         changes = changes[(repeats == 1) & (changes < height * width)]
-        return compress_runs(np.diff(changes, prepend=0, append=height * width), height, width)
+        return encode_rle(np.diff(changes, prepend=0, append=height * width), height, width)
 
 
-def compress_runs(runs: np.ndarray, height: int, width: int) -> dict[str, Any]:
+def encode_rle(runs: np.ndarray, height: int, width: int) -> dict[str, Any]:
     """Encode alternating background and foreground run lengths as a COCO `segmentation`."""
     size = [height, width]
     counts = coco_mask.frPyObjects({"size": size, "counts": runs.tolist()}, height, width)["counts"]
@@ -92,7 +92,7 @@ def whole_pixel_frames(boxes: Tensor, side: int) -> Tensor:
     return torch.cat([low + border, high - border], dim=1)
 
 
-def expand_runs(counts: str) -> np.ndarray:
+def decode_rle(counts: str) -> np.ndarray:
     """Decode COCO's compressed RLE `counts` to run lengths. Raises ValueError if it is invalid.
 
     Each character holds five bits of a signed number, lowest first, and a continuation flag. From

@@ -9,7 +9,7 @@ from detkit.ops import fast_paths
 from detkit.utils import torch_private
 
 
-def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
     """Gather `rows` [B, R] from each image's `values` [B, N, D], giving [B, R, D]."""
     return values.gather(1, rows[:, :, None].expand(-1, -1, values.shape[2]))
 
@@ -36,14 +36,14 @@ def at_most(count: int, size: int) -> int:
     return cast(int, torch.sym_min(count, size)) if is_exporting() else min(count, size)
 
 
-def top_rows(scores: Tensor, count: int) -> Tensor:
+def stable_topk(scores: Tensor, count: int) -> Tensor:
     """Return the indices [B, count] of the highest `scores` [B, N]; ties go to the earlier row.
 
     A uniform background gives thousands of ties, which `topk` breaks differently on each runtime.
     """
     if is_exporting_onnx():  # whose TopK is stable
         return scores.topk(count).indices
-    if scores.dtype == torch.float64 or fast_paths.are_on(scores.device):
+    if scores.dtype == torch.float64 or fast_paths.is_enabled(scores.device):
         return scores.argsort(dim=1, descending=True, stable=True).narrow(1, 0, count)
     bits = scores.detach().float().view(torch.int32)
     rank = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # a float is a sign and a magnitude
@@ -51,7 +51,7 @@ def top_rows(scores: Tensor, count: int) -> Tensor:
     return keys.topk(count).indices
 
 
-def draw_rows(valid: Tensor, slots: Tensor) -> Tensor:
+def sample_rows(valid: Tensor, slots: Tensor) -> Tensor:
     """Sample S distinct indices into the flattened `valid` [B, R]: valid first, in random order.
 
     `slots` is `arange(S)`: as a tensor's length, S can change without a recompilation.

@@ -93,7 +93,7 @@ def multilevel_roi_align(
     return pool_levels(
         list(features),
         rois,
-        choose_levels(rois[:, 1:], spatial_scales),
+        assign_levels(rois[:, 1:], spatial_scales),
         [float(scale) for scale in spatial_scales],
         *size,
         max(sampling_ratio, 0),
@@ -147,7 +147,7 @@ class RoIAlign(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
-def choose_levels(boxes: Tensor, scales: Sequence[float]) -> Tensor:
+def assign_levels(boxes: Tensor, scales: Sequence[float]) -> Tensor:
     """Assign each of `boxes` [K, 4] to a pyramid level, and return the level indices [K].
 
     A box gets the coarsest level on which it is at least 14 pixels across, or else the finest. This

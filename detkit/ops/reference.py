@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from detkit.ops.boxes import box_area, box_iou, box_overlap
+from detkit.ops.boxes import box_area, box_intersection, box_iou
 from detkit.ops.contract import Pooling, accumulate_with
 
 _MATCH_CHUNK = 1 << 22  # IoU values held at once
@@ -123,6 +123,6 @@ def in_crowd(candidates: Tensor, crowds: Tensor) -> Tensor:
     half = box_area(candidates)[:, None] / 2
     crowds = crowds[:, (box_area(crowds) > 0).any(0)]  # most rows are padding
     for regions in crowds.split(_CROWD_CHUNK, dim=1):
-        overlap = box_overlap(regions, candidates)  # [B, chunk, N]
+        overlap = box_intersection(regions, candidates)  # [B, chunk, N]
         found |= ((overlap > half) & (overlap > 0)).any(1)
     return found

@@ -11,7 +11,7 @@ from detkit.ops.boxes import box_iou, sides_above
 from detkit.ops.checks import check_corners, check_shape, may_be_non_finite, reject_rows
 from detkit.ops.contract import geometry_dtype
 from detkit.ops.cpu import kernels
-from detkit.ops.padded import is_exporting, is_exporting_onnx, take_rows, top_rows
+from detkit.ops.padded import gather_rows, is_exporting, is_exporting_onnx, stable_topk
 from detkit.utils import torch_private
 
 
@@ -69,8 +69,8 @@ def padded_nms(
     Returns the kept indices [B, limit], by descending score, and a mask [B, limit] of the valid
     ones. Rows with a negative value in `groups` [B, N] are never kept.
     """
-    order = top_rows(scores, scores.shape[1])
-    kept = _nms_on_sorted(take_rows(boxes, order), groups.gather(1, order), threshold, limit)
+    order = stable_topk(scores, scores.shape[1])
+    kept = _nms_on_sorted(gather_rows(boxes, order), groups.gather(1, order), threshold, limit)
     return order.gather(1, kept.clamp(min=0)), kept >= 0
 
 
@@ -99,7 +99,7 @@ def _suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: f
         return kept
     _check_values(boxes, scores)
     if is_exporting_onnx():
-        order = top_rows(scores[None], scores.shape[0])[0]
+        order = stable_topk(scores[None], scores.shape[0])[0]
     else:
         order = scores.argsort(descending=True, stable=True)
     boxes = boxes.index_select(0, order)

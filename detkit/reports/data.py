@@ -9,7 +9,7 @@ import numpy as np
 from detkit.config.schema import Settings
 from detkit.data.checks.problems import Problems
 from detkit.data.split import Split
-from detkit.data.statistics import best_anchor_ious, ratios_of, resized_boxes, sides_of
+from detkit.data.statistics import aspect_ratios_of, best_anchor_ious, resized_boxes, sqrt_areas
 from detkit.reports.page import Bar, write_page
 from detkit.reports.pictures import Canvas
 
@@ -39,8 +39,8 @@ def write_data_report(
         reasons=reasons,
         settings=settings,
         classes=_classes(splits),
-        sides=_histogram(sides_of(boxes), [4, 8, 16, 32, 64, 128, 256, 512]),
-        ratios=_histogram(ratios_of(boxes), [0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8]),
+        sides=_histogram(sqrt_areas(boxes), [4, 8, 16, 32, 64, 128, 256, 512]),
+        ratios=_histogram(aspect_ratios_of(boxes), [0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8]),
         per_image=_histogram(
             train.objects_per_image(), [1, 2, 5, 10, 20, 50, 100, 200], integer=True
         ),

@@ -13,7 +13,7 @@ from detkit.data.split import Split
 from detkit.images.decoding import DamagedImage, read_image
 from detkit.images.resizing import scaled_size
 from detkit.inference.drawing import Overlay, draw_overlays
-from detkit.ops.masks import expand_runs, paste_mask
+from detkit.ops.masks import decode_rle, paste_mask
 from detkit.reports.page import PICTURE_SIDE, embed
 from detkit.structures import PIXEL_CENTRE
 
@@ -66,7 +66,7 @@ class Canvas:
                 x, y, width, height = entry["bbox"]
                 box, grid = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
                 if rle := entry.get("segmentation"):
-                    grid = runs_in_box(expand_runs(rle["counts"]), rle["size"][0], box)
+                    grid = runs_in_box(decode_rle(rle["counts"]), rle["size"][0], box)
                 label = entry["category_id"] - 1
                 text = f"{self._split.classes[label].name} {entry['score']:.2f}"
                 yield self._overlay(box, label, text, grid, entry.get("keypoints", ()))

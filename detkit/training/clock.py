@@ -50,14 +50,14 @@ class Clock:
 
     def progress(self, step: int, validated: float) -> float:
         """Return the progress from 0 to 1. `validated` is the progress at the last validation."""
-        pending = max(1, self.validations - self.stage(validated))
+        pending = max(1, self.validations - self.validations_due(validated))
         left = self._budget - self.seconds - pending * self.validation_seconds - _CLOSING_SECONDS
         by_time = (
             self._step_seconds / (self._step_seconds + max(left, 0)) if self._step_seconds else 0.0
         )
         return min(1.0, max(step / self._steps, by_time))
 
-    def stage(self, progress: float) -> int:
+    def validations_due(self, progress: float) -> int:
         """Return how many validations are due by `progress`."""
         return int(progress * self.validations + 1e-9)
 

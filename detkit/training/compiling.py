@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detkit.data.pipeline.padding import MOST_CANVASES
+from detkit.data.pipeline.padding import MAX_CANVASES
 from detkit.errors import InputError, first_line
 from detkit.structures import Images, Targets
 from detkit.utils import torch_private
@@ -43,7 +43,7 @@ class CompiledLosses(nn.Module):
 
     def _admit(self, shape: Any, images: Images) -> bool:
         """Register a new batch shape for compilation. Return False once the limit is reached."""
-        if len(self._shapes) < MOST_CANVASES:
+        if len(self._shapes) < MAX_CANVASES:
             self._shapes.add(shape)
             log.info("Compiling the step for a canvas of %d x %d.", *images.pixels.shape[2:])
             return True
@@ -52,6 +52,6 @@ class CompiledLosses(nn.Module):
             log.warning(
                 "The step has been compiled for %d batch shapes, and others run uncompiled. "
                 "A transform that enlarges images or adds objects can cause this.",
-                MOST_CANVASES,
+                MAX_CANVASES,
             )
         return False

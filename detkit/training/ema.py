@@ -30,7 +30,7 @@ class ModelEMA(Generic[Model]):
         # The decay warms up, or a short run's average would stay near its initial weights.
         decay = min(self._decay, (1 + step) / (10 + step))
         device = self._averaged[0].device
-        if not fast_paths.are_on(device):
+        if not fast_paths.is_enabled(device):
             torch_private.foreach_lerp_(self._averaged, self._source, 1 - decay)
             return
         # The same lerp with its weight as a tensor, so that every step launches the same kernels.

@@ -14,11 +14,10 @@ from detkit.models.layers.frozen_batch_norm import FrozenBatchNorm
 from detkit.models.layers.sync_batch_norm import SyncBatchNorm
 from detkit.models.rcnn import RCNN
 from detkit.ops import fast_paths
-from detkit.ops.padded import top_rows
+from detkit.ops.padded import stable_topk
 from detkit.structures import MASK_SIDE, Images, Targets
 from detkit.training.ema import ModelEMA
 from detkit.training.step import TrainStep
-from detkit.utils.devices import to_device
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +47,8 @@ def enable_fast_paths(device: torch.device) -> None:
 
 @functools.cache
 def _enable_once(device: torch.device) -> None:
-    fault = find_fault(device)
-    fast_paths.switch(device, on=not fault)
+    fault = find_failure(device)
+    fast_paths.set_enabled(device, on=not fault)
     if fault:
         log.warning(
             "The fast paths failed their self-test on %s: %s. Using the plain ones, which are "
@@ -58,15 +57,15 @@ def _enable_once(device: torch.device) -> None:
         )
 
 
-def find_fault(device: torch.device) -> str:
+def find_failure(device: torch.device) -> str:
     """How the fast paths differ from the plain ones on `device`; empty if they do not."""
-    were_on = fast_paths.are_on(device)
+    were_on = fast_paths.is_enabled(device)
     try:
         wanted, found = (_trial(device, fast) for fast in (False, True))
     except (RuntimeError, TypeError) as error:
         return first_line(error)
     finally:
-        fast_paths.switch(device, were_on)
+        fast_paths.set_enabled(device, were_on)
     for name, plain in wanted.items():
         if not (found[name] - plain).abs().max() <= _TOLERANCE * plain.abs().max():
             return f"they change {name}"
@@ -76,15 +75,15 @@ def find_fault(device: torch.device) -> str:
 @torch.inference_mode(False)
 def _trial(device: torch.device, fast: bool) -> dict[str, Tensor]:
     """In float64, so that rounding reorders no boxes."""
-    fast_paths.switch(device, fast)
+    fast_paths.set_enabled(device, fast)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)
         # Ties among scores of half precision, which take another path than float64's.
-        results = {"the ranking": top_rows(torch.randn(2, 5000).to(device, torch.bfloat16), 300)}
+        results = {"the ranking": stable_topk(torch.randn(2, 5000).to(device, torch.bfloat16), 300)}
         results |= _sync_norm(device, fused=fast and device.type == "cuda")
         model, part = _draw_model().to(device), _draw_batch()
         start, average = _weights(model), ModelEMA(model, 0.5)
-        results["the detections"] = _detect(model, to_device(part.images, device), together=fast)
+        results["the detections"] = _detect(model, part.images.to(device), together=fast)
         for name, lrs in (("sgd", (1e-3, 3e-3)), ("adamw", (1e-4,))):
             train_step = TrainStep(model, schema.to_settings(_TINY | {"optim.name": name}), device)
             for step, lr in enumerate(lrs):

@@ -11,11 +11,10 @@ from detkit.config import schema
 from detkit.config.compose import LENGTH_KEYS, Config
 from detkit.config.schema import Settings, Trait
 from detkit.config.user_code import refuse_stored_code
-from detkit.data.loading import TrainingData, load_training_data
+from detkit.data.loading import with_attribute_targets
 from detkit.errors import InputError, abridge
-from detkit.models.rcnn import RCNN
 from detkit.training.run_folder import RunFolder, stored_settings
-from detkit.training.setup import absolute_paths
+from detkit.training.setup import PreparedRun, absolute_paths, load_data_for
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +25,8 @@ def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> 
     for key, value in stored_settings(settings).items():
         if value != before[key]:
             change = f"{key} from {schema.show(before[key])} to {schema.show(value)}"
-            if schema.has_trait(key, Trait.FIXED_ON_RESUME) and not schema.has_trait(
-                key, Trait.ADJUSTABLE
-            ):
+            is_fixed = schema.has_trait(key, Trait.FIXED_ON_RESUME)
+            if is_fixed and not schema.has_trait(key, Trait.ADJUSTABLE):
                 refused.append(change)
             else:
                 log.info("Resuming changes %s.", change)
@@ -70,23 +68,19 @@ def with_stored_config(config: Config, folder: RunFolder) -> Config:
     return Config(folder.config, config.user, config.source)
 
 
-def prepare_resumed_run(
-    config: Config, folder: RunFolder, last: Checkpoint
-) -> tuple[Settings, TrainingData, RCNN]:
+def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> PreparedRun:
+    """Apply the user's keys to the stored settings, read the data and restore the model."""
     assert last.training is not None
     # Flattened, because code could otherwise hide from the check in a nested section.
     stored = schema.flatten(last.training["settings"])
     overrides = schema.without_auto(config.user)
     refuse_stored_code(stored, overrides, str(folder.last))
-    if overrides.get(
-        "optim.lr_batch_size"
-    ):  # a preset's rate, which the stored one was scaled from
+    # A preset's learning rate, from which the stored one was scaled
+    if overrides.get("optim.lr_batch_size"):
         del overrides["optim.lr_batch_size"], overrides["optim.lr"]
     lengths = dict.fromkeys(LENGTH_KEYS) if overrides.keys() & LENGTH_KEYS else {}
     settings = schema.to_settings(stored | lengths | overrides, config.sources)
-    data = load_training_data(
-        settings.data, settings.seed, last.held_out, settings.model.keypoint_head
-    )
+    data = load_data_for(settings, last.held_out)
     settings = absolute_paths(settings)
     check_changes(stored, settings, str(folder.last))
     if data.train.classes != last.classes:
@@ -94,4 +88,6 @@ def prepare_resumed_run(
             f"{data.train.file} has other classes than the run in {folder.path}, whose are "
             f"{abridge(c.name for c in last.classes)}. Start a new run with weights={folder.last}."
         )
-    return settings, data, restore_model(last, settings, str(folder.last))
+    data = with_attribute_targets(data, settings.model.attributes)
+    model = restore_model(last, settings, str(folder.last))
+    return PreparedRun(settings, data, model, last.licence)

@@ -18,7 +18,7 @@ from detkit.utils.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
 
-LEAST_STEPS = 40  # before the budget first shrinks
+MIN_STEPS = 40  # before the budget first shrinks
 _HISTORY_STEPS = 200
 _HEADROOM = 1.15
 _LEVELS = 8  # few, because each new size costs a search for kernels
@@ -43,7 +43,7 @@ class RowBudget:
         step = math.ceil(capacity / _LEVELS)
         return min(capacity, step * max(1, math.ceil(min(self._target, capacity) / step)))
 
-    def note(self, counts: Sequence[Tensor], rows: int) -> None:
+    def record(self, counts: Sequence[Tensor], rows: int) -> None:
         """Keep the foreground counts of one step's passes, which are still on the device."""
         self._unread.append((torch.stack(list(counts)), rows))
 
@@ -64,10 +64,10 @@ class RowBudget:
     def adapt(self, peak: int) -> None:
         """Update the budget from the largest foreground count among one step's passes."""
         self._peaks.append(peak)
-        if self._adapts and len(self._peaks) >= LEAST_STEPS:
+        if self._adapts and len(self._peaks) >= MIN_STEPS:
             self._target = _HEADROOM * max(self._peaks)
 
-    def announce(self) -> None:
+    def log_dropped(self) -> None:
         """Log how many RoIs were left out since the last call, if any were."""
         if self._dropped:
             log.log(

@@ -12,6 +12,7 @@ import filelock
 import yaml
 
 from detkit.config import schema
+from detkit.config.interpolation import escape
 from detkit.config.schema import Settings, Trait
 from detkit.errors import InputError
 from detkit.utils.files import PARTIAL_SUFFIX, explain_write_errors, make_folder, write_text
@@ -22,12 +23,19 @@ _HEADER = "# Every setting of this run, as detkit wrote it.\n"
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A finished training run."""
+    """A finished training run.
+
+    Attributes:
+        output_dir: Its folder.
+        best_checkpoint: `best.pt`, the model with the best validation AP.
+        last_checkpoint: `last.pt`, from which the run can be resumed.
+        metrics: Those of the best model, as in `metrics.json`.
+    """
 
     output_dir: Path
     best_checkpoint: Path
     last_checkpoint: Path
-    metrics: dict[str, Any]  # of the best checkpoint, as in `metrics.json`
+    metrics: dict[str, Any]
 
 
 class RunFolder:
@@ -87,15 +95,14 @@ class RunFolder:
             path.unlink()
 
     def write_config(self, settings: Settings) -> None:
+        """Write `config.yaml`, with `${` escaped so that text is read back unchanged."""
         text = yaml.safe_dump(
-            schema.nest(stored_settings(settings)),
+            escape(schema.nest(stored_settings(settings))),
             sort_keys=False,
             default_flow_style=None,
             allow_unicode=True,
         )
-        write_text(
-            self.config, _HEADER + text.replace("${", "\\${")
-        )  # which OmegaConf would expand
+        write_text(self.config, _HEADER + text)
 
 
 def stored_settings(settings: Settings) -> dict[str, Any]:

@@ -1,21 +1,28 @@
 """Sets up a new run: reads its data, resolves its settings and builds its model."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from detkit.autoconfig.rules import resolve
+from detkit.checkpoint.reading import locate
 from detkit.config import schema
 from detkit.config.compose import LENGTH_KEYS, Config
 from detkit.config.schema import Settings, Trait
-from detkit.data.loading import TrainingData, load_training_data
+from detkit.data.loading import TrainingData, load_training_data, with_attribute_targets
 from detkit.data.synthetic import generate_shapes
 from detkit.errors import InputError, abridge
 from detkit.models.rcnn import RCNN
 from detkit.ops import backends
 from detkit.training.run_folder import RunFolder
-from detkit.training.starting_weights import StartingWeights, build_initial_model
+from detkit.training.starting_weights import (
+    StartingWeights,
+    build_initial_model,
+    find_starting_weights,
+)
 from detkit.utils.devices import describe_device
 from detkit.utils.distributed import ProcessGroup
 
@@ -30,26 +37,57 @@ def absolute_paths(settings: Settings) -> Settings:
     )
 
 
-def prepare_new_run(
-    config: Config, folder: RunFolder, group: ProcessGroup, start: StartingWeights | None
-) -> tuple[Settings, TrainingData, RCNN]:
-    inherited = start.settings if start else {}
-    asked = config.settings(inherited)
-    if asked.data.generate_shapes and not (asked.data.root or asked.data.train.annotations):
-        config.user["data.root"] = str(
-            group.on_main(lambda: generate_shapes(folder.path / "shapes"))
+class PreparedRun(NamedTuple):
+    """Everything that a run needs, read and checked before its folder is touched."""
+
+    settings: Settings
+    data: TrainingData
+    model: RCNN
+    licence: str | None  # of the weights that the run started from
+
+
+def prepare_new_run(config: Config, folder: RunFolder, group: ProcessGroup) -> PreparedRun:
+    """Read the starting weights and the data, resolve the `auto` keys and build the model."""
+    start = find_starting_weights(config, group)
+    if start and locate(start.name).resolve() in map(Path.resolve, folder.files()):
+        raise InputError(
+            f"weights={start.name} would be deleted with the run in {folder.path}. "
+            "Choose another output_dir."
         )
-        asked = config.settings(inherited)
-    data = load_training_data(asked.data, asked.seed, head=asked.model.keypoint_head)
+    asked = config.settings().data
+    if asked.generate_shapes and not (asked.root or asked.train.annotations):
+        root = group.on_main(lambda: generate_shapes(folder.path / "shapes"))
+        config.user["data.root"] = str(root)
+    settings, data = resolve_with_data(config, start)
+    torch.manual_seed(settings.seed)
+    model = build_initial_model(settings, data.train.classes, start)
+    licence = start.checkpoint.licence if start else None
+    return PreparedRun(absolute_paths(settings), data, model, licence)
+
+
+def resolve_with_data(
+    config: Config, start: StartingWeights | None
+) -> tuple[Settings, TrainingData]:
+    """Load the training data, and choose and announce the `auto` values that suit it."""
+    inherited = start.settings if start else {}
+    data = load_data_for(config.settings(inherited))
     settings, reasons = resolve(config, data.train, inherited)
     for reason in reasons:
         log.info("auto  %s.", reason)
-    torch.manual_seed(settings.seed)
-    model = build_initial_model(settings, data.train.classes, start)
-    return absolute_paths(settings), data, model
+    return settings, with_attribute_targets(data, settings.model.attributes)
+
+
+def load_data_for(settings: Settings, held_out: Sequence[str] | None = None) -> TrainingData:
+    """Load the training data, with the keypoints and attributes if the model learns from them."""
+    model = settings.model
+    with_attributes = bool(model.extra_heads or model.attributes)
+    return load_training_data(
+        settings.data, settings.seed, held_out, model.keypoint_head, with_attributes
+    )
 
 
 def check_settings(settings: Settings, group: ProcessGroup) -> None:
+    """Refuse keys that are valid alone, but cannot train together."""
     train = settings.train
     if not (train.epochs or train.max_steps or train.max_minutes):
         raise InputError(f"The run has no end. Set one of {', '.join(LENGTH_KEYS)}.")
@@ -72,6 +110,7 @@ def announce_run(
     group: ProcessGroup,
     folder: RunFolder,
 ) -> None:
+    """Log what is trained, on what and where."""
     train, empty = data.train, int((data.train.objects_per_image() == 0).sum())
     log.info(
         "Data: %s training images (%s without objects) with %s objects of %d classes (%s); "

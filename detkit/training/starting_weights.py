@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.reading import locate, read_checkpoint
 from detkit.checkpoint.transfer import inherited_settings, transfer_weights
@@ -12,9 +14,9 @@ from detkit.config import schema
 from detkit.config.compose import Config
 from detkit.config.schema import Settings, Trait
 from detkit.config.user_code import refuse_stored_code
-from detkit.models.backbones.timm_networks import can_download, usual_weights
+from detkit.models.backbones.timm_networks import can_download, default_weights
 from detkit.models.builder import build_rcnn
-from detkit.models.rcnn import RCNN
+from detkit.models.rcnn import RCNN, Origin
 from detkit.structures import Category
 from detkit.utils.distributed import ProcessGroup
 
@@ -61,10 +63,17 @@ def find_starting_weights(
 def build_initial_model(
     settings: Settings, classes: Sequence[Category], start: StartingWeights | None
 ) -> RCNN:
-    """A new model for `classes`, from `start` or else from the backbone's own weights."""
+    """Build a new model for `classes`, from `start` or else from the backbone's own weights."""
     model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=not start)
     if start:
         transfer_weights(model, classes, start.checkpoint, start.name)
+    model.origin = Origin(
+        settings,
+        list(classes),
+        {key: value.shape for key, value in model.state_dict().items()},
+        frozenset(name for name, layer in model.named_modules() if type(layer) is nn.Linear),
+        start.checkpoint.licence if start else None,
+    )
     return model
 
 
@@ -73,7 +82,7 @@ def _settle_backbone(config: Config, group: ProcessGroup) -> None:
     key, backbone = "model.backbone.name", config.settings().model.backbone
     if key in config.user or backbone.custom or backbone.pretrained is not True:
         return
-    usual = usual_weights(backbone.name)
+    usual = default_weights(backbone.name)
     if usual != backbone.name and group.on_main(
         lambda: not can_download(backbone.name) and can_download(usual)
     ):

@@ -15,19 +15,12 @@ from detkit.data.pipeline.loader import MicroBatch
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.heads import FOREGROUND_COUNT
 from detkit.ops import fast_paths
+from detkit.structures import ImagesOrTargets
 from detkit.training.compiling import CompiledLosses
 from detkit.training.optimizer import make_optimizer
 from detkit.training.row_budget import RowBudget
 from detkit.utils import torch_private
-from detkit.utils.devices import (
-    Fields,
-    autocast,
-    choose_dtype,
-    seed_device,
-    send_scalars,
-    to_device,
-    tuned_convolutions,
-)
+from detkit.utils.devices import autocast, choose_dtype, cudnn_benchmark, seed_device, send_scalars
 
 _FIRST_FP16_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_SCALE = 2000
@@ -52,7 +45,7 @@ class TrainStep:
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self.optimizer = make_optimizer(model, settings.optim)
-        self._is_fast = fast_paths.are_on(device) or settings.train.compile
+        self._is_fast = fast_paths.is_enabled(device) or settings.train.compile
         has_streams = self._is_fast and device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if has_streams else None
         self.budget, self._proposals = None, settings.model.rpn.train_proposals
@@ -79,7 +72,7 @@ class TrainStep:
         for number, micro_batch in enumerate(micro_batches, 1):
             is_last = self._shared is None or number == len(micro_batches)
             syncing = contextlib.nullcontext() if is_last else self._shared.no_sync()  # type: ignore[union-attr]
-            with syncing, tuned_convolutions(self._is_fast):
+            with syncing, cudnn_benchmark(self._is_fast):
                 terms = self._forward(micro_batch, rows)
                 if rows:
                     counts.append(terms.pop(FOREGROUND_COUNT).clone())
@@ -88,7 +81,7 @@ class TrainStep:
             for name, value in {"loss": loss, **terms}.items():
                 report[name] = report.get(name, 0) + value.detach() * (1 / len(micro_batches))
         if self.budget and rows:
-            self.budget.note(counts, rows)
+            self.budget.record(counts, rows)
         return report | {"grad_norm": self.update(lr)}
 
     def _clear_gradients(self, keep_memory: bool) -> None:
@@ -110,12 +103,12 @@ class TrainStep:
         with autocast(self._device, self._dtype):
             return self._losses(*inputs)
 
-    def _upload(self, fields: Fields) -> Fields:
+    def _upload(self, fields: ImagesOrTargets) -> ImagesOrTargets:
         """On a GPU the copy has a stream of its own, so it runs beside the step before."""
         if self._copy_stream is None:
-            return to_device(fields, self._device)
+            return fields.to(self._device)
         with torch.cuda.stream(self._copy_stream):
-            moved = to_device(fields, self._device)
+            moved = fields.to(self._device)
         stream = torch.cuda.current_stream(self._device)
         stream.wait_stream(self._copy_stream)
         for tensor in moved:

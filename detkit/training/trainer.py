@@ -84,7 +84,9 @@ class Trainer:
             # A resumed run may have been given longer.
             state.validated_progress = min(state.validated_progress, progress)
             while True:
-                is_due = self.clock.stage(progress) > self.clock.stage(state.validated_progress)
+                is_due = self.clock.validations_due(progress) > self.clock.validations_due(
+                    state.validated_progress
+                )
                 if (is_due or progress == 1) and state.step > state.validated_step:
                     self._validate(progress)
                 if progress == 1 or self._is_out_of_patience():
@@ -103,7 +105,7 @@ class Trainer:
         waited = time.monotonic() - start
         if self.group.all_reduce_max(len(batch.damaged))[0]:
             damaged = self.group.all_gather(batch.damaged)
-            self.watchdog.note_damaged([message for part in damaged for message in part])
+            self.watchdog.check_damaged([message for part in damaged for message in part])
         lr = learning_rate(self.settings.optim, self.state.step, progress)
         self.model.train()
         report = self.train_step(batch.micro_batches, lr)
@@ -132,7 +134,7 @@ class Trainer:
 
     def _announce_dropped_rois(self) -> None:
         if self.train_step.budget:
-            self.train_step.budget.announce()
+            self.train_step.budget.log_dropped()
 
     def _is_out_of_patience(self) -> bool:
         patience = self.settings.train.patience
@@ -160,7 +162,7 @@ class Trainer:
             record |= counts[at]
             for hook in self._hooks:
                 hook.on_step(record)
-            self.watchdog.note_step(record, [name for _, names in shares for name in names[at]])
+            self.watchdog.check_step(record, [name for _, names in shares for name in names[at]])
 
     def _validate(self, progress: float) -> None:
         state, start = self.state, time.monotonic()

@@ -12,19 +12,17 @@ from PIL import Image
 
 from detkit.config.schema import Settings
 from detkit.data.pipeline.collate import collate
-from detkit.data.pipeline.dataset import load_example
-from detkit.data.pipeline.transforms import resize_and_crop
+from detkit.data.pipeline.dataset import load_validation_example
 from detkit.data.split import Split
 from detkit.evaluation.evaluator import predict_split, read_labelled_image
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.images.decoding import DamagedImage
-from detkit.images.resizing import resized_size
 from detkit.inference.drawing import draw_prediction
 from detkit.inference.results import make_prediction
 from detkit.inference.runners import ModelRunner, with_tiles
 from detkit.models.rcnn import RCNN
 from detkit.structures import Instances
-from detkit.utils.devices import autocast, choose_dtype, seed_device, to_device
+from detkit.utils.devices import autocast, choose_dtype, seed_device
 from detkit.utils.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
@@ -110,17 +108,12 @@ def validation_losses(
 def _losses(
     model: RCNN, split: Split, indices: list[int], settings: Settings, device: torch.device
 ) -> Iterator[dict[str, float]]:
-    preprocess, with_masks = settings.preprocess, settings.model.mask_head.enabled
     for index in indices:
-        size = resized_size(split.size_of(index), preprocess)
         try:
-            example = load_example(split, index, preprocess.white_level, with_masks, size)
+            images, targets = collate([load_validation_example(split, index, settings)])
         except DamagedImage:
             continue  # `predict_split` names it
-        height, width = (min(side, settings.data.crop_size or side) for side in size)
-        corner = ((size[0] - height) // 2, (size[1] - width) // 2)
-        images, targets = collate([resize_and_crop(example, size, corner, (height, width))])
         seed_device(index, device)
         with autocast(device, choose_dtype(settings.train.precision, device)):
-            losses = model.losses(to_device(images, device), to_device(targets, device))
+            losses = model.losses(images.to(device), targets.to(device))
         yield {name: loss.item() for name, loss in losses.items()}

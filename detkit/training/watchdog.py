@@ -21,7 +21,7 @@ class Watchdog:
         self._damaged: dict[str, None] = {}
         self._bad_steps = 0
 
-    def note_damaged(self, messages: Sequence[str]) -> None:
+    def check_damaged(self, messages: Sequence[str]) -> None:
         """Warn once about each damaged image, and raise if there are too many."""
         for message in messages:
             if message not in self._damaged:
@@ -34,7 +34,7 @@ class Watchdog:
                 + "\n".join(list(self._damaged)[:10])
             )
 
-    def note_step(self, record: Mapping[str, float], images: Sequence[str]) -> None:
+    def check_step(self, record: Mapping[str, float], images: Sequence[str]) -> None:
         """Check one step's log record, and raise if too many in a row were not finite."""
         if math.isfinite(record["grad_norm"]):
             self._bad_steps = 0

@@ -3,13 +3,10 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any, TypeVar
 
 import torch
 
 from detkit.errors import InputError, first_line
-
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -56,7 +53,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
 
 
 @contextlib.contextmanager
-def tuned_convolutions(enabled: bool = True) -> Iterator[None]:
+def cudnn_benchmark(enabled: bool = True) -> Iterator[None]:
     """Turn on `cudnn.benchmark` inside the block, unless deterministic results are required."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark
@@ -66,12 +63,6 @@ def tuned_convolutions(enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         cudnn.benchmark = before
-
-
-def to_device(fields: Fields, device: torch.device) -> Fields:
-    """Move a named tuple of tensors to `device`. Copies from pinned memory are asynchronous."""
-    moved: Any = (None if part is None else part.to(device, non_blocking=True) for part in fields)
-    return type(fields)(*moved)
 
 
 def send_scalars(values: list[float], device: torch.device) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 
 from detkit.ops import RoIAlign, batched_nms, multilevel_roi_align, nms, roi_align
-from detkit.ops.padded import top_rows
+from detkit.ops.padded import stable_topk
 
 
 class Pooling(torch.nn.Module):
@@ -105,4 +105,4 @@ def test_ties_go_to_the_earlier_row(dtype):
     scores = values[torch.randint(8, (2, 3000), generator=torch.Generator().manual_seed(0))]
     wanted = scores.argsort(dim=1, descending=True, stable=True)
     for count in (1, 700, 3000):
-        assert torch.equal(top_rows(scores, count), wanted[:, :count])
+        assert torch.equal(stable_topk(scores, count), wanted[:, :count])

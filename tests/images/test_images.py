@@ -76,7 +76,7 @@ def test_labels_of_the_stored_shape_switch_the_rotation_off(tmp_path):
 
 def test_a_large_jpeg_is_decoded_small_only_if_asked(tmp_path):
     path = write_image(tmp_path / "a.jpg", (800, 1600))
-    assert read_image(path, None, enough=(150, 300)).size == (400, 200)
+    assert read_image(path, None, min_size=(150, 300)).size == (400, 200)
     assert read_image(path, None).size == (1600, 800)
 
 

@@ -22,7 +22,6 @@ from detkit.models.builder import build_rcnn
 from detkit.structures import MASK_SIDE, Images, Targets
 from detkit.training.ema import ModelEMA
 from detkit.training.step import TrainStep
-from detkit.utils.devices import to_device
 from tests.tiny import TINY
 
 aten = torch.ops.aten
@@ -161,7 +160,7 @@ def test_cuda_autocast_keeps_losses_and_boxes_in_float32(monkeypatch, dtype):
     with FakeTensorMode(allow_non_fake_inputs=True):
         model.to(card)
         with NoStalls() as watch, torch.autocast("cuda", dtype):
-            images, targets = to_device(part.images, card), to_device(part.targets, card)
+            images, targets = part.images.to(card), part.targets.to(card)
             assert model.features(images)[0].dtype == dtype
             losses, found = model.losses(images, targets), model.predict(images)
     results = [*losses.values(), found.boxes, found.scores, found.masks]

@@ -17,9 +17,8 @@ from detkit.models.layers.frozen_batch_norm import FrozenBatchNorm
 from detkit.ops import fast_paths, padded
 from detkit.structures import MASK_SIDE, Images, Targets
 from detkit.training.ema import ModelEMA
-from detkit.training.row_budget import LEAST_STEPS
+from detkit.training.row_budget import MIN_STEPS
 from detkit.training.step import TrainStep
-from detkit.utils.devices import to_device
 from tests.models import cases
 from tests.models import test_cuda_step as step
 from tests.models.test_cuda_step import CPU, META, meta_as_a_card  # noqa: F401
@@ -60,7 +59,7 @@ class Trace(TorchDispatchMode):
 def test_cuda_pass_of_r50_dispatches_at_most_900_operators(r50, request):
     model, part = copy.deepcopy(r50).to(META), coco_part()
     request.getfixturevalue("meta_as_a_card")
-    inputs = [to_device(fields, META) for fields in part[:2]]
+    inputs = [fields.to(META) for fields in part[:2]]
     with Trace() as trace:
         losses = model(*inputs, torch.arange(96, device=META))
         del losses["foreground_rois"]
@@ -100,7 +99,7 @@ def test_cuda_step_with_35_foreground_rois_is_90_percent_of_torchvisions_arithme
         return counter.get_total_flops() / theirs
 
     assert share() > 1  # on all rows, as a run starts
-    for _ in range(LEAST_STEPS):
+    for _ in range(MIN_STEPS):
         train_step.budget.adapt(2 * 35)
     assert 0.8 < share() <= 0.9
 
@@ -201,7 +200,7 @@ def test_a_budget_that_holds_the_foreground_changes_no_loss(overrides):
 def test_a_short_budget_draws_each_foreground_row_equally_often():
     torch.manual_seed(0)
     valid = torch.tensor([[1, 1, 1, 1, 1], [1, 0, 0, 0, 0]], dtype=torch.bool)
-    draws = torch.stack([padded.draw_rows(valid, torch.arange(3)) for _ in range(2000)])
+    draws = torch.stack([padded.sample_rows(valid, torch.arange(3)) for _ in range(2000)])
     assert (draws.sort().values.diff() > 0).all()
     shares = draws.flatten().bincount(minlength=10) / 2000
     assert_close(shares, valid.flatten() / 2, atol=0.04, rtol=0)

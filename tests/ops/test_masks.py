@@ -6,7 +6,7 @@ import torch
 from pycocotools import mask as coco_mask
 from torch.nn import functional as F
 
-from detkit.ops.masks import MaskPatch, expand_runs, paste_mask
+from detkit.ops.masks import MaskPatch, decode_rle, paste_mask
 
 
 def test_run_lengths_agree_with_pycocotools():
@@ -24,14 +24,14 @@ def test_run_lengths_agree_with_pycocotools():
         full = patch.to_full(height, width)
         counts = coco_mask.encode(np.asfortranarray(full))["counts"].decode()
         assert patch.to_rle(height, width) == {"size": [height, width], "counts": counts}
-        runs = expand_runs(counts)
+        runs = decode_rle(counts)
         assert np.array_equal((np.arange(len(runs)) % 2).repeat(runs), full.ravel("F"))
 
 
 @pytest.mark.parametrize("counts", ["", "o", "1 2", "é", "oooooooooo0"])
 def test_damaged_counts_are_refused(counts):
     with pytest.raises(ValueError):
-        expand_runs(counts)
+        decode_rle(counts)
 
 
 @pytest.mark.parametrize("box", [[3.3, 5.8, 41.2, 30.1], [-9, -4, 20, 70], [10, 10, 10.6, 10.6]])

@@ -9,7 +9,7 @@ import torchvision
 from torch.testing import assert_close
 
 from detkit import ops
-from detkit.ops.pooling import choose_levels
+from detkit.ops.pooling import assign_levels
 from tests.ops import cases
 
 FEATURES = cases.random_map(2, 5, 14, 17)
@@ -92,7 +92,7 @@ def test_multilevel_is_torchvisions_multiscale(device):
     features = [cases.random_map(2, 3, 160 >> n, 160 >> n, seed=n) for n in range(4)]
     boxes = [cases.random_boxes(20, 640, seed, largest=1) for seed in range(2)]
     scales = [1 / 4, 1 / 8, 1 / 16, 1 / 32]
-    assert choose_levels(torch.cat(boxes), scales).unique().tolist() == [0, 1, 2, 3]
+    assert assign_levels(torch.cat(boxes), scales).unique().tolist() == [0, 1, 2, 3]
     baseline = torchvision.ops.MultiScaleRoIAlign(list("0123"), 7, 2)
     expected = baseline(dict(zip("0123", features, strict=True)), boxes, [(640, 640)] * 2)
     moved = ([tensor.to(device) for tensor in group] for group in (features, boxes))
@@ -101,7 +101,7 @@ def test_multilevel_is_torchvisions_multiscale(device):
 
 def test_levels_change_at_exact_powers_of_two():
     sides = torch.tensor([0, 111.9, 112, 223.9, 224, 447.9, 448, 1e30])[:, None]
-    levels = choose_levels(sides * torch.tensor([0, 0, 1, 1]), [1 / 4, 1 / 8, 1 / 16, 1 / 32])
+    levels = assign_levels(sides * torch.tensor([0, 0, 1, 1]), [1 / 4, 1 / 8, 1 / 16, 1 / 32])
     assert levels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
 
 

@@ -6,10 +6,10 @@ import functools
 import pytest
 import torch
 
-from detkit.data.pipeline.padding import MOST_CANVASES
+from detkit.data.pipeline.padding import MAX_CANVASES
 from detkit.errors import InputError
 from detkit.ops import fast_paths
-from detkit.training.row_budget import LEAST_STEPS
+from detkit.training.row_budget import MIN_STEPS
 from detkit.training.step import TrainStep
 from tests.models.test_cuda_step import CPU, make_model, make_part
 
@@ -28,10 +28,10 @@ def test_shapes_beyond_the_limit_run_uncompiled_with_one_warning(monkeypatch, me
 
     monkeypatch.setattr(torch, "compile", compile)
     train_step = TrainStep(*make_model({"train.compile": True}), CPU)
-    widths = [96 + number for number in range(MOST_CANVASES + 2)]
+    widths = [96 + number for number in range(MAX_CANVASES + 2)]
     for width in [*widths, 96]:
         assert train_step([make_part(64, width)], 0.0)["grad_norm"].isfinite()
-    assert compiled == [*widths[:MOST_CANVASES], 96]
+    assert compiled == [*widths[:MAX_CANVASES], 96]
     assert messages().count("others run uncompiled") == 1
 
 
@@ -69,7 +69,7 @@ def test_inductor_gives_the_eager_gradients_from_one_graph_for_any_batch_and_bud
             torch.testing.assert_close(compiled(parts, 0.0), wanted, rtol=1e-3, atol=1e-5)
         gradients = [[p.grad for p in own.parameters()] for own in (model, plain)]
         torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
-        for _ in range(LEAST_STEPS):
+        for _ in range(MIN_STEPS):
             compiled.budget.adapt(peak)
     assert len(budgets) == 3
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

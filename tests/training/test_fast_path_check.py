@@ -27,14 +27,14 @@ def test_sound_paths_are_turned_on_and_the_random_state_is_kept(messages):
     state = torch.get_rng_state()
     with torch.inference_mode():
         fast_path_check._enable_once(CPU)
-    assert fast_paths.are_on(CPU)
+    assert fast_paths.is_enabled(CPU)
     assert not messages()
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_the_cpu_keeps_its_plain_paths():
     fast_path_check.enable_fast_paths(CPU)
-    assert not fast_paths.are_on(CPU)
+    assert not fast_paths.is_enabled(CPU)
 
 
 def refuse(*_):
@@ -55,7 +55,7 @@ def without_shifts(norms):
 
 DAMAGES = {
     "shared gradient": (primitives, "roi_align_accumulate", lambda *_: None, "they change loss"),
-    "row budget": (heads, "draw_rows", lambda valid, slots: slots * 0, "they change grad_norm"),
+    "row budget": (heads, "sample_rows", lambda valid, slots: slots * 0, "they change grad_norm"),
     "rates": (step_module, "send_scalars", doubled, "they change loss"),
     "average": (ema, "send_scalars", doubled, "they change the moving average"),
     "error": (rpn_head.RPNHead, "_joined_outputs", refuse, "no such kernel"),
@@ -75,6 +75,6 @@ def test_a_damaged_path_leaves_the_plain_ones_with_one_warning(monkeypatch, mess
     monkeypatch.setattr(*damage)
     for _ in range(2):
         fast_path_check._enable_once(CPU)
-    assert not fast_paths.are_on(CPU)
+    assert not fast_paths.is_enabled(CPU)
     assert messages().count("Using the plain ones") == 1
     assert symptom in messages()

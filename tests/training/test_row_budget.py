@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from detkit.config import schema
-from detkit.training.row_budget import LEAST_STEPS, RowBudget
+from detkit.training.row_budget import MIN_STEPS, RowBudget
 from detkit.utils.distributed import ProcessGroup
 from tests.runs import lines, train
 
@@ -21,9 +21,9 @@ def budget_after(peaks, **values):
 @pytest.mark.parametrize(
     ("peaks", "rows"),
     [
-        ([70] * (LEAST_STEPS - 1), 256),
-        ([70] * LEAST_STEPS, 96),
-        ([0] * LEAST_STEPS, 32),
+        ([70] * (MIN_STEPS - 1), 256),
+        ([70] * MIN_STEPS, 96),
+        ([0] * MIN_STEPS, 32),
         ([70] * 300 + [150], 192),
         ([250] + [70] * 199, 256),
         ([250] + [70] * 200, 96),
@@ -41,14 +41,14 @@ def test_all_rows_can_be_kept():
 @pytest.mark.parametrize(("fullest", "level"), [(101, logging.INFO), (140, logging.WARNING)])
 def test_rows_that_are_left_out_are_counted_and_announced_once(caplog, fullest, level):
     budget = budget_after([])
-    budget.note(torch.tensor([fullest, 60]), rows=100)
-    budget.note(torch.tensor([100, 0]), rows=100)
+    budget.record(torch.tensor([fullest, 60]), rows=100)
+    budget.record(torch.tensor([100, 0]), rows=100)
     assert budget.read(ProcessGroup()) == [
         {"foreground_rois": fullest + 60, "foreground_rois_dropped": fullest - 100},
         {"foreground_rois": 100, "foreground_rois_dropped": 0},
     ]
-    budget.announce()
-    budget.announce()
+    budget.log_dropped()
+    budget.log_dropped()
     (record,) = caplog.records
     assert record.levelno == level
     assert f"{fullest - 100} of {fullest + 160} foreground RoIs" in record.getMessage()

@@ -4,6 +4,7 @@ Checkpoints store `ModelSettings` and `PreprocessSettings`. So a key is never re
 and a new key's default must be what detkit did before the key existed.
 """
 
+from detkit.config.schema.attributes import AttributeTable
 from detkit.config.schema.dotted import (
     AUTO,
     Key,
@@ -53,6 +54,7 @@ from detkit.config.schema.traits import Trait
 __all__ = [
     "AUTO",
     "AnchorSettings",
+    "AttributeTable",
     "AugmentSettings",
     "AutoSettings",
     "BackboneSettings",

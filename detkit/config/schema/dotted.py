@@ -39,7 +39,8 @@ def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
             yield from _walk(field.annotation, f"{prefix}{name}.", traits)
             continue
         default = AUTO if Trait.AUTO in traits else field.get_default(call_default_factory=True)
-        is_text = str in (field.annotation, *typing.get_args(field.annotation))
+        is_mapping = typing.get_origin(field.annotation) is dict
+        is_text = not is_mapping and str in (field.annotation, *typing.get_args(field.annotation))
         yield prefix + name, Key(default, field.description or "", is_text, traits)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from detkit.config.schema.fields import HeadNorm, NonEmpty, Pair, section
 from detkit.config.schema.traits import Assumed, Auto, InheritedIfOn, OutsideGraph
@@ -45,6 +45,8 @@ class KeypointHeadSettings:
     """Their width."""
     norm: InheritedIfOn[HeadNorm] = "none"
     """The normalisation after each of them, as for `model.fpn.norm`."""
+    loss_weight: NonNegativeFloat = 1.0
+    """The keypoint loss is multiplied by this."""
     names: Assumed[Auto[NonEmpty[str] | None]] = None
     """The points, in the order of the output. `auto`: the data's. `null`: COCO's 17."""
     by_class: Auto[NonEmpty[list[str]] | None] = None

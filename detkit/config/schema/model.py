@@ -1,10 +1,12 @@
 """The keys that a checkpoint stores: the model and its preprocessing."""
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from detkit.config.schema.attributes import AttributeValues
 from detkit.config.schema.fields import (
     Fraction,
     HeadNorm,
@@ -68,6 +70,14 @@ class FpnSettings:
     """The width of every pyramid level, and so of the RPN."""
     norm: NormLayout[HeadNorm] = "none"
     """After each convolution: nothing, frozen or learning BatchNorm, GroupNorm or LayerNorm."""
+    custom: Layout[Code[dict[str, Any] | None]] = None
+    """Your own neck in place of the FPN: a `_target_` with its arguments."""
+
+    def __post_init__(self) -> None:
+        if self.custom is not None and "_target_" not in self.custom:
+            raise ValueError("custom needs a _target_, such as my_module.MyNeck")
+        if self.custom is not None and not self.enabled:
+            raise ValueError("enabled=false gives a model without a neck, so leave custom out")
 
 
 @section
@@ -105,11 +115,13 @@ class RpnSettings:
     """Anchors per image in the loss."""
     positive_fraction: PositiveFraction = 0.5
     """At most this share of them are objects."""
+    objectness_loss_weight: NonNegativeFloat = 1.0
+    """The objectness loss is multiplied by this."""
     box_loss_beta: NonNegativeFloat = 0.0
     """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
     box_loss: Literal["l1", "giou"] = "l1"
     """The distance between encoded boxes, or one minus their generalised IoU."""
-    box_loss_weight: PositiveFloat = 1.0
+    box_loss_weight: NonNegativeFloat = 1.0
     """The box loss is multiplied by this."""
     min_size: Adjustable[NonNegativeFloat] = 0.0
     """Both sides of a proposal must be longer than this, in resized pixels."""
@@ -157,11 +169,19 @@ class BoxHeadSettings:
     """RoIs per image in the loss."""
     positive_fraction: PositiveFraction = 0.25
     """At most this share of them are objects; these also train the mask head."""
+    class_loss: Literal["cross_entropy", "focal"] = "cross_entropy"
+    """`focal` multiplies the softmax cross-entropy by (1 - p) ** `focal_gamma`."""
+    focal_gamma: NonNegativeFloat = 2.0
+    """How strongly the focal loss discounts easy RoIs."""
+    focal_alpha: Fraction | None = None
+    """The focal loss weighs objects by this and the background by the rest; `null`: both by 1."""
+    class_loss_weight: NonNegativeFloat = 1.0
+    """The class loss is multiplied by this."""
     box_loss_beta: NonNegativeFloat = 0.0
     """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
     box_loss: Literal["l1", "giou"] = "l1"
     """The distance between encoded boxes, or one minus their generalised IoU."""
-    box_loss_weight: PositiveFloat = 1.0
+    box_loss_weight: NonNegativeFloat = 1.0
     """The box loss is multiplied by this."""
     class_agnostic: InheritedIfOn[bool] = False
     """One box for all classes, and not one for each. A cascade always has that."""
@@ -173,6 +193,12 @@ class CascadeSettings:
     """Cascade R-CNN: each of several box heads refines the one before. See `auto.cascade`."""
     ious: NonEmpty[PositiveFraction] = default_list(0.5, 0.6, 0.7)
     """For each stage, what `model.box_head.foreground_iou` is for a single head."""
+    loss_weights: NonEmpty[NonNegativeFloat] | None = None
+    """For each stage, what its class and box losses are multiplied by; `null`: 1."""
+
+    def __post_init__(self) -> None:
+        if self.loss_weights and len(self.loss_weights) != len(self.ious):
+            raise ValueError(f"loss_weights needs one value for each of {len(self.ious)} stages")
 
 
 @section
@@ -191,6 +217,8 @@ class MaskHeadSettings:
     """A mask spans its box exactly, or the box cut to whole pixels and grown by one."""
     class_agnostic: InheritedIfOn[bool] = False
     """One mask for all classes, and not one for each."""
+    loss_weight: NonNegativeFloat = 1.0
+    """The mask loss is multiplied by this."""
 
 
 @section
@@ -219,6 +247,23 @@ class ModelSettings:
     detections: Adjustable[DetectionSettings] = DetectionSettings()
     sync_batch_norm: bool = False
     """SyncBN: each BatchNorm that learns takes its statistics over all processes."""
+    extra_heads: Code[dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    """Your own RoI heads by name, each a `_target_` with its arguments and any `loss_weight`."""
+    attributes: Auto[dict[str, AttributeValues | None] | None] = None
+    """Per-object targets for those heads: each one's values, `null` for a number. `auto`: all."""
+
+    @pydantic.field_validator("extra_heads", mode="before")
+    @classmethod
+    def _check_extra_heads(cls, heads: Any) -> Any:
+        heads = {} if heads is None else heads
+        if not isinstance(heads, dict) or "_target_" in heads:
+            raise ValueError("give each head a name, as in {colour:{_target_:my_module.MyHead}}")
+        for name, entry in heads.items():
+            if not str(name).isidentifier():
+                raise ValueError(f"the name '{name}' may hold only letters, digits and underscores")
+            if not (isinstance(entry, dict) and "_target_" in entry):
+                raise ValueError(f"{name} needs a _target_, such as my_module.MyHead")
+        return heads
 
     @property
     def kind(self) -> str:

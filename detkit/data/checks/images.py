@@ -32,7 +32,7 @@ def inspect_images(
             try:
                 header = read_header(path)
                 if decode:
-                    read_image(path, None, enough=(32, 32))
+                    read_image(path, None, min_size=(32, 32))
             except DamagedImage as error:
                 unusable[image], is_clean = str(error).rstrip("."), False
                 continue

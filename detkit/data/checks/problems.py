@@ -49,6 +49,8 @@ KINDS = {
     "keypoints_invalid": ("warning", "objects have damaged or miscounted keypoints; left out"),
     "keypoints_outside": ("warning", "objects have keypoints outside their box; not learnt"),
     "keypoints_as_fractions": ("warning", "objects have keypoints as fractions; scaled to pixels"),
+    "attribute_invalid": ("warning", "objects have attributes that are not plain values; not read"),
+    "attribute_unknown": ("warning", "attribute values do not fit model.attributes; not learnt"),
     "size_scaled": ("warning", "images are not of their listed size; the labels are scaled"),
     "size_wrong": ("warning", "images are not of their listed size; the labels fit the image"),
     "exif_unsure": ("warning", "images are turned by EXIF, and size cannot tell if labels are"),
@@ -61,6 +63,7 @@ KINDS = {
     "image_unusable": ("error", "images are missing or damaged. Restore them, or unlist them"),
     "class_unknown": ("error", "classes are not among the model's. Spell them as in training"),
     "keypoint_unknown": ("error", "keypoints are not among the model's. Spell them as in training"),
+    "attribute_absent": ("error", "attributes in model.attributes are not in the labels"),
     "no_keypoints": ("error", "file marks no keypoint. Set model.keypoint_head.enabled=false"),
     "no_objects": ("error", "file holds no usable object to train on"),
 }

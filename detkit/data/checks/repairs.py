@@ -50,7 +50,7 @@ class RawSplit:
         self.report(kind, affected)
         self._keep &= ~affected
 
-    def reach(self) -> np.ndarray:
+    def label_extents(self) -> np.ndarray:
         """Return the largest y and x of each image's labels, as [N, 2].
 
         An RLE mask spans its whole image, so an image that has one gets NaN.

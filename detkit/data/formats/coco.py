@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detkit.data.attributes import AttributeCollector
 from detkit.data.checks.problems import Problems
 from detkit.data.checks.repairs import RawSplit
 from detkit.data.classes import Key, as_text, make_class_table
 from detkit.data.formats.coco_keypoints import KeypointReader
-from detkit.data.formats.json_file import as_id, as_number, collector_paused, read_coco_file
+from detkit.data.formats.json_file import as_id, as_number, gc_paused, read_coco_file
 from detkit.data.masks import SegmentationsBuilder
 from detkit.data.split import OBJECT, Split, texts
 from detkit.errors import InputError
@@ -29,12 +30,15 @@ class _Images(NamedTuple):
     sizes: list[tuple[int, int]]
 
 
-def read_annotations(file: Path, problems: Problems, with_keypoints: bool = False) -> RawSplit:
+def read_annotations(
+    file: Path, problems: Problems, with_keypoints: bool = False, with_attributes: bool = False
+) -> RawSplit:
     """Parse a COCO file. `RawSplit.finish` repairs the geometry once image sizes are known."""
-    with collector_paused():
+    with gc_paused():
         content = read_coco_file(file)
         images = _read_images(content.images, file, problems)
-        reader = _ObjectReader(images.rows, file, problems)
+        attributes = AttributeCollector() if with_attributes else None
+        reader = _ObjectReader(images.rows, file, problems, attributes)
         points = KeypointReader() if with_keypoints else None
         reader.read(points.watch(content.annotations) if points else content.annotations)
     classes, labels = make_class_table(content.categories, list(reader.keys), file, problems)
@@ -57,6 +61,7 @@ def read_annotations(file: Path, problems: Problems, with_keypoints: bool = Fals
         objects=objects,
         shapes=reader.shapes.finish(),
         image_folder=folder if isinstance(folder, str) else "",
+        attributes=attributes.finish() if attributes else {},
     )
     draft = RawSplit(split, reader.ids, problems)
     draft.report("iscrowd_missing", np.isnan(numbers[:, 7]))
@@ -120,7 +125,14 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
 class _ObjectReader:
     """Runs a million times on a large set, so the common case of each field comes first."""
 
-    def __init__(self, images: dict[Any, int], file: Path, problems: Problems) -> None:
+    def __init__(
+        self,
+        images: dict[Any, int],
+        file: Path,
+        problems: Problems,
+        attributes: AttributeCollector | None,
+    ) -> None:
+        self._attributes = attributes
         self._images, self._file, self._problems = images, file, problems
         self.ids: list[Any] = []
         self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they come
@@ -142,6 +154,8 @@ class _ObjectReader:
                 box = [math.nan] * 4
             if type(extra := get("attributes")) is dict and "occluded" in extra:
                 box, crowd = self._as_cvat_means(entry, box, crowd)
+            if self._attributes and extra and not self._attributes.add(len(self.ids) - 1, extra):
+                report("attribute_invalid")
             row = [*box, image, key, area, crowd]
             try:
                 self.numbers.fromlist(row)

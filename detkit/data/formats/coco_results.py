@@ -15,7 +15,7 @@ from detkit.data.formats.json_file import (
     MAX_FILE_BYTES,
     as_id,
     as_number,
-    collector_paused,
+    gc_paused,
     read_json,
 )
 from detkit.data.masks import MAX_COORDINATE, SegmentationsBuilder, check_rle, encode
@@ -44,7 +44,7 @@ def read_results(path: Path, split: Split) -> list[dict[str, Any]]:
     """
     images: dict[Any, int] = {as_id(split.id_of(image)): image for image in range(len(split))}
     labels = {category.id: label for label, category in enumerate(split.classes)}
-    with collector_paused():
+    with gc_paused():
         entries = read_json(path)
         if isinstance(entries, dict) and isinstance(entries.get("annotations"), list):
             entries, images, labels = _match_by_name(entries, split, images, labels, path)

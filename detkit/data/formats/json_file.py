@@ -89,7 +89,7 @@ def _decode_each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Disable the garbage collector inside the block.
 
     Parsing creates millions of objects and no cycles, so searching for cycles only costs time.

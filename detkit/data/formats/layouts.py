@@ -50,7 +50,7 @@ def find_source(settings: DataSettings, role: str, with_keypoints: bool = False)
     return Source(role, file, images, root, with_keypoints)
 
 
-def find_others(source: Source, without_role: bool = False) -> list[Path]:
+def find_other_annotation_files(source: Source, without_role: bool = False) -> list[Path]:
     """Return the other COCO files under the source's root.
 
     With `without_role`, return only those whose path names no split.

@@ -48,6 +48,7 @@ def collate(
         has_mask=rows("has_mask") if with_masks else None,
         crowds=rows("crowds").float() if with_crowds else None,
         keypoints=None if examples[0].keypoints is None else rows("keypoints").float(),
+        attributes=None if examples[0].attributes is None else rows("attributes").float(),
     )
     return Images(pixels.permute(0, 3, 1, 2), sizes), targets
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from detkit.data.pipeline.transforms import (
-    LEAST_VISIBLE,
+    MIN_VISIBLE,
     Example,
     hide_points,
     move,
@@ -59,7 +59,7 @@ def _occlude(example: Example, cover: Image.Image) -> Example:
     for row, box in enumerate(example.boxes.clip(0, cover.size * 2).tolist()):
         shown = 1 - np.asarray(cover.resize((MASK_SIDE,) * 2, Image.Resampling.BILINEAR, box)) / 255
         before = masks[row] if example.has_mask[row] else np.ones_like(shown)
-        keep[row] = (before * shown).sum() >= LEAST_VISIBLE * before.sum()
+        keep[row] = (before * shown).sum() >= MIN_VISIBLE * before.sum()
         if example.has_mask[row] and shown.min() < 1:
             rest, frame = (masks[row] * shown).astype(np.uint8)[None], boxes[row, None]
             boxes[row : row + 1], masks[row : row + 1] = shrink_to_fit(rest, frame, frame)

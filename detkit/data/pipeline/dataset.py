@@ -11,6 +11,7 @@ from detkit.data.pipeline import transforms
 from detkit.data.pipeline.copy_paste import copy_paste
 from detkit.data.pipeline.transforms import Example, Transform
 from detkit.data.split import Split
+from detkit.errors import InputError
 from detkit.images.decoding import read_image
 from detkit.images.resizing import resize_factor, resized_size, scaled_size
 from detkit.structures import MASK_SIDE, PIXEL_CENTRE, Size
@@ -28,12 +29,12 @@ def load_example(
     index: int,
     white_level: float | None,
     with_masks: bool,
-    enough: Size | None = None,
+    min_size: Size | None = None,
 ) -> Example:
-    """The image as it is labelled: at its own size, or reduced to no less than `enough`."""
+    """The image as it is labelled: at its own size, or reduced to no less than `min_size`."""
     frame = split.size_of(index)
-    image = read_image(Path(split.paths[index]), white_level, frame, enough)
-    if enough and (factor := min(image.height // enough[0], image.width // enough[1])) > 1:
+    image = read_image(Path(split.paths[index]), white_level, frame, min_size)
+    if min_size and (factor := min(image.height // min_size[0], image.width // min_size[1])) > 1:
         image = image.resize((image.width // factor, image.height // factor), reducing_gap=2)
 
     objects = split.objects_of(index)
@@ -48,11 +49,23 @@ def load_example(
     example = Example(
         image, boxes[non_crowd], labels, masks, objects["has_mask"], boxes[~non_crowd]
     )
+    if split.attribute_targets is not None:
+        example = example._replace(attributes=split.attribute_targets[objects["row"]])
     if split.keypoints is None:
         return example
     points = split.keypoints.points[objects["row"]].astype(np.float32)
     points[..., :2] = (points[..., :2] + PIXEL_CENTRE) * np.divide(image.size, frame[::-1])
     return example._replace(keypoints=points)
+
+
+def load_validation_example(split: Split, index: int, settings: Settings) -> Example:
+    """Load an image without augmentation: resized, and centre-cropped to any `data.crop_size`."""
+    preprocess, with_masks = settings.preprocess, settings.model.mask_head.enabled
+    size = resized_size(split.size_of(index), preprocess)
+    example = load_example(split, index, preprocess.white_level, with_masks, size)
+    height, width = (min(side, settings.data.crop_size or side) for side in size)
+    corner = ((size[0] - height) // 2, (size[1] - width) // 2)
+    return transforms.resize_and_crop(example, size, corner, (height, width))
 
 
 class TrainingSet:
@@ -76,9 +89,9 @@ class TrainingSet:
     def _load(self, index: int) -> Example:
         if self._cache is not None and index in self._cache:
             return self._cache[index]
-        enough = scaled_size(self.split.size_of(index), self._largest_factor[index])
+        min_size = scaled_size(self.split.size_of(index), self._largest_factor[index])
         white = self._preprocess.white_level
-        example = load_example(self.split, index, white, self._with_masks, enough)
+        example = load_example(self.split, index, white, self._with_masks, min_size)
         example = example._replace(mirror=self._mirror)
         if self._cache is not None:
             self._cache[index] = example
@@ -91,6 +104,7 @@ class TrainingSet:
             example = copy_paste(example, source, rng)
         for transform in self._extra:
             example = transform(example, rng)
+            _check_rows(example, transform)
         if self._data.crowds == "drop":
             example = example._replace(crowds=example.crowds[:0])
         return example
@@ -123,4 +137,13 @@ class TrainingSet:
             corner = (centre - rng.uniform(0.1, 0.9, 2) * window).clip(0, room).astype(int)
         return transforms.resize_and_crop(
             example, size, tuple(corner.tolist()), tuple(window.tolist())
+        )
+
+
+def _check_rows(example: Example, transform: Transform) -> None:
+    """Refuse a user's transform that left an attribute with another object than its own."""
+    if example.attributes is not None and len(example.attributes) != len(example.boxes):
+        raise InputError(
+            f"augment.extra: {type(transform).__name__} gives {len(example.boxes)} boxes, but "
+            f"attributes for {len(example.attributes)}. Drop objects with `example.select(keep)`."
         )

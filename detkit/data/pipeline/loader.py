@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     damaged: list[str]  # a message for each image that had to be replaced
 
 
-class _Batches(Dataset[Batch]):
+class BatchDataset(Dataset[Batch]):
     def __init__(
         self, dataset: TrainingSet, settings: Settings, rank: int, world_size: int, is_gpu: bool
     ) -> None:
@@ -118,7 +118,7 @@ def training_batches(
     workers = count_workers(settings.data.workers, device)
     dataset = TrainingSet(split, settings, extra, copies=max(workers, 1) * world_size)
     loader = DataLoader(
-        _Batches(dataset, settings, rank, world_size, device.type == "cuda"),
+        BatchDataset(dataset, settings, rank, world_size, device.type == "cuda"),
         batch_size=None,
         sampler=itertools.count(first_step),
         num_workers=workers,

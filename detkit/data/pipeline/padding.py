@@ -15,7 +15,7 @@ from detkit.data.split import Split
 from detkit.images.resizing import resize_factor
 from detkit.structures import Size
 
-MOST_CANVASES = 6
+MAX_CANVASES = 6
 _SIDE_STEP = 32  # the coarsest stride of most models, which pad to it themselves
 _ROW_STEP = 32
 _TRIAL_PASSES = 400
@@ -80,8 +80,8 @@ def _choose_canvases(needs: np.ndarray, split: Split, settings: Settings) -> lis
     areas = options.prod(1)
     costs = np.where((options[:, None] >= needs).all(2), areas[:, None], areas[-1])  # [O, P]
 
-    chosen = [len(options) - 1] * MOST_CANVASES
-    for place in [*range(1, MOST_CANVASES)] * 3:
+    chosen = [len(options) - 1] * MAX_CANVASES
+    for place in [*range(1, MAX_CANVASES)] * 3:
         others = costs[chosen[:place] + chosen[place + 1 :]].min(0)
         totals = np.minimum(costs, others).sum(1)
         # A canvas that saves under a hundredth is not worth its compilation.

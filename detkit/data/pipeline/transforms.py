@@ -11,9 +11,9 @@ from torchvision.transforms.v2 import functional as vision
 from detkit.ops.masks import reframe_masks
 from detkit.structures import MASK_SIDE, Size
 
-LEAST_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
+MIN_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
 
-BY_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints")  # a row for each object
+BY_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints", "attributes")  # a row each
 
 
 class Example(NamedTuple):
@@ -27,6 +27,7 @@ class Example(NamedTuple):
     crowds: np.ndarray  # float32 [R, 4]: regions that are neither object nor background
     keypoints: np.ndarray | None = None  # float32 [G, K, 3]: x, y, and above 0 if labelled
     mirror: Sequence[int] | None = None  # [K]: the point whose place each takes in a mirror
+    attributes: np.ndarray | None = None  # float32 [G, A]: as in `Targets`
 
     def by_object(self) -> dict[str, np.ndarray]:
         return {name: rows for name in BY_OBJECT if (rows := getattr(self, name)) is not None}
@@ -124,8 +125,8 @@ def _clip(example: Example) -> Example:
         boxes[cut], masks[cut] = shrink_to_fit(masks[cut], whole[cut], boxes[cut])
     has_area = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
     # An object that is larger than the window is never seen whole, and must still be learnt.
-    fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > LEAST_VISIBLE * limits[:2].prod()
-    keep = has_area & ((visible >= LEAST_VISIBLE) | fills)
+    fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > MIN_VISIBLE * limits[:2].prod()
+    keep = has_area & ((visible >= MIN_VISIBLE) | fills)
     crowds = np.concatenate([example.crowds.clip(0, limits), boxes[has_area & ~keep]])
     crowds = crowds[(crowds[:, 2:] > crowds[:, :2]).all(1)]
     return example._replace(boxes=boxes, masks=masks, crowds=crowds).select(keep)

@@ -84,7 +84,7 @@ class Backbone(nn.Module):
         return _has_last_stage(self.body, len(self.specs))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        is_launch_bound = fast_paths.are_on(images.device) and not torch.compiler.is_compiling()
+        is_launch_bound = fast_paths.is_enabled(images.device) and not torch.compiler.is_compiling()
         if not (is_launch_bound and self._frozen_norms):
             return self.reader(self.body, images)
         with precompute_norms(self._frozen_norms):
@@ -133,7 +133,7 @@ class Backbone(nn.Module):
             raise InputError(f"{message}: {first_line(error)}") from error
 
 
-class Outline(NamedTuple):
+class BackboneInfo(NamedTuple):
     """What is known of a backbone before its weights are loaded."""
 
     strides: list[int]  # of `Backbone.specs`
@@ -141,13 +141,13 @@ class Outline(NamedTuple):
     has_last_stage: bool
 
 
-def outline(settings: BackboneSettings) -> Outline:
+def inspect_backbone(settings: BackboneSettings) -> BackboneInfo:
     """Return a backbone's strides and depth, without loading its weights."""
     with torch.device("cpu" if settings.custom else "meta"):
         body = _create(settings, pretrained=False)
     strides = used_strides(body, _where(settings))
     blocks = max(_block_numbers(body).values(), default=0) if len(strides) == 1 else 0
-    return Outline(strides, blocks, _has_last_stage(body, len(strides)))
+    return BackboneInfo(strides, blocks, _has_last_stage(body, len(strides)))
 
 
 def pixel_statistics(settings: BackboneSettings) -> tuple[list[float], list[float]]:

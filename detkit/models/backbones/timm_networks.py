@@ -28,7 +28,7 @@ def describe(name: str) -> Any:
         raise InputError(f"model.backbone.name={name} has an unknown timm tag. {hint}") from None
 
 
-def usual_weights(name: str) -> str:
+def default_weights(name: str) -> str:
     """Return the name of timm's default weights for the architecture of `name`."""
     architecture = name.partition(".")[0]
     tag = describe(architecture).tag
@@ -44,7 +44,7 @@ def can_download(name: str) -> bool:
     return True
 
 
-def takes_windows(settings: BackboneSettings) -> bool:
+def supports_window_attention(settings: BackboneSettings) -> bool:
     """Return whether the backbone supports `attention_window`."""
     return not settings.custom and timm.models.is_model_in_modules(settings.name, _WINDOWED)
 
@@ -53,7 +53,7 @@ def create_timm_network(settings: BackboneSettings, download: bool) -> nn.Module
     """Create the timm model as a feature extractor, with pretrained weights if `download`."""
     name = settings.name
     describe(name)
-    if settings.attention_window and not takes_windows(settings):
+    if settings.attention_window and not supports_window_attention(settings):
         raise InputError(
             "model.backbone.attention_window needs a plain ViT or DeiT without rotary positions, "
             f"and {name} is not one."

@@ -32,7 +32,7 @@ class SyncBatchNorm(PaddedBatchNorm):
         if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
             return self.act(super().forward(input, valid))
         can_fuse = input.is_cuda and len(input) > 0 and not torch.compiler.is_compiling()
-        normalise = self.fused if can_fuse and fast_paths.are_on(input.device) else self.plain
+        normalise = self.fused if can_fuse and fast_paths.is_enabled(input.device) else self.plain
         return self.act(normalise(input, valid, _all_reduce))
 
     def plain(self, input: Tensor, valid: Tensor | None, reduce: AllReduce) -> Tensor:

@@ -42,7 +42,7 @@ class FPN(Neck):
 
 def _add_upsampled(fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
     """`fine` plus `coarse`, enlarged `factor` times by nearest-neighbour upsampling."""
-    if not fast_paths.are_on(fine.device):
+    if not fast_paths.is_enabled(fine.device):
         return nn.functional.interpolate(coarse, scale_factor=float(factor)).add_(fine)
     # Broadcasting makes no enlarged copy, and CUDA's autocast would make that copy in float32.
     blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))

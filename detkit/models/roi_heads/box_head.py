@@ -14,9 +14,10 @@ from detkit.models.layers.init import init_kaiming, init_normal, init_xavier
 from detkit.models.layers.sealed import Sealed
 from detkit.models.roi_heads.pooler import RoIPooler
 from detkit.models.targets.box_coder import BoxCoder
+from detkit.models.targets.losses import softmax_focal_loss, weighted
 from detkit.models.targets.matcher import Matcher
 from detkit.models.targets.sampler import BalancedPositiveNegativeSampler
-from detkit.ops.padded import take_rows
+from detkit.ops.padded import gather_rows
 from detkit.structures import FeatureSpec, Foreground, Proposals, Targets
 
 
@@ -40,7 +41,7 @@ class BoxHead(Sealed):
         num_classes: int,
     ) -> None:
         super().__init__()
-        self.num_classes = num_classes
+        self.settings, self.num_classes = settings, num_classes
         self.rows_per_class = (
             {"classes": 1} if settings.class_agnostic else {"classes": 1, "deltas": 4}
         )
@@ -63,8 +64,8 @@ class BoxHead(Sealed):
         widths += [settings.fc_width] * settings.fc_layers
         self.fcs = nn.ModuleList(init_xavier(nn.Linear(*io)) for io in itertools.pairwise(widths))
         self.classes = init_normal(nn.Linear(settings.fc_width, num_classes + 1), 0.01)
-        boxes = 1 if settings.class_agnostic else num_classes
-        self.deltas = init_normal(nn.Linear(settings.fc_width, 4 * boxes), 0.001)
+        self.boxes_per_roi = 1 if settings.class_agnostic else num_classes
+        self.deltas = init_normal(nn.Linear(settings.fc_width, 4 * self.boxes_per_roi), 0.001)
 
     def embed(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
@@ -84,7 +85,7 @@ class BoxHead(Sealed):
         """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
         x = self.embed(features, boxes, valid)
         logits = self.classes(x).reshape(*boxes.shape[:2], self.num_classes + 1)
-        deltas = self.deltas(x).reshape(*boxes.shape[:2], self.deltas.out_features // 4, 4)
+        deltas = self.deltas(x).reshape(*boxes.shape[:2], self.boxes_per_roi, 4)
         return logits.to(boxes.dtype), deltas.expand(-1, -1, self.num_classes, -1)
 
     def predict(
@@ -107,7 +108,10 @@ class BoxHead(Sealed):
         candidates = torch.where(valid[:, :, None], candidates, 0)
         matches = self.matcher(candidates, targets)
         sample = self.sampler(matches.positive, matches.negative & valid)
-        boxes, objects = take_rows(candidates, sample.rows), matches.objects.gather(1, sample.rows)
+        boxes, objects = (
+            gather_rows(candidates, sample.rows),
+            matches.objects.gather(1, sample.rows),
+        )
         cap = self.sampler.max_positives
         foreground = Foreground(boxes[:, :cap], objects[:, :cap], sample.positive[:, :cap])
         return SampledRoIs(boxes, objects, sample.positive, sample.valid), foreground
@@ -119,13 +123,21 @@ class BoxHead(Sealed):
         boxes, objects, positive, valid = regions
         labels = torch.where(positive, targets.labels.gather(1, objects), self.num_classes)
         logits, deltas = self(features, boxes, valid)
-        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        loss = self._class_loss(logits.flatten(0, 1), labels.flatten())
         own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
-        deltas = take_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
-        distance = self.coder.loss(deltas, boxes, take_rows(targets.boxes, objects), positive)
+        deltas = gather_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
+        distance = self.coder.loss(deltas, boxes, gather_rows(targets.boxes, objects), positive)
         count = valid.sum().clamp(min=1)
         losses = {
-            "loss_class": (loss * valid.flatten()).sum() / count,
+            "loss_class": weighted(
+                (loss * valid.flatten()).sum() / count, self.settings.class_loss_weight
+            ),
             "loss_box": distance / count,
         }
         return losses, deltas
+
+    def _class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.settings.class_loss == "focal":
+            gamma, alpha = self.settings.focal_gamma, self.settings.focal_alpha
+            return softmax_focal_loss(logits, labels, gamma, alpha)
+        return F.cross_entropy(logits, labels, reduction="none")

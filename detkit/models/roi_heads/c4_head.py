@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from detkit.config.schema import BoxHeadSettings, RoiAlignSettings
 from detkit.errors import InputError, first_line
 from detkit.models.roi_heads.box_head import BoxHead
-from detkit.models.roi_heads.pooler import RoIPooler
+from detkit.models.roi_heads.pooler import RoIPooler, replace_padding
 from detkit.structures import FeatureSpec
 
 
@@ -35,7 +35,7 @@ class C4BoxHead(BoxHead):
     def embed(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
     ) -> Tensor:
-        rows = None if valid is None else _without_padding(valid.flatten())
+        rows = None if valid is None else replace_padding(valid.flatten())
         return self.stage(self.pooler(features, boxes, rows)).mean((2, 3))
 
 
@@ -50,11 +50,3 @@ def _measure_width(stage: nn.Module, channels: int, side: int) -> int:
         ) from error
     finally:
         stage.train()
-
-
-def _without_padding(valid: Tensor) -> Tensor:
-    """[R]: a valid row stands in for each padded one, so that BatchNorm sees real regions only."""
-    rows = torch.arange(len(valid), device=valid.device)
-    valid_first = valid.int().argsort(descending=True, stable=True)
-    in_turn = (~valid).cumsum(0) % valid.sum().clamp(min=1)
-    return torch.where(valid, rows, valid_first[in_turn])

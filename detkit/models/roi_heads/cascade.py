@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from detkit.config.schema import BoxHeadSettings, CascadeSettings
 from detkit.models.layers.sealed import Sealed
 from detkit.models.roi_heads.box_head import BoxHead, SampledRoIs
+from detkit.models.targets.losses import weighted
 from detkit.ops.boxes import clip_boxes, sides_above
 from detkit.ops.pyramid import SharedPyramid
 from detkit.structures import Foreground, Proposals, Targets
@@ -32,6 +33,7 @@ class CascadeBoxHead(Sealed):
             stages.append(stage)
         self.stages = cast(Sequence[BoxHead], nn.ModuleList(stages))
         self.coder = stages[-1].coder
+        self.loss_weights = settings.loss_weights or [1.0] * len(stages)
 
     def embed(self, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
         return self.stages[-1].embed(features, boxes)
@@ -48,7 +50,8 @@ class CascadeBoxHead(Sealed):
         losses: dict[str, Tensor] = {}
         for number, stage in enumerate(self.stages, 1):
             own, deltas = stage.region_losses(features, regions, targets)
-            losses |= {f"{name}_{number}": loss for name, loss in own.items()}
+            weight = self.loss_weights[number - 1]
+            losses |= {f"{name}_{number}": weighted(loss, weight) for name, loss in own.items()}
             if number < len(self.stages):
                 boxes = clip_boxes(stage.coder.decode(deltas.detach(), regions.boxes), sizes)
                 valid = regions.valid & sides_above(boxes, 0)

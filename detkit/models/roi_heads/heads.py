@@ -10,7 +10,7 @@ from detkit.models.layers.sealed import Sealed
 from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.cascade import CascadeBoxHead
 from detkit.models.roi_heads.postprocess import select_detections
-from detkit.ops.padded import draw_rows
+from detkit.ops.padded import sample_rows
 from detkit.structures import Detections, Foreground, Proposals, Targets
 
 FOREGROUND_COUNT = "foreground_rois"
@@ -49,7 +49,7 @@ class RoIHeads(Sealed):
         """The losses by name. `RCNN.losses` describes `slots`."""
         losses, foreground = self.box.losses(features, proposals, targets, sizes)
         if slots is not None:
-            foreground = foreground._replace(budgeted=draw_rows(foreground.valid, slots))
+            foreground = foreground._replace(budgeted=sample_rows(foreground.valid, slots))
             losses[FOREGROUND_COUNT] = foreground.valid.sum()
         for branch in self.branches.values():
             losses.update(cast(Branch, branch).losses(features, foreground, targets))

@@ -7,7 +7,7 @@ box. Here a fixed number of the box's pixels is searched instead, from coarse to
 import torch
 from torch import Tensor
 
-from detkit.ops.padded import top_rows
+from detkit.ops.padded import stable_topk
 
 _PEAKS = 24  # candidates from the coarse search, which are all refined
 _RADIUS = 3  # samples to each side of a peak; each round shrinks their spacing by as much
@@ -16,7 +16,7 @@ _CPU_ROWS = 4  # RoIs at a time, so that their samples stay in the cache
 _CUBIC = -0.75  # the bicubic coefficient of PyTorch and OpenCV
 
 
-def find_peaks(logits: Tensor, boxes: Tensor) -> Tensor:
+def heatmaps_to_keypoints(logits: Tensor, boxes: Tensor) -> Tensor:
     """Return x, y and probability, [R, K, 3], from `logits` [R, K, M, M] over `boxes` [R, 4]."""
     if not logits.is_cpu or torch.compiler.is_compiling():
         return _search(logits, boxes)
@@ -39,7 +39,7 @@ def _search(logits: Tensor, boxes: Tensor) -> Tensor:
     is_peak = values >= _neighbour_max(_neighbour_max(values, 2), 3)
     is_peak = is_peak & ~(beyond[:, :, 0, None, :] | beyond[:, :, 1, :, None])
     peak_values = torch.where(is_peak, values, -torch.inf).reshape(-1, side * side)
-    cells = top_rows(peak_values, min(_PEAKS, side * side))
+    cells = stable_topk(peak_values, min(_PEAKS, side * side))
     cells = cells.reshape(-1, points, cells.shape[1])
     cells = torch.stack([cells % side, cells // side], dim=3)[..., None]
     centres = ((cells + 0.5) * spacing).floor()  # [R, K, T, 2, 1]

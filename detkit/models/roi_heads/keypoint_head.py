@@ -13,9 +13,10 @@ from detkit.errors import InputError
 from detkit.models.layers.conv import Conv
 from detkit.models.layers.init import init_kaiming, init_normal
 from detkit.models.layers.sealed import Sealed
-from detkit.models.roi_heads.heatmaps import find_peaks
+from detkit.models.roi_heads.heatmaps import heatmaps_to_keypoints
 from detkit.models.roi_heads.pooler import RoIPooler
-from detkit.ops.padded import pack_rows, take_rows
+from detkit.models.targets.losses import weighted
+from detkit.ops.padded import gather_rows, pack_rows
 from detkit.structures import Detections, FeatureSpec, Foreground, Targets
 
 
@@ -33,6 +34,7 @@ class KeypointHead(Sealed):
     ) -> None:
         super().__init__()
         self.names, self.side = settings.points, 4 * settings.pool_size
+        self.loss_weight = settings.loss_weight
         self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
@@ -64,7 +66,7 @@ class KeypointHead(Sealed):
             raise ValueError(
                 f"This Keypoint R-CNN needs `targets.keypoints` of [B, G, {len(self.names)}, 3]."
             )
-        points = take_rows(targets.keypoints.flatten(2), foreground.objects).unflatten(2, (-1, 3))
+        points = gather_rows(targets.keypoints.flatten(2), foreground.objects).unflatten(2, (-1, 3))
         start, end = foreground.boxes[:, :, None].split(2, dim=3)
         place = (points[..., :2] - start) / (end - start)  # [B, F, K, 2], from 0 to 1 inside
         is_inside = ((place >= 0) & (place <= 1)).all(3)
@@ -78,7 +80,8 @@ class KeypointHead(Sealed):
         logits = self(features, foreground.boxes, rows, labelled.any(1)).flatten(2).flatten(0, 1)
         target = (cell[..., 1] * self.side + cell[..., 0]).flatten()
         loss = F.cross_entropy(logits, target, reduction="none")
-        return {"loss_keypoint": (loss * labelled.flatten()).sum() / labelled.sum().clamp(min=1)}
+        loss = (loss * labelled.flatten()).sum() / labelled.sum().clamp(min=1)
+        return {"loss_keypoint": weighted(loss, self.loss_weight)}
 
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
         rows = pack_rows(detections.valid)
@@ -86,7 +89,7 @@ class KeypointHead(Sealed):
         device = logits.device.type
         is_reduced = torch.is_autocast_enabled(device)  # half precision cannot tell pixels apart
         with torch.autocast(device, enabled=False) if is_reduced else contextlib.nullcontext():
-            found = find_peaks(logits, detections.boxes.flatten(0, 1)[rows])
+            found = heatmaps_to_keypoints(logits, detections.boxes.flatten(0, 1)[rows])
         points = found.new_zeros((detections.valid.numel(), *found.shape[1:]))
         points = points.index_copy(0, rows, found).unflatten(0, detections.valid.shape)
         shown = self.has_point[detections.labels] & detections.valid[:, :, None]

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from detkit.config.schema import MaskHeadSettings, RoiAlignSettings
 from detkit.models.layers.conv import Conv
 from detkit.models.layers.init import init_kaiming, init_normal
-from detkit.models.layers.sealed import Sealed
+from detkit.models.layers.sealed import Sealed, is_plain
 from detkit.models.roi_heads.pooler import RoIPooler
+from detkit.models.targets.losses import weighted
 from detkit.ops.masks import reframe_masks
 from detkit.ops.padded import pack_rows
 from detkit.structures import Detections, FeatureSpec, Foreground, Targets
@@ -29,6 +30,7 @@ class MaskHead(Sealed):
     ) -> None:
         super().__init__()
         self.rows_per_class = {} if settings.class_agnostic else {"classes": 1}
+        self.loss_weight = settings.loss_weight
         self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
@@ -50,13 +52,16 @@ class MaskHead(Sealed):
         x = self.pooler(features, boxes, rows)
         for conv in self.convs:
             x = conv(x, valid).relu_()
+        labels = labels if self.rows_per_class else torch.zeros_like(labels)
+        if not (is_plain(self.upsample) and is_plain(self.classes)):
+            logits = self.classes(self.upsample(x).relu().permute(0, 2, 3, 1))  # [R, M, M, K]
+            return logits[torch.arange(len(labels), device=x.device), :, :, labels].to(boxes.dtype)
         # The 2x2 upsampling is one matrix product, and only its logits are put into their places.
         side, channels = x.shape[-1], self.upsample.out_channels
         spread = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
         x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), spread, self.upsample.bias.repeat(4))  # type: ignore[union-attr]
         x = x.relu_().reshape(-1, 4 * side * side, channels)
         # No other class's mask is ever read, so none is computed.
-        labels = labels if self.rows_per_class else torch.zeros_like(labels)
         logits = (x @ self.classes.weight.index_select(0, labels)[:, :, None]).to(boxes.dtype)
         logits = (
             logits.reshape(-1, side, side, 2, 2).transpose(2, 3).reshape(-1, 2 * side, 2 * side)
@@ -85,7 +90,8 @@ class MaskHead(Sealed):
         )
         target = (coverage >= 255 / 2).to(logits.dtype)
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
-        return {"loss_mask": (loss.mean((1, 2)) * valid).sum() / valid.sum().clamp(min=1)}
+        loss = (loss.mean((1, 2)) * valid).sum() / valid.sum().clamp(min=1)
+        return {"loss_mask": weighted(loss, self.loss_weight)}
 
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
         rows = pack_rows(detections.valid)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from detkit.config.schema import RoiAlignSettings
-from detkit.ops.pooling import choose_levels, pool_levels
+from detkit.ops.pooling import assign_levels, pool_levels
 from detkit.structures import FeatureSpec
 
 
@@ -35,7 +35,7 @@ class RoIPooler:
         return pool_levels(
             features,
             rois,
-            choose_levels(rois[:, 1:], self.scales),
+            assign_levels(rois[:, 1:], self.scales),
             self.scales,
             self.size,
             self.size,
@@ -43,3 +43,11 @@ class RoIPooler:
             self.settings.aligned,
             self.channels_last,
         )
+
+
+def replace_padding(valid: Tensor) -> Tensor:
+    """Return rows [R] in which a valid one stands in for each padded one, for BatchNorm's sake."""
+    rows = torch.arange(len(valid), device=valid.device)
+    valid_first = valid.int().argsort(descending=True, stable=True)
+    in_turn = (~valid).cumsum(0) % valid.sum().clamp(min=1)
+    return torch.where(valid, rows, valid_first[in_turn])

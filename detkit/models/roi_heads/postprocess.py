@@ -6,7 +6,7 @@ from torch import Tensor
 from detkit.config.schema import DetectionSettings
 from detkit.models.targets.box_coder import BoxCoder
 from detkit.ops.boxes import clip_boxes, sides_above
-from detkit.ops.padded import take_rows, top_rows
+from detkit.ops.padded import gather_rows, stable_topk
 from detkit.ops.suppression import padded_nms
 from detkit.structures import Detections, Proposals
 
@@ -25,16 +25,16 @@ def select_detections(
     # A proposal's probabilities sum to 1, so few can pass; taking that many loses nothing.
     passing = classes if classes * threshold <= 1 else int(1 / threshold)
     scores = torch.where(proposals.valid[:, :, None], probabilities, 0).flatten(1)
-    pairs = top_rows(scores, count * passing)
+    pairs = stable_topk(scores, count * passing)
     scores = scores.gather(1, pairs)
     labels = pairs % classes
-    references = take_rows(proposals.boxes, pairs // classes)
-    boxes = clip_boxes(coder.decode(take_rows(deltas.flatten(1, 2), pairs), references), sizes)
+    references = gather_rows(proposals.boxes, pairs // classes)
+    boxes = clip_boxes(coder.decode(gather_rows(deltas.flatten(1, 2), pairs), references), sizes)
 
     groups = torch.where((scores > threshold) & sides_above(boxes, settings.min_size), labels, -1)
     rows, valid = padded_nms(boxes, scores, groups, settings.nms_iou, settings.limit)
     return Detections(
-        boxes=torch.where(valid[:, :, None], take_rows(boxes, rows), 0),
+        boxes=torch.where(valid[:, :, None], gather_rows(boxes, rows), 0),
         scores=torch.where(valid, scores.gather(1, rows), 0),
         labels=torch.where(valid, labels.gather(1, rows), 0),
         valid=valid,

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detkit.models.layers.init import init_normal
-from detkit.models.layers.sealed import Sealed
+from detkit.models.layers.sealed import Sealed, is_plain
 from detkit.models.rpn.anchors import AnchorLocations
 from detkit.ops import fast_paths
 from detkit.ops.contract import geometry_dtype
-from detkit.ops.padded import take_rows
+from detkit.ops.padded import gather_rows
 from detkit.ops.pooling import pool_levels
 
 
@@ -33,7 +33,9 @@ class RPNHead(Sealed):
 
     def forward(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each level, the logits [B, A] and the deltas [B, A, 4] of its A anchors."""
-        read_out = self._joined_outputs() if fast_paths.are_on(features[0].device) else None
+        can_join = is_plain(self.objectness) and is_plain(self.deltas)
+        is_fast = can_join and fast_paths.is_enabled(features[0].device)
+        read_out = self._joined_outputs() if is_fast else None
         outputs = []
         for x, (start, end) in zip(features, self.slots, strict=True):
             for conv in self.convs:
@@ -64,9 +66,11 @@ class RPNHead(Sealed):
         """
         x, inside = _patches(features, places, radius=len(self.convs))
         for conv in self.convs:
-            assert isinstance(conv, nn.Conv2d)
             # Zeros off the map stand for the padding that each convolution has in `forward`.
-            x = F.conv2d(x * inside, conv.weight, conv.bias).relu()
+            if isinstance(conv, nn.Conv2d) and is_plain(conv):
+                x = F.conv2d(x * inside, conv.weight, conv.bias).relu()
+            else:
+                x = conv(x * inside)[:, :, 1:-1, 1:-1].relu()
             inside = inside[:, :, 1:-1, 1:-1]
         slot = places.slot
         for level, (start, _) in enumerate(self.slots):
@@ -74,7 +78,7 @@ class RPNHead(Sealed):
                 slot = slot + start * (places.level == level)
         slot = slot.reshape(-1, 1)
         logits = self.objectness(x).flatten(1).gather(1, slot)
-        deltas = take_rows(self.deltas(x).reshape(x.shape[0], -1, 4), slot)
+        deltas = gather_rows(self.deltas(x).reshape(x.shape[0], -1, 4), slot)
         return logits.reshape(places.slot.shape), deltas.reshape(*places.slot.shape, 4)
 
 

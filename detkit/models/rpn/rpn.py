@@ -11,10 +11,11 @@ from detkit.models.layers.sealed import Sealed
 from detkit.models.rpn.anchors import AnchorGenerator
 from detkit.models.rpn.head import RPNHead
 from detkit.models.targets.box_coder import BoxCoder
+from detkit.models.targets.losses import weighted
 from detkit.models.targets.matcher import Matcher
 from detkit.models.targets.sampler import BalancedPositiveNegativeSampler
 from detkit.ops.boxes import clip_boxes, sides_above
-from detkit.ops.padded import at_most, take_rows, top_rows
+from detkit.ops.padded import at_most, gather_rows, stable_topk
 from detkit.ops.suppression import padded_nms
 from detkit.structures import FeatureSpec, Proposals, Targets
 
@@ -49,11 +50,12 @@ class RPN(Sealed):
         objectness = F.binary_cross_entropy_with_logits(
             logits.to(anchors.dtype), sample.positive.to(anchors.dtype), reduction="none"
         )
-        boxes = take_rows(targets.boxes, matches.objects.gather(1, sample.rows))
+        boxes = gather_rows(targets.boxes, matches.objects.gather(1, sample.rows))
         distance = self.coder.loss(deltas, anchors[sample.rows], boxes, sample.positive)
         count = sample.valid.sum().clamp(min=1)
+        objectness = (objectness * sample.valid).sum() / count
         return {
-            "loss_rpn_objectness": (objectness * sample.valid).sum() / count,
+            "loss_rpn_objectness": weighted(objectness, self.settings.objectness_loss_weight),
             "loss_rpn_box": distance / count,
         }
 
@@ -81,10 +83,10 @@ class RPN(Sealed):
         parts = []
         outputs = zip(self.head(features), by_level or self.anchor_generator(features), strict=True)
         for level, ((logits, deltas), anchors) in enumerate(outputs):
-            rows = top_rows(logits, at_most(max(candidates, limit), logits.shape[1]))
+            rows = stable_topk(logits, at_most(max(candidates, limit), logits.shape[1]))
             logits = logits.gather(1, rows)
             parts.append(
-                (logits, take_rows(deltas, rows), anchors[rows], torch.full_like(rows, level))
+                (logits, gather_rows(deltas, rows), anchors[rows], torch.full_like(rows, level))
             )
         logits, deltas, anchors, levels = (
             torch.cat(part, dim=1) for part in zip(*parts, strict=True)
@@ -93,4 +95,4 @@ class RPN(Sealed):
         boxes = clip_boxes(self.coder.decode(deltas, anchors), sizes)
         levels = torch.where(sides_above(boxes, self.settings.min_size), levels, -1)
         rows, valid = padded_nms(boxes, logits, levels, self.settings.nms_iou, limit)
-        return Proposals(torch.where(valid[:, :, None], take_rows(boxes, rows), 0), valid)
+        return Proposals(torch.where(valid[:, :, None], gather_rows(boxes, rows), 0), valid)

@@ -14,7 +14,7 @@ from detkit.config.compose import Config
 from detkit.data.loading import load_training_data
 from detkit.data.pipeline import dataset
 from detkit.data.pipeline.loader import count_workers, training_batches
-from detkit.data.pipeline.padding import MOST_CANVASES, plan_padding
+from detkit.data.pipeline.padding import MAX_CANVASES, plan_padding
 from detkit.data.pipeline.sampler import BatchSampler
 
 CPU = torch.device("cpu")
@@ -48,7 +48,7 @@ def test_a_compiled_recipe_meets_at_most_six_shapes(photos, recipe, changes):
         shapes.add(tuple(None if part is None else part.shape for part in (*images, *targets)))
         pixels += images.pixels.shape[2:].numel()
         used += int(images.sizes.amax(0).prod())
-    assert 1 < len(shapes) <= MOST_CANVASES == 6
+    assert 1 < len(shapes) <= MAX_CANVASES == 6
     assert used / pixels > 0.75
 
 

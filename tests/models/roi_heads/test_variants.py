@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 from torch.nn import functional as F
-from torchvision.models.detection.roi_heads import heatmaps_to_keypoints, keypointrcnn_loss
+from torchvision.models.detection.roi_heads import heatmaps_to_keypoints as baseline_keypoints
+from torchvision.models.detection.roi_heads import keypointrcnn_loss
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from detkit.errors import InputError
 from detkit.models.roi_heads import cascade, keypoint_head
-from detkit.models.roi_heads.heatmaps import find_peaks
+from detkit.models.roi_heads.heatmaps import heatmaps_to_keypoints
 from detkit.models.targets.box_coder import BoxCoder
 from detkit.structures import Foreground
 from tests.models.cases import LIVE_NORMS, make_batch, make_model, make_settings, take_step
@@ -139,13 +140,16 @@ def test_the_search_finds_the_peaks_of_whole_enlarged_maps():
     logits = F.interpolate(torch.randn(40, 17, 28, 28), scale_factor=2.0, mode="bilinear")
     sides = (torch.rand(40, 2) * 8.2 - 1).exp()  # from under a pixel to 1,333
     boxes = torch.cat([torch.full((40, 2), 3.3), sides + 3.3], dim=1)
-    ours, (theirs, heights) = find_peaks(logits, boxes), heatmaps_to_keypoints(logits, boxes)
+    ours, (theirs, heights) = (
+        heatmaps_to_keypoints(logits, boxes),
+        baseline_keypoints(logits, boxes),
+    )
     is_same = (ours[..., :2] - theirs[..., :2]).abs().amax(2) < 1e-3
     print(f"{is_same.sum()} of {is_same.numel()} peaks are the same")
     assert is_same.float().mean() > 0.998
     expected = (heights - logits.flatten(2).logsumexp(2)).exp()
     torch.testing.assert_close(ours[..., 2][is_same], expected[is_same], rtol=1e-3, atol=0)
-    assert find_peaks(logits[:0], boxes[:0]).shape == (0, 17, 3)
+    assert heatmaps_to_keypoints(logits[:0], boxes[:0]).shape == (0, 17, 3)
 
 
 def test_a_class_gets_only_its_own_points():

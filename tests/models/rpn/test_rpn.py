@@ -8,7 +8,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator as PeerAnc
 from detkit.config.schema import AnchorSettings
 from detkit.models.rpn.anchors import AnchorGenerator
 from detkit.models.rpn.head import RPNHead
-from detkit.ops.padded import take_rows
+from detkit.ops.padded import gather_rows
 from tests.models.cases import make_batch, make_model, take_step
 
 STRIDES = [4, 8, 16, 32, 64]
@@ -50,7 +50,7 @@ def test_the_sparse_gradient_is_the_dense_one(convs, anchors, monkeypatch):
 
     def dense_at(head, features, rows):
         logits, deltas = (torch.cat(part, dim=1) for part in zip(*head(features), strict=True))
-        return logits.gather(1, rows), take_rows(deltas, rows)
+        return logits.gather(1, rows), gather_rows(deltas, rows)
 
     monkeypatch.setattr(AnchorGenerator, "locate", lambda self, rows, features: rows)
     monkeypatch.setattr(RPNHead, "at", dense_at)

@@ -11,7 +11,7 @@ import numpy as np
 
 import detkit
 from detkit.cli import main
-from detkit.data.pipeline.padding import MOST_CANVASES
+from detkit.data.pipeline.padding import MAX_CANVASES
 from detkit.data.synthetic import generate_shapes
 from gpu_kit.jobs.common import (
     DEVICE,
@@ -82,7 +82,7 @@ def compiled_fine_tune() -> None:
     overrides = {"train.compile": True, "train.batch_size": 4, "train.accumulate": 2}
     overrides |= {"augment.quarter_turn": 0.5, "model.cascade.enabled": False}  # type: ignore[dict-item]
     fine_tune("auto", overrides | {"train.validations": 2, "train.ema": 0.9})
-    require_whole_graphs(max_graphs=MOST_CANVASES)
+    require_whole_graphs(max_graphs=MAX_CANVASES)
 
 
 class _Stop(detkit.Hook):

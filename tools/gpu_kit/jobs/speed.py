@@ -39,7 +39,7 @@ def self_test() -> None:
     """Require that the kernels and the fast paths pass their self-tests."""
     require(doctor.run(), "a self-test failed")
     enable_fast_paths(DEVICE)
-    require(fast_paths.are_on(DEVICE) == IS_GPU, "the fast paths failed their self-test")
+    require(fast_paths.is_enabled(DEVICE) == IS_GPU, "the fast paths failed their self-test")
     kernels = backends.choose(DEVICE).name
     report(device=describe_device(DEVICE), kernels=kernels, torch=torch.__version__)
 
