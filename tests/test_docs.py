@@ -38,11 +38,17 @@ def test_every_public_name_documents_its_arguments_and_result(modules):
     assert not missing, "\n".join(missing)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_keys_exist(page):
     text = page.read_text("utf-8")
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (link, anchor)
     sections = "|".join({key.partition(".")[0] for key in schema.keys() if "." in key})
     for key in re.findall(rf"(?<![\w./-])((?:{sections})(?:\.\w+)+)=", text):
         assert key in schema.keys(), key
