@@ -8,7 +8,7 @@ defaults:
   - _self_
 
 model:
-  # SGD at this rate suits these ImageNet weights, and not the later ones.
+  # The original ImageNet weights: SGD at this learning rate does not suit the newer ones.
   backbone: {name: resnet50.tv_in1k}
   anchors:
     sizes: [[32], [64], [128], [256], [512]]

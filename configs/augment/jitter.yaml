@@ -1,5 +1,5 @@
 # @package _global_
-# Mild enough for any subject, and it keeps a set of a few dozen images from being learnt by heart.
+# Mild scale and colour jitter: it suits any subject, and limits overfitting on a few dozen images.
 augment:
   scales: [1.0]
   zoom: [0.8, 1.25]

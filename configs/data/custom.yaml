@@ -1,5 +1,5 @@
 # @package _global_
-# In your own data, an image without objects is a lesson and a crowd is not background.
+# Images without objects serve as negatives, and crowd regions are ignored, not background.
 data:
   keep_empty: true
   crowds: ignore

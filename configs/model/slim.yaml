@@ -1,5 +1,5 @@
 # @package _global_
-# Narrow enough to train on a CPU.
+# A narrow FPN and heads, for training on a CPU.
 model:
   fpn: {channels: 64}
   box_head: {fc_width: 256, samples: 128, positive_fraction: 0.25}

@@ -7,14 +7,18 @@ from collections.abc import Sequence
 import detkit
 from detkit.errors import InputError, suggest
 
+_MULTIRUN = ("-m", "--multirun")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0 for success, and 2 for a mistake that the user can mend."""
+    """Run a command and return its exit status: 0 for success, 2 for a user's mistake."""
     started = time.monotonic()
     from detkit.cli.commands import COMMANDS
     from detkit.cli.help import command_help, overview
 
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    words = sys.argv[1:] if arguments is None else arguments
+    is_sweep = any(word in _MULTIRUN for word in words)
+    name, *rest = [word for word in words if word not in _MULTIRUN] or ["--help"]
     if name in ("--version", "-h", "--help"):
         print(detkit.__version__ if name == "--version" else overview())
         return 0
@@ -25,16 +29,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from detkit.commands.sections import SECTIONS
     from detkit.config.arguments import SOURCE, parse_arguments
     from detkit.config.compose import Config
+    from detkit.config.sweep import plan_sweep, refuse_sweep_folder
     from detkit.utils.console import log, start_logging
 
     start_logging()
     try:
         if name not in COMMANDS:
             raise InputError(f"There is no command '{name}'. {suggest(name, COMMANDS)}")
-        config = Config(None, parse_arguments(rest), SOURCE)
-        config.restrict(name, SECTIONS[name])
-        config.settings()  # a mistake is reported before the seconds that torch takes to load
-        COMMANDS[name].run(config, started)
+        command = COMMANDS[name]
+        # Either way, a mistake is reported before the seconds that torch takes to load.
+        if not is_sweep:
+            config = Config(None, parse_arguments(rest), SOURCE)
+            config.restrict(name, SECTIONS[name])
+            refuse_sweep_folder(config.settings())
+            command.run(config, started)
+        elif command.sweep:
+            command.sweep(plan_sweep(name, SECTIONS[name], rest))
+        else:
+            able = " and ".join(other for other in COMMANDS if COMMANDS[other].sweep)
+            raise InputError(f"{name} cannot run a sweep. -m works with {able}.")
     except InputError as error:
         log.error("%s", error)
         return 2

@@ -1,16 +1,20 @@
-"""The commands. Each imports its job only when it runs, so that `--help` is instant."""
+"""The table of commands. Each imports its code only when it runs, so that `--help` is instant."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from detkit.config.compose import Config
+    from detkit.config.sweep import Sweep
 
 
 class Command(NamedTuple):
-    run: Callable[["Config", float], object]  # takes the time at which the program started
+    """A command's entry points, and the text of its `--help`."""
+
+    run: Callable[["Config", float], object]  # also takes the program's `time.monotonic()` start
     summary: str
     examples: tuple[str, ...]
+    sweep: Callable[["Sweep"], object] | None = None  # what `-m` runs
 
 
 def _train(config: "Config", started: float) -> None:
@@ -23,6 +27,18 @@ def _eval(config: "Config", started: float) -> None:
     from detkit.commands.evaluate import evaluate
 
     evaluate(config)
+
+
+def _train_sweep(sweep: "Sweep") -> None:
+    from detkit.commands.sweep import train_sweep
+
+    train_sweep(sweep)
+
+
+def _eval_sweep(sweep: "Sweep") -> None:
+    from detkit.commands.sweep import evaluate_sweep
+
+    evaluate_sweep(sweep)
 
 
 def _predict(config: "Config", started: float) -> None:
@@ -64,7 +80,9 @@ COMMANDS = {
             "config=finetune_lite data.root=my_data train.max_minutes=5 output_dir=runs/first",
             "config=my_settings.yaml weights=runs/first/best.pt",
             "resume=true output_dir=runs/first",
+            "-m config=finetune_lite data.root=my_data optim.lr=1e-3,3e-3 seed=0,1",
         ),
+        _train_sweep,
     ),
     "eval": Command(
         _eval,
@@ -72,7 +90,9 @@ COMMANDS = {
         (
             "checkpoint=runs/first/best.pt data.root=my_data",
             "predictions=results.json data.val.annotations=val.json",
+            "-m checkpoint=runs/first,runs/second data.root=my_data preprocess.short_side=512,800",
         ),
+        _eval_sweep,
     ),
     "predict": Command(
         _predict,

@@ -1,4 +1,4 @@
-"""`--help`, written from the schema so that it cannot fall behind."""
+"""Generates `--help` and the key reference from the schema."""
 
 import collections
 import textwrap
@@ -10,16 +10,21 @@ from detkit.config.schema import Trait
 
 
 def overview() -> str:
+    """Return the text of `detkit --help`."""
     lines = [f"  {name:12}{command.summary}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: detkit COMMAND key=value ...", "", *lines, "", "Each takes --help."])
 
 
 def command_help(name: str) -> str:
+    """Return the text of `detkit NAME --help`: examples, presets and the command's keys."""
     command = COMMANDS[name]
-    lines = [f"usage: detkit {name} key=value ...", "", command.summary, "", "Examples:"]
+    option = " [-m]" if command.sweep else ""
+    lines = [f"usage: detkit {name}{option} key=value ...", "", command.summary, "", "Examples:"]
     lines += [f"  detkit {name} {example}".rstrip() for example in command.examples]
+    if command.sweep:
+        lines += ["", "-m, --multirun: run each combination of values such as a,b or range(0,3)."]
     sections = SECTIONS[name]
-    if "checkpoint" in sections:  # which brings its own model
+    if "checkpoint" in sections:  # a checkpoint brings its own model
         sections = (
             *(s for s in sections if s not in ("model", "preprocess")),
             *schema.keys_with(Trait.ADJUSTABLE),
@@ -40,7 +45,7 @@ def command_help(name: str) -> str:
 
 
 def key_reference() -> str:
-    """The page `docs/keys.md`."""
+    """Return the page `docs/keys.md`."""
     lines = [
         "# Config keys",
         "",

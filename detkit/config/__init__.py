@@ -1,1 +1,1 @@
-"""Presets, users' YAML files and overrides, composed into settings; and the `auto` values."""
+"""Composes presets, users' YAML files and overrides into checked settings."""

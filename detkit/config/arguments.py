@@ -1,21 +1,29 @@
-"""`key=value` arguments. Text is taken letter for letter, so that a path needs no inner quotes."""
+"""Parses `key=value` arguments. Text is taken literally, so that a path needs no inner quotes."""
 
-from collections.abc import Iterable
+import functools
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from detkit.config import schema
+from detkit.config import dict_keys, presets, schema
 from detkit.errors import InputError
 
 SOURCE = "Command line"
 
 _WORDS = {"null": None, "true": True, "false": False}
+_SWEEP_HINT = "To run once with each value, add -m."
 
 
 def parse_arguments(arguments: Iterable[str]) -> dict[str, Any]:
-    values = {}
+    """Return the value of each `key=value` argument, by dotted key."""
+    return {key: parse_value(key, text) for key, text in split_arguments(arguments)}
+
+
+def split_arguments(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield the key and the unparsed value of each argument."""
     for argument in arguments:
         key, equals, text = argument.partition("=")
-        key = key.lstrip("+")  # Hydra's users type it out of habit
+        key = key.lstrip("+")  # Hydra needs it for a new key; here it makes no difference
         if key in ("--local-rank", "--local_rank"):  # from torch.distributed.launch
             continue
         if not equals or key.startswith("-"):
@@ -24,31 +32,57 @@ def parse_arguments(arguments: Iterable[str]) -> dict[str, Any]:
             raise InputError(
                 f"{SOURCE}: '{argument}' is not of the form {example}=value. See --help."
             )
-        known = schema.keys().get(key)
-        values[key] = _text(key, text) if known is None or known.is_text else _parse(key, text)
-    return values
+        yield key, text
 
 
-def _text(key: str, text: str) -> Any:
+def takes_text(key: str) -> bool:
+    """Return whether the value of `key` is literal text, and not in Hydra's grammar."""
+    known = schema.keys().get(key)
+    return known.is_text if known else not dict_keys.split(key)[1]
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Return the one value that `text` gives `key`."""
+    if takes_text(key):
+        return _parse_text(key, text)
+    override = parse_override(text)
+    if override is None and (key not in schema.keys() or text.startswith("${")):
+        if not text.startswith(("[", "{")):  # a path inside a dict, or a nested interpolation
+            return text
+    elif override is not None and not override.is_sweep_override():
+        return override.value()
+    hint = f" {_SWEEP_HINT}" if override else ""
+    raise InputError(
+        f"{SOURCE}: {key}={text} is not one value.{hint} A list is written [0.5,1,2], "
+        "in quotes if your shell needs them."
+    )
+
+
+def parse_override(text: str) -> Any:
+    """Return Hydra's `Override` for the value `text`, or None if its grammar rejects it."""
+    from hydra.errors import HydraException
+
+    try:
+        return _parser().parse_overrides([f"key={text}"])[0]
+    except (HydraException, RecursionError):
+        return None
+
+
+@functools.cache
+def _parser() -> Any:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    return OverridesParser.create()
+
+
+def _parse_text(key: str, text: str) -> Any:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
     if not text:
         raise InputError(f"{SOURCE}: {key}= has no value.")
+    if "," in text and key in ("config", *presets.groups()):
+        files = (os.path.expanduser(text + suffix) for suffix in ("", ".yaml", ".yml"))  # noqa: PTH111
+        if not any(map(os.path.isfile, files)):
+            raise InputError(f"{SOURCE}: {key}={text} is no option and no file. {_SWEEP_HINT}")
     is_switch = key in schema.keys() and isinstance(schema.keys()[key].default, bool)
     return _WORDS.get(text.lower(), text) if is_switch or text == "null" else text
-
-
-def _parse(key: str, text: str) -> Any:
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
-    try:
-        override = OverridesParser.create().parse_overrides([f"{key}={text}"])[0]
-    except HydraException:
-        override = None
-    if override is None or override.is_sweep_override():
-        raise InputError(
-            f"{SOURCE}: the value in {key}={text} cannot be read. A list is written [0.5,1,2], "
-            "in quotes if your shell needs them."
-        )
-    return override.value()

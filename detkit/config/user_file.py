@@ -1,22 +1,29 @@
-"""Reads a user's YAML file."""
+"""Reads a user's YAML file, and leaves its interpolations for after composition."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from detkit.config import schema
+from detkit.config import presets, schema
+from detkit.config.interpolation import Interpolation, Missing, insert_after_openings, map_leaves
 from detkit.errors import InputError, first_line
 from detkit.utils.files import decode_text, read_bytes
 
 _MAX_BYTES = 1 << 20
 _MAX_NODES = 100_000
+_ONE_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.]+)\s*\}")
 
 
 def read_user_file(path: Path) -> tuple[list[Any], dict[str, Any]]:
-    """The entries of its `defaults` list, and its values by dotted key."""
+    """Return the entries of the file's `defaults` list, and its values by dotted key.
+
+    The values may hold `Interpolation` and `Missing`.
+    """
     text = decode_text(read_bytes(path, _MAX_BYTES), path)
     try:
         verbatim = yaml.load(text, yaml.BaseLoader)  # every scalar as text
@@ -24,14 +31,17 @@ def read_user_file(path: Path) -> tuple[list[Any], dict[str, Any]]:
             raise InputError(f"{path} must hold keys with values, such as 'seed: 1'.")
         _check_size(verbatim, path)
         config = OmegaConf.create(text)
-        values = schema.flatten(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        assert isinstance(config, DictConfig)
+        values = dict(_read_section(config, "", str(path)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         is_escape = "escape" in str(error.problem)
         hint = " Put a path with backslashes in single quotes." if is_escape else ""
         raise InputError(f"{path}, line {line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise InputError(f"{path} cannot be read: {first_line(error)}") from None
+        key = getattr(error, "full_key", None)
+        where = f" at {key}" if key else ""
+        raise InputError(f"{path} cannot be read{where}: {first_line(error)}") from None
 
     # YAML would turn a folder called 2024_01 into the number 202401.
     for key, written in schema.flatten(verbatim).items():
@@ -43,8 +53,65 @@ def read_user_file(path: Path) -> tuple[list[Any], dict[str, Any]]:
     return [values.pop("config"), *defaults] if "config" in values else defaults, values
 
 
+def _read_section(node: DictConfig, prefix: str, source: str) -> Iterator[tuple[str, Any]]:
+    written: Any = OmegaConf.to_container(node)
+    for name, value in written.items():
+        key = f"{prefix}{name}"
+        is_interpolation = OmegaConf.is_interpolation(node, name)
+        children = list(schema.select(schema.keys(), [key])) if key not in schema.keys() else []
+        if isinstance(value, dict) and children:
+            yield from _read_section(node[name], f"{key}.", source)
+        elif is_interpolation and children:
+            yield from _read_interpolated_section(node, name, key, source).items()
+        elif key in ("defaults", "config", *presets.groups()) and value not in ("???", None):
+            # These decide which files are composed, so they cannot wait for the result.
+            yield from schema.flatten({key: _resolve_in_file(node, name)}).items()
+        else:
+            marked = map_leaves(value, lambda leaf: _mark(leaf, source))
+            if "." in str(name) and is_interpolation and _resolves_in_file(node, name):
+                # A relative reference counts from where the dotted key is written.
+                text = insert_after_openings(value, ".", "." * name.count("."))
+                marked = Interpolation(text, source)
+            yield from schema.flatten({key: marked}).items()
+
+
+def _read_interpolated_section(node: DictConfig, name: str, key: str, source: str) -> Any:
+    """Expand `test: ${data.val}` into one interpolation for each key of the section."""
+    written: Any = OmegaConf.to_container(node)
+    reference = _ONE_REFERENCE.fullmatch(written[name])
+    if not reference or _resolves_in_file(node, name):
+        values = schema.flatten({key: _resolve_in_file(node, name)})
+        if not reference or key in values:
+            return values
+    else:
+        values = schema.select(schema.keys(), [key])
+    dots, target = reference.groups()
+    if dots:
+        target = ".".join([*key.split(".")[: -len(dots) - name.count(".")], target])
+    return {own: Interpolation(f"${{{target}{own.removeprefix(key)}}}", source) for own in values}
+
+
+def _mark(leaf: Any, source: str) -> Any:
+    if leaf == "???":
+        return Missing(source)
+    return Interpolation(leaf, source) if isinstance(leaf, str) and "${" in leaf else leaf
+
+
+def _resolve_in_file(node: DictConfig, name: str) -> Any:
+    value = node[name]
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _resolves_in_file(node: DictConfig, name: str) -> bool:
+    try:
+        _resolve_in_file(node, name)
+    except OmegaConfBaseException:
+        return False
+    return True
+
+
 def _check_size(tree: Any, path: Path) -> None:
-    """Aliases let a few lines stand for more values than memory holds."""
+    """Refuse a file whose YAML aliases expand to too many values."""
     waiting = [tree]
     for _ in range(_MAX_NODES):
         if not waiting:

@@ -81,7 +81,7 @@ def test_values_are_parsed_as_hydra_does():
         ("data.root=", "has no value"),
     ],
 )
-def test_mistakes_name_the_key_and_the_mend(argument, message):
+def test_mistakes_name_the_key_and_the_fix(argument, message):
     with pytest.raises(InputError) as caught:
         typed(argument)
     assert message in str(caught.value)
@@ -129,7 +129,7 @@ def test_a_file_starts_from_another_and_picks_a_group(tmp_path):
         ("- 1", "must hold keys"),
         ("", "must hold keys"),
         ("seed: ${nothing}", "nothing"),
-        ("defaults: [my]", "circle"),
+        ("defaults: [my]", "cycle"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
