@@ -1,4 +1,4 @@
-"""Every config key, with its type, its default and its meaning.
+"""The config schema: every key, with its type, default and description.
 
 Checkpoints store `ModelSettings` and `PreprocessSettings`. So a key is never renamed or removed,
 and a new key's default must be what detkit did before the key existed.

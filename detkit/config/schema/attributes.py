@@ -1,4 +1,4 @@
-"""The table of per-object attributes: for each name its values, or None if it is a number."""
+"""The table of per-object attributes: each one's values by name, or None if it is numeric."""
 
 from typing import Annotated, Any
 
@@ -20,12 +20,12 @@ def attribute_text(value: Any) -> Any:
     return text.lower() if text.lower() in FLAG_VALUES else text
 
 
-def _refuse_repeats(values: list[str]) -> list[str]:
+def _refuse_duplicates(values: list[str]) -> list[str]:
     if len(set(values)) < len(values):
         raise ValueError(f"the value '{max(values, key=values.count)}' is listed twice")
     return values
 
 
 AttributeValues = Annotated[
-    NonEmpty[Annotated[str, BeforeValidator(attribute_text)]], AfterValidator(_refuse_repeats)
+    NonEmpty[Annotated[str, BeforeValidator(attribute_text)]], AfterValidator(_refuse_duplicates)
 ]

@@ -1,4 +1,4 @@
-"""`Settings` as flat dotted keys: listing them, checking values and explaining mistakes."""
+"""`Settings` as flat dotted keys: listing, validation and error messages."""
 
 import dataclasses
 import difflib
@@ -18,16 +18,16 @@ from detkit.errors import InputError
 AUTO = "auto"
 
 
-# What users of other frameworks type, and what detkit works out for itself.
-_DERIVED_ELSEWHERE = ("num_classes", "num_anchors", "in_channels", "strides")
+# Keys of other frameworks, whose values detkit computes itself.
+_DERIVED_KEYS = ("num_classes", "num_anchors", "in_channels", "strides")
 
 
 class Key(NamedTuple):
-    """What the schema declares of one dotted key."""
+    """The schema's declaration of one dotted key."""
 
     default: Any
     description: str
-    is_text: bool  # its value is taken from the command line letter for letter
+    is_text: bool  # its value is taken from the command line verbatim
     traits: Trait
 
 
@@ -51,7 +51,7 @@ def keys() -> dict[str, Key]:
 
 
 def has_trait(key: str, traits: Trait) -> bool:
-    """Whether `key` is a config key with any of `traits`."""
+    """Return whether `key` is a config key with any of `traits`."""
     return key in keys() and bool(keys()[key].traits & traits)
 
 
@@ -66,7 +66,7 @@ def with_trait(values: Mapping[str, Any], traits: Trait) -> dict[str, Any]:
 
 
 def is_auto(key: str, value: Any) -> bool:
-    """Whether the value is left to `autoconfig`."""
+    """Return whether `value` is an `auto` that `autoconfig` resolves."""
     return isinstance(value, str) and value == AUTO and has_trait(key, Trait.AUTO)
 
 
@@ -76,16 +76,18 @@ def without_auto(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Return whether `key` is one of `sections`, or lies inside one."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def select(values: Mapping[str, Any], sections: Iterable[str]) -> dict[str, Any]:
+    """Return the items of `values` whose keys are under any of `sections`."""
     sections = tuple(sections)
     return {key: value for key, value in values.items() if is_under(key, sections)}
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested mappings or settings, as values by dotted key."""
+    """Flatten nested mappings or settings into values by dotted key."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         tree = dataclasses.asdict(tree)
     flat = {}
@@ -99,6 +101,7 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn values by dotted key into nested dictionaries: the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *path, name = key.split(".")
@@ -107,7 +110,7 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def show(value: Any) -> str:
-    """A value as it is typed on the command line."""
+    """Format a value as it is typed on the command line."""
     if isinstance(value, str):
         return value
     if isinstance(value, float):
@@ -124,28 +127,28 @@ def _children(key: str) -> list[str]:
 
 
 def check_key(key: str, source: str, also: Iterable[str] = ()) -> None:
-    """Refuses an unknown key with the nearest right one. `also` are further words to offer."""
+    """Raise `InputError` for an unknown key, suggesting the closest in the schema or `also`."""
     if key in keys():
         return
     name = key.rpartition(".")[2]
     if children := _children(key):
         raise InputError(f"{source}: '{key}' is a section. Set a key in it, such as {children[0]}.")
-    if name in _DERIVED_ELSEWHERE:
+    if name in _DERIVED_KEYS:
         raise InputError(
             f"{source}: '{key}' cannot be set; it follows from the data and the model."
         )
 
-    def likeness(known: str) -> float:
-        # The right name in the wrong section is as likely as a slip of the finger.
+    def similarity(known: str) -> float:
+        # The right name in the wrong section is as likely as a typo.
         whole = difflib.SequenceMatcher(None, key, known).ratio()
         return whole + difflib.SequenceMatcher(None, name, known.rpartition(".")[2]).ratio()
 
-    nearest = max([*keys(), *also], key=likeness)
+    nearest = max([*keys(), *also], key=similarity)
     raise InputError(f"{source}: unknown key '{key}'. Did you mean '{nearest}'?")
 
 
 def to_settings(values: Mapping[str, Any], sources: Mapping[str, str] | None = None) -> Settings:
-    """Checks `values`. `sources` says where each came from, for the message."""
+    """Validate dotted `values` and build `Settings`. Errors name each key's entry in `sources`."""
     try:
         return Settings(**nest(values))
     except pydantic.ValidationError as error:
@@ -153,33 +156,34 @@ def to_settings(values: Mapping[str, Any], sources: Mapping[str, str] | None = N
 
 
 def update(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """Return a validated copy of `settings` with the dotted `values` applied."""
     return to_settings({**flatten(settings), **values})
 
 
 def _explain(
     error: pydantic.ValidationError, values: Mapping[str, Any], sources: Mapping[str, str]
 ) -> str:
-    faults: dict[str, list[Any]] = {}
-    for fault in error.errors():
-        # After the key come list positions and the names of a union's members.
-        path = [str(part) for part in fault["loc"]]
+    details_by_key: dict[str, list[Any]] = {}
+    for detail in error.errors():
+        # After the key come list indices and the names of a union's members.
+        path = [str(part) for part in detail["loc"]]
         prefixes = (".".join(path[:length]) for length in range(1, len(path) + 1))
         key = next((prefix for prefix in prefixes if prefix in keys()), ".".join(path))
-        faults.setdefault(key, []).append(fault)
+        details_by_key.setdefault(key, []).append(detail)
 
     lines = []
-    for key, found in faults.items():
-        # A member of a union that has the right type but a wrong value says the most.
-        telling = [fault for fault in found if not fault["type"].endswith("_type")] or found
-        reasons = dict.fromkeys(_reason(fault) for fault in telling)
+    for key, found in details_by_key.items():
+        # Prefer the union member that has the right type but a wrong value.
+        relevant = [detail for detail in found if not detail["type"].endswith("_type")] or found
+        reasons = dict.fromkeys(_reason(detail) for detail in relevant)
         where = f"{sources[key]}: " if key in sources else ""
         what = f"{key}={show(values[key])}" if key in values else key
         lines.append(f"{where}{what}: {', or '.join(reasons)}.")
     return "\n".join(lines)
 
 
-def _reason(fault: Any) -> str:
-    if fault["type"] == "too_short" and fault["ctx"]["min_length"] == 1:
+def _reason(detail: Any) -> str:
+    if detail["type"] == "too_short" and detail["ctx"]["min_length"] == 1:
         return "a list cannot be empty"
-    text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    text = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return text.partition(", unable to")[0].replace(" after validation", "")

@@ -1,4 +1,4 @@
-"""What the sections are made of: the decorator, and the types that many keys share."""
+"""Building blocks of the schema: the `section` decorator and the shared field types."""
 
 import dataclasses
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
@@ -19,7 +19,7 @@ HeadNorm = Literal["none", "frozen", "batch", "group", "layer"]
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def section(cls: type[T]) -> type[T]:
-    """A frozen dataclass that checks its values and keeps its attributes' docstrings."""
+    """Make `cls` a frozen, validating dataclass whose attribute docstrings describe its keys."""
     config = pydantic.ConfigDict(
         extra="forbid",
         allow_inf_nan=False,
@@ -30,4 +30,5 @@ def section(cls: type[T]) -> type[T]:
 
 
 def default_list(*values: Any) -> Any:
+    """Return a dataclass field whose default is a new list of `values`."""
     return dataclasses.field(default_factory=lambda: list(values))

@@ -1,4 +1,4 @@
-"""The keys of the keypoint head, and what follows from the names of its points."""
+"""The keypoint head's keys, and the skeleton, flip pairs and sigmas derived from their names."""
 
 import re
 
@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from detkit.config.schema.fields import HeadNorm, NonEmpty, Pair, section
 from detkit.config.schema.traits import Assumed, Auto, InheritedIfOn, OutsideGraph
 
-# COCO's person, with the spread that its labellers showed on each point.
+# COCO's person keypoints with their OKS sigmas: the spread among its annotators.
 _SIDED = {"eye": 0.025, "ear": 0.035, "shoulder": 0.079, "elbow": 0.072, "wrist": 0.062}
 _SIDED |= {"hip": 0.107, "knee": 0.087, "ankle": 0.089}
 _SIDES = ("left", "right")
@@ -18,45 +18,48 @@ _COCO_EDGES = [
     *([f"left_{part}", f"right_{part}"] for part in ("eye", "shoulder", "hip")),
     *(["nose", f"{side}_eye"] for side in _SIDES),
 ]
-OTHER_SIGMA = 0.07  # about the mean of COCO's
+_DEFAULT_SIGMA = 0.07  # about the mean of COCO's
 
 _OPPOSITE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def numbered_points(count: int) -> list[str]:
-    """Names for points that have none."""
+    """Return default names for `count` unnamed keypoints."""
     return [f"point {number}" for number in range(1, count + 1)]
 
 
 def _words(name: str) -> tuple[str, ...]:
+    """Split a name into lower-case words and numbers, at separators and in camelCase."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
     return tuple(re.findall(r"[^\W\d_]+|\d+", spaced.casefold()))
 
 
 @section
 class KeypointHeadSettings:
+    """`model.keypoint_head`: Keypoint R-CNN's head, and the keypoints that it predicts."""
+
     enabled: bool = False
-    """Keypoint R-CNN: find the points that the data marks on each object."""
+    """Keypoint R-CNN: predict the keypoints that the data labels on each object."""
     pool_size: InheritedIfOn[Assumed[PositiveInt]] = 14
-    """The side of the pooled features; heat maps have four times this side."""
+    """The RoIAlign output size; heatmaps are four times as large."""
     convs: InheritedIfOn[NonNegativeInt] = 8
-    """3x3 convolutions."""
+    """The number of 3x3 convolutions."""
     channels: InheritedIfOn[PositiveInt] = 512
-    """Their width."""
+    """The channels of each convolution."""
     norm: InheritedIfOn[HeadNorm] = "none"
-    """The normalisation after each of them, as for `model.fpn.norm`."""
+    """The normalisation after each convolution, as for `model.fpn.norm`."""
     loss_weight: NonNegativeFloat = 1.0
-    """The keypoint loss is multiplied by this."""
+    """The weight of the keypoint loss."""
     names: Assumed[Auto[NonEmpty[str] | None]] = None
-    """The points, in the order of the output. `auto`: the data's. `null`: COCO's 17."""
+    """The keypoint names, in output order. `auto`: the data's. `null`: COCO's 17."""
     by_class: Auto[NonEmpty[list[str]] | None] = None
-    """The points of each class, or `null` if all have all. `auto`: as in the data."""
+    """The keypoints of each class, or `null` if every class has all. `auto`: as in the data."""
     edges: OutsideGraph[Auto[list[Pair[str]] | None]] = None
-    """The pairs of points that pictures join. `auto`: the data's. `null`: COCO's limbs."""
+    """The skeleton: keypoint pairs joined in pictures. `auto`: the data's. `null`: COCO's."""
     flip_pairs: list[Pair[str]] | None = None
-    """The points that swap in a mirror. `null`: names that differ in left and right, or L and R."""
+    """Keypoints that swap in a flip. `null`: names that differ in left and right, or L and R."""
     sigmas: OutsideGraph[NonEmpty[PositiveFloat] | None] = None
-    """OKS's tolerance for each point, or one for all. `null`: COCO's for its names, else 0.07."""
+    """The OKS sigma of each keypoint, or one for all. `null`: COCO's for its names, else 0.07."""
 
     def __post_init__(self) -> None:
         swapped = [name for pair in self.flip_pairs or () for name in pair]
@@ -74,30 +77,33 @@ class KeypointHeadSettings:
 
     @property
     def points(self) -> list[str]:
+        """The keypoint names, which default to COCO's."""
         return self.names or list(COCO_SIGMAS)
 
     @property
     def edge_indices(self) -> list[tuple[int, int]]:
+        """The skeleton's edges, as pairs of indices into `points`."""
         rows = {name: row for row, name in enumerate(self.points)}
         edges = _COCO_EDGES if self.edges is None else self.edges
         return [(rows[a], rows[b]) for a, b in edges if a in rows and b in rows]
 
     @property
     def flip_indices(self) -> list[int]:
-        """For each point, the one whose place it takes in a mirror."""
+        """For each keypoint, the index of its flip pair, or its own if it has none."""
         if self.flip_pairs is None:
             rows = {_words(name): row for row, name in enumerate(self.points)}
-            twins = {
+            flipped = {
                 row: rows.get(tuple(_OPPOSITE.get(w, w) for w in words), row)
                 for words, row in rows.items()
             }
         else:
             pairs = [[self.points.index(name) for name in pair] for pair in self.flip_pairs]
-            twins = {row: other for a, b in pairs for row, other in ((a, b), (b, a))}
-        return [twins.get(row, row) for row in range(len(self.points))]
+            flipped = {row: other for a, b in pairs for row, other in ((a, b), (b, a))}
+        return [flipped.get(row, row) for row in range(len(self.points))]
 
     @property
     def point_sigmas(self) -> list[float]:
+        """The OKS sigma of each keypoint."""
         if self.sigmas:
             return self.sigmas * (len(self.points) // len(self.sigmas))
-        return [COCO_SIGMAS.get("_".join(_words(name)), OTHER_SIGMA) for name in self.points]
+        return [COCO_SIGMAS.get("_".join(_words(name)), _DEFAULT_SIGMA) for name in self.points]

@@ -32,26 +32,28 @@ from detkit.config.schema.traits import (
 
 @section
 class BackboneSettings:
+    """`model.backbone`: the network, its weights and what is frozen."""
+
     name: Inherited[str] = "resnet50.a1_in1k"
-    """A timm model; what follows the dot chooses its weights."""
+    """A timm model name; the tag after the dot selects its weights."""
     pretrained: bool | str = True
-    """`true` downloads the ImageNet weights, `false` starts at random, a path reads that file."""
+    """`true` downloads ImageNet weights, `false` initialises randomly, a path loads that file."""
     norm: Auto[Literal["frozen", "batch"]] = "frozen"
-    """Whether BatchNorm keeps its statistics or learns. `auto`: frozen if it has been trained."""
+    """Whether BatchNorm is frozen or trained. `auto`: frozen in a pretrained backbone."""
     frozen_stages: Auto[Annotated[int, Field(ge=0, le=5)]] = 2
-    """1 freezes the stem, 2 the first stage too, and so on. `auto`: 2 if trained, else 0."""
+    """1 freezes the stem, 2 the first stage too, and so on. `auto`: 2 if pretrained, else 0."""
     norm_eps: Inherited[Assumed[NonNegativeFloat | None]] = None
-    """What BatchNorm adds to the variance; `null` keeps the backbone's own."""
+    """BatchNorm's epsilon; `null` keeps the backbone's own."""
     stride_in_1x1: Inherited[Assumed[bool]] = False
-    """A ResNet's bottlenecks stride in their first 1x1 convolution, and not in the 3x3."""
+    """Put the stride of a ResNet's bottlenecks in the first 1x1 convolution, not in the 3x3."""
     custom: Inherited[Code[dict[str, Any] | None]] = None
     """Your own network in place of `name`: a `_target_` with its arguments."""
     attention_window: Inherited[PositiveInt | None] = None
-    """A plain ViT attends inside windows of this many patches a side, except in four blocks."""
+    """A plain ViT's attention window, in patches a side. Four blocks keep global attention."""
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Stochastic depth: the chance that training skips the last block; less for earlier ones."""
+    """Stochastic depth: the drop probability of the last block; lower for earlier ones."""
     gradient_checkpointing: Adjustable[bool] = False
-    """Training computes each block again in the backward pass, which needs less memory."""
+    """Recompute each block's activations in the backward pass, to save memory."""
 
     def __post_init__(self) -> None:
         if self.custom is not None and "_target_" not in self.custom:
@@ -59,17 +61,20 @@ class BackboneSettings:
 
     @property
     def label(self) -> str:
+        """The backbone's name in messages: the timm name or the `_target_`."""
         return str(self.custom["_target_"]) if self.custom else self.name
 
 
 @section
 class FpnSettings:
+    """`model.fpn`: the neck, by default a feature pyramid network."""
+
     enabled: Layout[bool] = True
     """`false` gives a C4 model: one level, and the backbone's last stage as the box head."""
     channels: Layout[PositiveInt] = 256
-    """The width of every pyramid level, and so of the RPN."""
+    """The channels of every pyramid level, and so of the RPN."""
     norm: NormLayout[HeadNorm] = "none"
-    """After each convolution: nothing, frozen or learning BatchNorm, GroupNorm or LayerNorm."""
+    """The norm after each convolution: none, frozen or live BatchNorm, GroupNorm or LayerNorm."""
     custom: Layout[Code[dict[str, Any] | None]] = None
     """Your own neck in place of the FPN: a `_target_` with its arguments."""
 
@@ -82,6 +87,8 @@ class FpnSettings:
 
 @section
 class AnchorSettings:
+    """`model.anchors`: the anchor generator."""
+
     sizes: Auto[NonEmpty[NonEmpty[PositiveFloat]]] = default_list([32], [64], [128], [256], [512])
     """Square roots of the anchors' areas in resized pixels: one list for each pyramid level."""
     aspect_ratios: Auto[NonEmpty[PositiveFloat] | NonEmpty[NonEmpty[PositiveFloat]]] = default_list(
@@ -89,11 +96,11 @@ class AnchorSettings:
     )
     """Height over width: one list for all levels, or one for each."""
     rounded: bool = False
-    """Half of each side is rounded to whole pixels."""
+    """Round each anchor's half-width and half-height to whole pixels."""
     spacing: Literal["stride", "fitted"] = "stride"
-    """Cells lie a level's stride apart, or the padded image's side over their number, floored."""
+    """The anchor grid's step: the level's stride, or floor(padded image size / map size)."""
     order: Literal["by_size", "by_ratio"] = "by_size"
-    """How a cell's anchors are grouped, where a level has several sizes."""
+    """The order of the anchors at one location, where a level has several sizes."""
 
     @pydantic.field_validator("sizes", mode="before")
     @classmethod
@@ -105,36 +112,38 @@ class AnchorSettings:
 
 @section
 class RpnSettings:
+    """`model.rpn`: the region proposal network."""
+
     convs: Layout[Annotated[int, Field(ge=1, le=4)]] = 1
-    """The 3x3 convolutions that all levels share."""
+    """The number of 3x3 convolutions, which all levels share."""
     positive_iou: PositiveFraction = 0.7
-    """An anchor is an object from this IoU up."""
+    """An anchor is positive at or above this IoU with a ground-truth box."""
     negative_iou: PositiveFraction = 0.3
-    """An anchor is background below this IoU."""
+    """An anchor is negative below this IoU."""
     samples: PositiveInt = 256
-    """Anchors per image in the loss."""
+    """Anchors sampled per image for the loss."""
     positive_fraction: PositiveFraction = 0.5
-    """At most this share of them are objects."""
+    """The maximum fraction of positives among the sampled anchors."""
     objectness_loss_weight: NonNegativeFloat = 1.0
-    """The objectness loss is multiplied by this."""
+    """The weight of the objectness loss."""
     box_loss_beta: NonNegativeFloat = 0.0
-    """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+    """Smooth L1's beta: the box loss is quadratic below this error. 0 gives plain L1."""
     box_loss: Literal["l1", "giou"] = "l1"
-    """The distance between encoded boxes, or one minus their generalised IoU."""
+    """The box regression loss: L1 on the deltas, or one minus the generalised IoU."""
     box_loss_weight: NonNegativeFloat = 1.0
-    """The box loss is multiplied by this."""
+    """The weight of the box loss."""
     min_size: Adjustable[NonNegativeFloat] = 0.0
     """Both sides of a proposal must be longer than this, in resized pixels."""
     nms_iou: Adjustable[Fraction] = 0.7
-    """Proposals of one level that overlap more than this suppress each other."""
+    """The IoU threshold of NMS among the proposals of one level."""
     train_candidates: PositiveInt = 2000
-    """Anchors per level that reach NMS in training; never fewer than `train_proposals`."""
+    """Pre-NMS top-k per level in training; never fewer than `train_proposals`."""
     train_proposals: Auto[PositiveInt] = 1000
-    """Proposals per image in training. `auto`: as `test_proposals`."""
+    """Post-NMS proposals per image in training. `auto`: as `test_proposals`."""
     test_candidates: Adjustable[PositiveInt] = 1000
-    """Anchors per level that reach NMS in prediction; never fewer than `test_proposals`."""
+    """Pre-NMS top-k per level in prediction; never fewer than `test_proposals`."""
     test_proposals: Adjustable[Auto[PositiveInt]] = 1000
-    """Proposals per image in prediction. `auto`: `auto.proposals`, or more for busy images."""
+    """Post-NMS proposals per image in prediction. `auto`: `auto.proposals`, more if crowded."""
 
     def __post_init__(self) -> None:
         if self.negative_iou > self.positive_iou:
@@ -143,58 +152,64 @@ class RpnSettings:
 
 @section
 class RoiAlignSettings:
+    """`model.roi_align`: RoIAlign, for all RoI heads."""
+
     aligned: bool = True
     """Whether pixel centres lie at half-integer coordinates."""
     sampling_ratio: Annotated[int, Field(ge=0, le=16)] = 0
-    """Samples per bin side; 0 takes one for each feature pixel."""
+    """Sampling points per bin side; 0 is adaptive, with one for each feature pixel."""
 
 
 @section
 class BoxHeadSettings:
+    """`model.box_head`: the Fast R-CNN head, its RoI sampling and its losses."""
+
     pool_size: Layout[PositiveInt] = 7
-    """The side of the pooled features."""
+    """The RoIAlign output size."""
     convs: Layout[NonNegativeInt] = 0
-    """3x3 convolutions before the fully connected layers."""
+    """The number of 3x3 convolutions before the fully connected layers."""
     channels: Layout[PositiveInt] = 256
-    """Their width."""
+    """The channels of each convolution."""
     norm: NormLayout[HeadNorm] = "none"
-    """The normalisation after each of them, as for `model.fpn.norm`."""
+    """The normalisation after each convolution, as for `model.fpn.norm`."""
     fc_layers: Layout[PositiveInt] = 2
-    """Fully connected layers."""
+    """The number of fully connected layers."""
     fc_width: Layout[PositiveInt] = 1024
-    """Their width."""
+    """The width of each fully connected layer."""
     foreground_iou: PositiveFraction = 0.5
-    """A proposal is an object from this IoU up, and background below it."""
+    """A proposal is foreground at or above this IoU, and background below it."""
     samples: PositiveInt = 512
-    """RoIs per image in the loss."""
+    """RoIs sampled per image for the loss."""
     positive_fraction: PositiveFraction = 0.25
-    """At most this share of them are objects; these also train the mask head."""
+    """The maximum fraction of foreground RoIs; these also train the mask head."""
     class_loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     """`focal` multiplies the softmax cross-entropy by (1 - p) ** `focal_gamma`."""
     focal_gamma: NonNegativeFloat = 2.0
-    """How strongly the focal loss discounts easy RoIs."""
+    """The focal loss's exponent: how strongly it down-weights easy RoIs."""
     focal_alpha: Fraction | None = None
-    """The focal loss weighs objects by this and the background by the rest; `null`: both by 1."""
+    """The focal loss weights foreground by alpha, background by 1 - alpha; `null`: both by 1."""
     class_loss_weight: NonNegativeFloat = 1.0
-    """The class loss is multiplied by this."""
+    """The weight of the classification loss."""
     box_loss_beta: NonNegativeFloat = 0.0
-    """The box loss is quadratic below this error (smooth L1); 0 gives plain L1."""
+    """Smooth L1's beta: the box loss is quadratic below this error. 0 gives plain L1."""
     box_loss: Literal["l1", "giou"] = "l1"
-    """The distance between encoded boxes, or one minus their generalised IoU."""
+    """The box regression loss: L1 on the deltas, or one minus the generalised IoU."""
     box_loss_weight: NonNegativeFloat = 1.0
-    """The box loss is multiplied by this."""
+    """The weight of the box loss."""
     class_agnostic: InheritedIfOn[bool] = False
-    """One box for all classes, and not one for each. A cascade always has that."""
+    """Regress one box for all classes instead of one per class. A cascade always does."""
 
 
 @section
 class CascadeSettings:
+    """`model.cascade`: the stages of Cascade R-CNN."""
+
     enabled: Auto[bool] = False
     """Cascade R-CNN: each of several box heads refines the one before. See `auto.cascade`."""
     ious: NonEmpty[PositiveFraction] = default_list(0.5, 0.6, 0.7)
-    """For each stage, what `model.box_head.foreground_iou` is for a single head."""
+    """Each stage's foreground IoU threshold, in place of `model.box_head.foreground_iou`."""
     loss_weights: NonEmpty[NonNegativeFloat] | None = None
-    """For each stage, what its class and box losses are multiplied by; `null`: 1."""
+    """The weight of each stage's classification and box losses; `null`: 1."""
 
     def __post_init__(self) -> None:
         if self.loss_weights and len(self.loss_weights) != len(self.ious):
@@ -203,38 +218,44 @@ class CascadeSettings:
 
 @section
 class MaskHeadSettings:
+    """`model.mask_head`: Mask R-CNN's mask head."""
+
     enabled: Auto[bool] = True
     """Mask R-CNN or Faster R-CNN. `auto`: Mask R-CNN if the training data has masks."""
     pool_size: Inherited[Assumed[PositiveInt]] = 14
-    """The side of the pooled features; masks have twice this side."""
+    """The RoIAlign output size; masks are twice as large."""
     convs: Layout[NonNegativeInt] = 4
-    """3x3 convolutions."""
+    """The number of 3x3 convolutions."""
     channels: Layout[PositiveInt] = 256
-    """Their width."""
+    """The channels of each convolution."""
     norm: NormLayout[HeadNorm] = "none"
-    """The normalisation after each of them, as for `model.fpn.norm`."""
+    """The normalisation after each convolution, as for `model.fpn.norm`."""
     paste: OutsideGraph[Literal["exact", "whole_pixels"]] = "exact"
-    """A mask spans its box exactly, or the box cut to whole pixels and grown by one."""
+    """Paste a mask into its exact box, or the box truncated to whole pixels and grown by one."""
     class_agnostic: InheritedIfOn[bool] = False
-    """One mask for all classes, and not one for each."""
+    """Predict one mask for all classes instead of one per class."""
     loss_weight: NonNegativeFloat = 1.0
-    """The mask loss is multiplied by this."""
+    """The weight of the mask loss."""
 
 
 @section
 class DetectionSettings:
+    """`model.detections`: the post-processing of the box head's output."""
+
     score_threshold: Fraction = 0.05
     """Detections must score above this. Raising it lowers AP; see `predict.score_threshold`."""
     nms_iou: Fraction = 0.5
-    """Detections of one class that overlap more than this suppress each other."""
+    """The IoU threshold of NMS among the detections of one class."""
     min_size: NonNegativeFloat = 0.0
     """Both sides of a detection must be longer than this, in resized pixels."""
     limit: Auto[PositiveInt] = 100
-    """Detections per image. `auto`: 1.5 times the busiest image's objects, and at least 100."""
+    """Maximum detections per image. `auto`: 1.5 times the most objects in one, at least 100."""
 
 
 @section
 class ModelSettings:
+    """`model`: the architecture, its losses and its post-processing."""
+
     backbone: BackboneSettings = BackboneSettings()
     fpn: FpnSettings = FpnSettings()
     anchors: Inherited[Assumed[AnchorSettings]] = AnchorSettings()
@@ -246,7 +267,7 @@ class ModelSettings:
     keypoint_head: KeypointHeadSettings = KeypointHeadSettings()
     detections: Adjustable[DetectionSettings] = DetectionSettings()
     sync_batch_norm: bool = False
-    """SyncBN: each BatchNorm that learns takes its statistics over all processes."""
+    """SyncBN: every BatchNorm that is not frozen computes its statistics over all processes."""
     extra_heads: Code[dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
     """Your own RoI heads by name, each a `_target_` with its arguments and any `loss_weight`."""
     attributes: Auto[dict[str, AttributeValues | None] | None] = None
@@ -267,7 +288,7 @@ class ModelSettings:
 
     @property
     def kind(self) -> str:
-        """What goes before "R-CNN" in the model's name."""
+        """The words before "R-CNN" in the model's name, such as "Cascade Mask"."""
         parts = {
             "Cascade": self.cascade.enabled,
             "Mask": self.mask_head.enabled,
@@ -278,10 +299,12 @@ class ModelSettings:
 
 @section
 class PreprocessSettings:
+    """`preprocess`: how images are resized and normalised."""
+
     short_side: Adjustable[Auto[PositiveInt | None]] = 800
     """Images are resized to this shorter side; `null` keeps their size."""
     max_long_side: Adjustable[Auto[PositiveInt | None]] = 1333
-    """Resizing stops where the longer side reaches this. Unused if `short_side` is `null`."""
+    """The maximum longer side after resizing. Unused if `short_side` is `null`."""
     resize: Adjustable[Literal["antialiased", "plain"]] = "antialiased"
     """Pillow's bilinear filter; or, in prediction only, bilinear sampling with sides floored."""
     white_level: OutsideGraph[PositiveFloat | None] = None
@@ -289,6 +312,6 @@ class PreprocessSettings:
     pixel_mean: Inherited[Auto[Triple[float]]] = default_list(0.485, 0.456, 0.406)
     """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
     pixel_std: Inherited[Auto[Triple[PositiveFloat]]] = default_list(0.229, 0.224, 0.225)
-    """The divisors that follow. `auto`: the backbone's own."""
+    """The standard deviations that then divide each channel. `auto`: the backbone's own."""
     channel_order: Inherited[Literal["rgb", "bgr"]] = "rgb"
-    """The order in which the backbone gets the colours. Your images are RGB either way."""
+    """The channel order that the backbone expects. Your images are RGB either way."""

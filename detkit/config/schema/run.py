@@ -1,4 +1,4 @@
-"""The keys of a run: its data, augmentation, optimiser and length."""
+"""The keys of a run: its data, augmentation, optimiser and length; also prediction and export."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,14 +17,18 @@ from detkit.config.schema.traits import Auto, Code, DataPath, FixedOnResume, InC
 
 @section
 class SplitSettings:
+    """`data.train`, `data.val` and `data.test`: where one split's files are."""
+
     annotations: str | None = None
-    """The split's COCO file, if `data.root` does not lead to it."""
+    """The split's COCO file, if it is not found under `data.root`."""
     images: str | None = None
-    """The folder that its file names start from, if that is not found."""
+    """The folder that the split's file names are relative to, if it is not found."""
 
 
 @section
 class DataSettings:
+    """`data`: the data set, and how it is loaded."""
+
     root: DataPath[str | None] = None
     """The folder that your labelling tool saved, or one COCO file."""
     train: DataPath[SplitSettings] = SplitSettings()
@@ -33,111 +37,119 @@ class DataSettings:
     split: Literal["train", "val", "test"] = "val"
     """The split that `eval` scores."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The share of the images that is held out if there is no validation split."""
+    """The fraction of the images that is held out if there is no validation split."""
     generate_shapes: bool = False
-    """If no data is given, draw a set of shapes into `output_dir/shapes` and train on that."""
+    """If no data is given, generate synthetic shapes in `output_dir/shapes` and train on them."""
     keep_empty: bool = True
     """Train on images without objects too."""
     crowds: Literal["ignore", "drop"] = "ignore"
     """`ignore` samples no background inside crowd regions; `drop` treats them as background."""
     crop_size: Annotated[int, Field(ge=32)] | None = None
-    """Train on square crops of this side: at full resolution, unless you set a `short_side`."""
+    """Train on square crops of this size: at full resolution, unless you set a `short_side`."""
     repeat_threshold: Fraction = 0.0
-    """Images are drawn more often if they hold a class that is in less than this share of them."""
+    """Repeat-factor sampling: oversample classes that are in under this fraction of images."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
-    """Loader processes. `auto`: a core each, up to 16, for a GPU; one for 8 cores on a CPU."""
+    """Loader workers. `auto`: one per core, up to 16, for a GPU; one per 8 cores on a CPU."""
     cache_megabytes: NonNegativeInt = 1024
-    """A set whose decoded images fit into this much memory is decoded once only."""
+    """Cache the decoded training images if they all fit into this much memory."""
 
 
 @section
 class AugmentSettings:
+    """`augment`: training augmentation."""
+
     scales: NonEmpty[PositiveFloat] = default_list(1.0)
-    """Each batch multiplies `preprocess.short_side` by one of these."""
+    """Multi-scale training: each batch multiplies `preprocess.short_side` by one of these."""
     zoom: Pair[PositiveFloat] = default_list(1.0, 1.0)
     """Scale jitter: an image is zoomed by a factor in this range, then cropped to its old size."""
     horizontal_flip: Fraction = 0.5
-    """The chance that an image is mirrored."""
+    """The probability of a horizontal flip."""
     vertical_flip: Fraction = 0.0
-    """The chance that it is mirrored top to bottom."""
+    """The probability of a vertical flip."""
     quarter_turn: Fraction = 0.0
-    """The chance that a batch is turned by a quarter, either way."""
+    """The probability that a batch's images are rotated by 90 degrees, either way."""
     color: Fraction = 0.0
-    """Brightness, contrast and saturation change by up to this share."""
+    """Colour jitter: brightness, contrast and saturation change by up to this fraction."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    """The hue turns by up to this share of the colour wheel."""
+    """Hue jitter: the hue shifts by up to this fraction of the colour wheel."""
     copy_paste: Fraction = 0.0
-    """The chance that some of another image's objects are pasted in. It needs masks."""
+    """The probability that some of another image's objects are pasted in. It needs masks."""
     extra: Code[list[dict[str, Any]]] = default_list()
     """Your own transforms, each a `_target_` with its arguments."""
 
 
 @section
 class AutoSettings:
+    """`auto`: the targets and bounds of the rules that resolve `auto` values."""
+
     short_sides: Pair[PositiveInt] = default_list(640, 1024)
     """The range from which `preprocess.short_side` is chosen."""
     object_side: PositiveFloat = 32
-    """The short side is the smallest at which three objects in four are this large."""
+    """The target object size: the short side is the smallest at which 75% of objects reach it."""
     proposals: PositiveInt = 1000
-    """The fewest proposals per image."""
+    """The minimum number of proposals per image."""
     cascade: bool = False
-    """Whether a model with a pyramid is a cascade, unless it starts from a detector's weights."""
+    """Make a model with an FPN a Cascade R-CNN, unless it starts from a detector's weights."""
     epochs: PositiveFloat = 24
     """`train.epochs`, unless that gives a number of steps outside `auto.steps`."""
     steps: Pair[PositiveInt] = default_list(1000, 90000)
-    """The shortest and the longest run."""
+    """The minimum and maximum number of steps."""
 
 
 @section
 class OptimSettings:
+    """`optim`: the optimiser and the learning-rate schedule."""
+
     name: FixedOnResume[Literal["sgd", "adamw"]] = "sgd"
     """The optimiser."""
     lr: PositiveFloat = 0.02
-    """The peak learning rate. A preset's rate follows `train.batch_size`; yours is kept."""
+    """The peak learning rate. A preset's is scaled to `train.batch_size`; yours is kept."""
     lr_batch_size: PositiveInt | None = None
-    """The batch that `lr` is meant for: it scales in proportion, or by the root with AdamW."""
+    """The batch size that `lr` is for. `lr` scales linearly, or by the square root with AdamW."""
     backbone_lr_scale: FixedOnResume[Auto[PositiveFloat]] = 1.0
-    """Multiplies the backbone's rate. `auto`: to at most 1e-4 for a trained ViT under AdamW."""
+    """The backbone's lr multiplier. `auto`: caps its lr at 1e-4 for a pretrained ViT in AdamW."""
     layer_decay: FixedOnResume[Auto[PositiveFraction]] = 1.0
-    """Multiplies it again for each block or stage from the top. `auto`: only in a trained ViT."""
+    """Layer-wise lr decay, per block or stage from the top. `auto`: only in a pretrained ViT."""
     momentum: FixedOnResume[Annotated[float, Field(ge=0, lt=1)]] = 0.9
     """SGD's momentum, or AdamW's first beta."""
     weight_decay: NonNegativeFloat = 1e-4
-    """Never applied to normalisation layers, or to a transformer's positions and tokens."""
+    """Weight decay. It skips norm layers, and a transformer's position embeddings and tokens."""
     clip_norm: PositiveFloat | None = None
-    """The gradient is scaled down to this norm."""
+    """Clip the gradient to this norm."""
     schedule: Literal["step", "cosine"] = "step"
-    """How the rate falls over the run."""
+    """The learning-rate schedule."""
     drops: list[PositiveFraction] = default_list(6 / 9, 8 / 9)
-    """The fractions of the run at which `step` divides the rate by ten."""
+    """The fractions of the run at which the `step` schedule divides the learning rate by ten."""
     warmup_steps: NonNegativeInt = 1000
-    """The rate rises from a thousandth over these steps, or the first tenth of a short run."""
+    """Steps of linear warm-up from `lr` / 1000; at most the first tenth of the run."""
 
 
 @section
 class TrainSettings:
+    """`train`: the batch size, the run's length, validation and checkpointing."""
+
     batch_size: FixedOnResume[PositiveInt] = 16
     """Images per optimiser step, over all processes."""
     accumulate: PositiveInt = 1
-    """Each process takes its share of a batch in this many parts, which needs less memory."""
+    """Gradient accumulation: micro-batches per step in each process. More need less memory."""
     epochs: RunLength[Auto[PositiveFloat | None]] = None
     """Passes over the data. The run ends at the first of its three limits."""
     max_steps: RunLength[PositiveInt | None] = None
-    """Optimiser steps."""
+    """The maximum number of optimiser steps."""
     max_minutes: RunLength[PositiveFloat | None] = None
-    """The whole time budget, loading and validation included. The schedule fits itself to it."""
+    """The whole time budget, loading and validation included. The schedule adapts to it."""
     validations: PositiveInt = 5
-    """Evenly spaced validations, the last at the end. A time budget may leave some out."""
+    """Evenly spaced validations, the last at the end. A time budget may skip some."""
     patience: PositiveInt | None = None
-    """Stop after this many validations in a row without a better AP."""
+    """Early stopping: stop after this many validations in a row without a better AP."""
     validation_loss_images: NonNegativeInt = 200
-    """How many validation images the validation loss is taken on."""
+    """The number of images that the validation loss is computed on."""
     ema: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Above 0, the decay of a moving average of the weights, which is validated and kept."""
+    """The decay of the weights' exponential moving average, validated and kept; 0 is off."""
     checkpoint_every_steps: PositiveInt = 1000
     """How often `last.pt` is written, besides at each validation."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto`: bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
+    """`auto`: bf16 on a GPU that supports it, fp16 on an older one, and fp32 elsewhere."""
     compile: bool = False
     """Run the step through `torch.compile`, for at most 6 shapes, and on a GPU as CUDA graphs."""
     foreground_rows: Literal["auto", "all"] = "auto"
@@ -150,17 +162,21 @@ class TrainSettings:
 
 @section
 class PredictSettings:
+    """`predict`: what prediction keeps and writes, and tiling."""
+
     score_threshold: Fraction = 0.5
     """Only detections that score above this are drawn and written."""
     pictures: bool = True
     """Draw the detections on a copy of each image."""
     tile_size: InCheckpoint[Annotated[int, Field(ge=32)] | None] = None
-    """Predict on overlapping tiles of this side, in `eval` too. By default `data.crop_size`."""
+    """Predict on overlapping tiles of this size, in `eval` too. By default `data.crop_size`."""
     tile_overlap: InCheckpoint[Annotated[float, Field(ge=0.05, le=0.75)]] = 0.25
-    """The share of a tile that its neighbour covers too."""
+    """The fraction of a tile that overlaps its neighbour."""
 
 
 @section
 class ExportSettings:
+    """`export`: options of the exported file."""
+
     input_size: Pair[Annotated[int, Field(ge=1, le=2**15)]] | None = None
-    """The one [height, width] that the file takes, for runtimes that need it; `null`: any."""
+    """A fixed input [height, width], for runtimes that need one; `null` keeps it dynamic."""

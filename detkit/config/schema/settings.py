@@ -29,16 +29,18 @@ from detkit.config.schema.traits import (
 
 @section
 class Settings:
+    """A complete, validated config."""
+
     checkpoint: Invocation[str | None] = None
     """The trained model: a file of detkit, torchvision or detectron2, or published weights."""
     class_names: NonEmpty[str] | None = None
     """The classes of another framework's file, in its order and without the background."""
     input: Invocation[str | None] = None
-    """An image, a folder that is searched for images, or a pattern such as `photos/*.jpg`."""
+    """An image, a folder that is searched for images, or a glob such as `photos/*.jpg`."""
     predictions: Invocation[str | None] = None
-    """A COCO results file from any framework, to be scored in place of a checkpoint."""
+    """A COCO results file from any framework, to evaluate instead of a checkpoint."""
     output_dir: Invocation[str | None] = None
-    """Where results go. By default a new folder in `runs/`, or one beside the checkpoint."""
+    """The output folder. By default a new one in `runs/`, or one beside the checkpoint."""
     weights: str | None = None
     """Start a new run from these weights: anything that `checkpoint` takes."""
     resume: Invocation[bool] = False
@@ -46,7 +48,7 @@ class Settings:
     overwrite: Invocation[bool] = False
     """Replace the run in `output_dir`."""
     seed: FixedOnResume[Annotated[int, Field(ge=0, lt=2**63)]] = 0
-    """Decides the first weights, the order of the data, augmentation and sampling."""
+    """The random seed of weight initialisation, data order, augmentation and sampling."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1` and so on. `auto`: CUDA if there is a GPU."""
     data: DataSettings = DataSettings()

@@ -1,6 +1,6 @@
-"""Traits: what is true of a config key, declared in its field's type, as in `Code[str]`.
+"""Traits: properties of a config key, declared in its field's type, as in `Code[str]`.
 
-The traits of a section hold for every key in it.
+A section's traits apply to every key in it.
 """
 
 import enum
@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Trait(enum.Flag):
+    """A property of a config key. Fields use the `Annotated` aliases below."""
+
     AUTO = enum.auto()
     """It is `auto` in a config until `autoconfig` has chosen a value."""
     IN_CHECKPOINT = enum.auto()
@@ -17,19 +19,19 @@ class Trait(enum.Flag):
     ADJUSTABLE = enum.auto()
     """Trained weights do not depend on it, so it may change for prediction and on resume."""
     OUTSIDE_GRAPH = enum.auto()
-    """It may change for an exported file, whose graph does not hold it."""
+    """It may change for an exported file, whose graph does not depend on it."""
     FIXED_ON_RESUME = enum.auto()
     """The weights, the optimiser's state or the order of the data depend on it."""
     INHERITED = enum.auto()
-    """A new run takes it over from its starting weights."""
+    """A new run inherits it from its starting weights."""
     INHERITED_IF_ON = enum.auto()
-    """Likewise, if it is true or its section is `enabled`, so that a preset can add the part."""
+    """It is inherited only if true or in an `enabled` section, so a preset can add the part."""
     LAYOUT = enum.auto()
     """It decides the layers after the backbone; if it differs, a preset's weights are not used."""
     HEAD_NORM = enum.auto()
-    """It names a normalisation after the backbone, where frozen and live BatchNorm both fit."""
+    """It names a norm layer after the backbone, where frozen and live BatchNorm both load."""
     ASSUMED = enum.auto()
-    """It leaves no trace in another framework's weights, so the user may correct it."""
+    """It cannot be inferred from another framework's weights, so the user may override it."""
     INVOCATION = enum.auto()
     """It says how a command was called, so a run does not store it."""
     DATA_PATH = enum.auto()
