@@ -1,4 +1,4 @@
-"""From the `data` settings to checked splits: the way in for training, evaluation and checking."""
+"""Loads checked splits from the `data` settings, for training, evaluation and `check_data`."""
 
 import collections
 import contextlib
@@ -25,16 +25,18 @@ from detkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# What is asked of the images: their paths if they are there, their headers, or a full decode if
-# there are any at all.
+# How far the images are checked: only located if present, their headers read, or fully decoded
+# if there are any at all.
 Depth = Literal["optional", "headers", "decode"]
 
 _NO_KEYPOINTS = KeypointHeadSettings()
 
 
 class TrainingData(NamedTuple):
+    """The training and validation splits of a run."""
+
     train: Split
-    val: Split  # with the training split's labels
+    val: Split  # remapped to the training split's classes
     held_out: list[str] | None  # the validation images' names, if detkit chose them
 
 
@@ -46,42 +48,42 @@ def read_split(
     held_out: Sequence[str] | None = None,
     with_attributes: bool = False,
 ) -> Split:
-    """With `may_skip`, a few missing or damaged images are left out instead of being an error.
+    """Read one split, locate and check its images, and record what is wrong in `problems`.
 
-    If the file lists most of the images in `held_out`, those alone are kept.
+    With `may_skip`, a few missing or damaged images are skipped instead of being an error.
+    If the file lists most of the images in `held_out`, only those are kept.
     """
-    draft = read_annotations(source.annotations, problems, source.with_keypoints, with_attributes)
+    raw = read_annotations(source.annotations, problems, source.with_keypoints, with_attributes)
     unusable: dict[int, str] = {}
     if depth == "optional":
         with contextlib.suppress(InputError):
-            locate_images(draft.split, source, Problems())
+            locate_images(raw.split, source, Problems())
     else:
-        locate_images(draft.split, source, problems)
-        if (draft.split.paths != "").any():
-            unusable = inspect_images(
-                draft.split, draft.label_extents(), depth == "decode", problems
-            )
+        locate_images(raw.split, source, problems)
+        if (raw.split.paths != "").any():
+            unusable = inspect_images(raw.split, raw.label_extents(), depth == "decode", problems)
         elif depth == "decode" and source.images is None:
-            problems.add(source.annotations, "images_absent", [], len(draft.split))
+            problems.add(source.annotations, "images_absent", [], len(raw.split))
         else:
             raise InputError(
-                f"None of the images of {source.annotations}, such as {draft.split.names[0]}, is "
+                f"None of the images of {source.annotations}, such as {raw.split.names[0]}, is "
                 f"in {source.images or source.root}. "
-                f"Name their folder with data.{source.role}.images=FOLDER."
+                f"Set their folder with data.{source.role}.images=FOLDER."
             )
-    split = draft.finish()
+    split = raw.finish()
     if held_out and 2 * (chosen := _among(split, held_out)).sum() > len(held_out):
         log.info("Scoring the %d images that training held out of %s.", chosen.sum(), split.file)
         lost = [text for image, text in unusable.items() if chosen[image]]
         problems.add(split.file, "image_unusable", lost, len(lost))
         return split.subset(chosen)
-    is_few = may_skip and len(unusable) <= skip_budget(len(split))
-    kind = "image_skipped" if is_few else "image_unusable"
+    can_skip = may_skip and len(unusable) <= skip_budget(len(split))
+    kind = "image_skipped" if can_skip else "image_unusable"
     problems.add(split.file, kind, unusable.values(), len(unusable))
     return split.subset(~np.isin(np.arange(len(split)), list(unusable))) if unusable else split
 
 
 def find_training_source(settings: DataSettings, with_keypoints: bool = False) -> Source:
+    """Return where the training split's files are, or raise `InputError`."""
     if source := find_source(settings, "train", with_keypoints):
         return source
     if settings.root:
@@ -98,7 +100,7 @@ def read_splits(
     head: KeypointHeadSettings = _NO_KEYPOINTS,
     with_attributes: bool = False,
 ) -> tuple[Split, Split | None]:
-    """The training split, and the validation split if the data has one."""
+    """Read the training split, and the validation split if the data has one."""
     source = find_training_source(settings, head.enabled)
     val_source = find_source(settings, "val", head.enabled)
     if settings.root and Path(settings.root).is_dir() and not settings.train.annotations:
@@ -138,13 +140,16 @@ def load_training_data(
     head: KeypointHeadSettings = _NO_KEYPOINTS,
     with_attributes: bool = False,
 ) -> TrainingData:
-    """`held_out` are the validation images of a run that is being resumed."""
+    """Load both splits for training, holding out validation images if the data has none.
+
+    `held_out` names the validation images of a run that is being resumed.
+    """
     problems = Problems()
     train, val = read_splits(settings, "headers", problems, head, with_attributes)
     problems.announce()
     names = None
     if val is None and len(train) == 1:
-        log.warning("%s has one image, so it is validated on what it trains on.", train.file)
+        log.warning("%s has one image, so it is used for validation too.", train.file)
         val = train
     elif val is None:
         if held_out is None:
@@ -155,9 +160,9 @@ def load_training_data(
         names = val.names.tolist()
         log.info("There is no validation split, so %d images are held out as one.", len(val))
     if not settings.keep_empty:
-        lessons = train.with_keypoints() if head.enabled else train.non_crowd
-        is_empty = np.bincount(lessons["image"], minlength=len(train)) == 0
-        log.info("data.keep_empty=false leaves out %d images.", is_empty.sum())
+        objects = train.with_keypoints() if head.enabled else train.non_crowd
+        is_empty = np.bincount(objects["image"], minlength=len(train)) == 0
+        log.info("data.keep_empty=false skips %d images.", is_empty.sum())
         train = train.subset(~is_empty)
     return TrainingData(train, val, names)
 
@@ -180,13 +185,13 @@ def load_evaluation_data(
     held_out: Sequence[str] | None,
     with_keypoints: bool = False,
 ) -> Split:
-    """The split `data.split`. `held_out` are the images that the checkpoint was validated on."""
+    """Load the split `data.split`. `held_out` names the checkpoint's validation images."""
     source = find_source(settings, settings.split, with_keypoints)
     if source and (settings.split != "val" or settings.val.annotations):
         return read_split(source, depth, problems)
     if source:  # training would have split it, if it is the only file
-        is_lone = held_out and not find_other_annotation_files(source)
-        return read_split(source, depth, problems, held_out=held_out if is_lone else None)
+        is_only_file = held_out and not find_other_annotation_files(source)
+        return read_split(source, depth, problems, held_out=held_out if is_only_file else None)
     if settings.split != "val" or not (source := find_source(settings, "train", with_keypoints)):
         key = f"data.{settings.split}.annotations=FILE"
         where = f"data.root={settings.root} has no" if settings.root else "There is no"
@@ -198,23 +203,26 @@ def load_evaluation_data(
 
 
 def _among(split: Split, names: Sequence[str]) -> np.ndarray:
-    wanted = set(names)
-    return np.array([name in wanted for name in split.names.tolist()])
+    """Return a boolean mask [N] of the images whose name is in `names`."""
+    name_set = set(names)
+    return np.array([name in name_set for name in split.names.tolist()])
 
 
 def _check_overlap(train: Split, val: Split, problems: Problems) -> None:
-    """Finds the same image in both splits: by its bytes, or by name if there are no files."""
+    """Report images that are in both splits: by content, or by name if there are no files."""
     if (val.paths == "").all():
         shared = val.names[_among(val, train.names.tolist())].tolist()
     else:
-        by_length = collections.defaultdict(list)
+        by_file_size = collections.defaultdict(list)
         for path in filter(None, train.paths.tolist()):
-            by_length[Path(path).stat().st_size].append(path)
+            by_file_size[Path(path).stat().st_size].append(path)
         shared = []
         for path in filter(None, val.paths.tolist()):
-            peers = by_length.get(Path(path).stat().st_size, [])
-            if len(peers) > 50:  # uncompressed images are all of one length
-                peers = [peer for peer in peers if Path(peer).name == Path(path).name]
-            if twin := next((p for p in peers if filecmp.cmp(p, path, shallow=False)), None):
-                shared.append(path if twin == path else f"{path} is {twin}")
+            candidates = by_file_size.get(Path(path).stat().st_size, [])
+            if len(candidates) > 50:  # uncompressed images all have the same file size
+                candidates = [other for other in candidates if Path(other).name == Path(path).name]
+            if duplicate := next(
+                (p for p in candidates if filecmp.cmp(p, path, shallow=False)), None
+            ):
+                shared.append(path if duplicate == path else f"{path} is {duplicate}")
     problems.add(val.file, "image_in_both", shared, len(shared))

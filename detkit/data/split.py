@@ -22,42 +22,48 @@ OBJECT = np.dtype(
         ("area", np.float64),  # NaN if the file has none
         ("crowd", bool),
         ("has_mask", bool),
-        ("row", np.int32),  # the place among the file's annotations, and so in `Segmentations`
+        ("row", np.int32),  # the index among the file's annotations, and so in `Segmentations`
     ]
 )
 
 
-def texts(values: Sequence[str]) -> np.ndarray:
+def string_array(values: Sequence[str]) -> np.ndarray:
+    """Return `values` as a NumPy array of variable-length strings."""
     return np.array(values, np.dtypes.StringDType())
 
 
 class Keypoints(NamedTuple):
+    """A split's keypoint names, skeleton and labels."""
+
     names: list[str]  # [K]: those of all classes together
     points: np.ndarray  # [A, K, 3], by an object's `row`: x, y and v as written, or zeros
     edges: list[list[str]]
     by_class: dict[str, list[str]]  # the points that the file lists for each class
-    file_order: list[int]  # the place in `names` of each of the file's own points, or -1
-    sigmas: Sequence[float] = ()  # [K], once a model has adopted the points
+    file_order: list[int]  # the index in `names` of each of the file's own points, or -1
+    sigmas: Sequence[float] = ()  # [K], set once the keypoints are remapped to a model's
 
     @property
     def edge_indices(self) -> list[tuple[int, int]]:
+        """The skeleton's edges, as pairs of indices into `names`."""
         return [(self.names.index(first), self.names.index(last)) for first, last in self.edges]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
+    """The N images and M objects of one split, with their masks, keypoints and attributes."""
+
     file: Path
     classes: list[Category]
     ids: np.ndarray  # text [N]: each image's id as JSON, so that results can name it as written
     names: np.ndarray  # text [N]: file names, as written
-    aliases: np.ndarray  # text [N]: a second name to look for, or nothing
-    paths: np.ndarray  # text [N]: where each image was found, or nothing
+    aliases: np.ndarray  # text [N]: a second name to look for, or ""
+    paths: np.ndarray  # text [N]: where each image was found, or ""
     sizes: np.ndarray  # int64 [N, 2]: the height and width that labels refer to; 0 if unknown
     objects: np.ndarray  # OBJECT [M], in the order of the images
     shapes: Segmentations
     image_folder: str  # where `predict` found the images, if it wrote this file
     keypoints: Keypoints | None = None  # read only for a model that needs them
-    attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # likewise
+    attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # also optional
     attribute_targets: np.ndarray | None = None  # float32 [A, T] by `row`, as `Targets` holds them
 
     def __len__(self) -> int:
@@ -68,13 +74,15 @@ class Split:
         return np.searchsorted(self.objects["image"], np.arange(len(self) + 1))
 
     def objects_of(self, image: int) -> np.ndarray:
+        """Return an image's rows of `objects`, crowds included."""
         return self.objects[self._starts[image] : self._starts[image + 1]]
 
     def size_of(self, image: int) -> tuple[int, int]:
+        """Return an image's height and width, or zeros if they are unknown."""
         return int(self.sizes[image, 0]), int(self.sizes[image, 1])
 
     def frame_of(self, image: int) -> tuple[int, int]:
-        """The size, or if that is unknown, one that holds the image's labels."""
+        """Return an image's size or, if that is unknown, a size that contains its labels."""
         if all(size := self.size_of(image)):
             return size
         corners = self.corners(self.objects_of(image))
@@ -82,6 +90,7 @@ class Split:
         return int(min(1.1 * height, 1 << 15)), int(min(1.1 * width, 1 << 15))
 
     def id_of(self, image: int) -> int | str:
+        """Return an image's id as the annotation file has it."""
         return json.loads(self.ids[image])
 
     @property
@@ -91,40 +100,43 @@ class Split:
 
     @property
     def has_masks(self) -> bool:
+        """Whether any non-crowd object has a mask."""
         return bool((self.objects["has_mask"] & ~self.objects["crowd"]).any())
 
     def with_keypoints(self) -> np.ndarray:
-        """The objects, crowds aside, that have a labelled point."""
+        """Return the non-crowd objects that have a labelled keypoint."""
         objects = self.non_crowd
         if self.keypoints is None:
             return objects[:0]
         return objects[self.keypoints.points[objects["row"], :, 2].any(1)]
 
     def objects_per_image(self) -> np.ndarray:
+        """Return the number of non-crowd objects in each image, as [N]."""
         return np.bincount(self.non_crowd["image"], minlength=len(self))
 
-    def shares_in_crop(self, side: int) -> np.ndarray:
-        """[N]: the share of each image's objects that one square crop is taken to hold."""
+    def fractions_in_crop(self, side: int) -> np.ndarray:
+        """Estimate the fraction of each image's objects that one square crop contains, as [N]."""
         return np.minimum(4 * side**2 / self.sizes.prod(1), 1)  # objects cluster
 
     def objects_per_class(self) -> np.ndarray:
+        """Return the number of non-crowd objects of each class."""
         return np.bincount(self.non_crowd["label"], minlength=len(self.classes))
 
     def classes_in_images(self) -> tuple[np.ndarray, np.ndarray]:
-        """Labels in rising order, and images: one pair for each class that an image holds."""
+        """Return the labels and images of all distinct (class, image) pairs, sorted by label."""
         objects = self.non_crowd
         return np.divmod(
             np.unique(objects["label"] * np.int64(len(self)) + objects["image"]), len(self)
         )
 
     def corners(self, objects: np.ndarray) -> np.ndarray:
-        """[M, 4]: x1, y1, x2, y2, clipped to the image if its size is known."""
+        """Return the XYXY boxes [M, 4] of `objects`, clipped to the image if its size is known."""
         start, sizes = objects["bbox"][:, :2], self.sizes[objects["image"]]
         limits = np.tile(np.where(sizes > 0, sizes, np.inf)[:, ::-1], 2)
         return np.hstack([start, start + objects["bbox"][:, 2:]]).clip(0, limits)
 
     def subset(self, keep: np.ndarray) -> "Split":
-        """The images that the mask `keep` [N] picks."""
+        """Return a split of the images that the boolean mask `keep` [N] selects."""
         objects = self.objects[keep[self.objects["image"]]]
         objects["image"] = (np.cumsum(keep) - 1)[objects["image"]]
         by_image = ("ids", "names", "aliases", "paths", "sizes")
@@ -132,7 +144,7 @@ class Split:
         return dataclasses.replace(self, objects=objects, **picked)
 
     def to_coco(self) -> dict[str, Any]:
-        """The repaired truth, for scoring. Images, classes and objects count from 1."""
+        """Return the repaired ground truth in COCO format, for evaluation. All ids count from 1."""
         annotations = []
         sizes = [self.frame_of(image) for image in range(len(self))]
         columns = zip(*(self.objects[name].tolist() for name in OBJECT.names or ()), strict=True)

@@ -1,4 +1,4 @@
-"""What is wrong with a data set, counted by kind, with what detkit does about it."""
+"""The problems found in a data set, counted by kind, with what detkit does about each."""
 
 import dataclasses
 import logging
@@ -9,11 +9,12 @@ from detkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_EXAMPLES = 20
+_MAX_EXAMPLES = 20
 
-# A repair loses nothing. A warning leaves something out, or rests on a guess. An error stops a run.
+# Each kind's severity and message. A repair loses nothing. A warning drops something, or rests on
+# a guess. An error stops a run.
 KINDS = {
-    "ids_renumbered": ("repair", "annotations have a missing, repeated or zero id; renumbered"),
+    "ids_renumbered": ("repair", "annotations have a missing, duplicate or zero id; renumbered"),
     "numbers_as_text": ("repair", "entries hold numbers as text; read as numbers"),
     "image_id_missing": ("repair", "images have no id; they are numbered by position"),
     "image_listed_twice": ("repair", "images are listed twice; read once"),
@@ -23,54 +24,59 @@ KINDS = {
     "all_crowds": ("repair", "masks are flagged as crowds, as some tools do; read as objects"),
     "polygon_layout": ("repair", "polygons are not lists of x, y, x, y rings; rearranged"),
     "keypoints_layout": ("repair", "keypoints are not lists of x, y, v numbers; rearranged"),
-    "box_from_keypoints": ("repair", "objects have no usable box; drawn round the keypoints"),
+    "box_from_keypoints": ("repair", "objects have no usable box; taken from the keypoints"),
     "box_from_mask": ("repair", "objects have no usable box; taken from the mask"),
-    "box_inverted": ("repair", "boxes have a negative width or height; turned round"),
+    "box_inverted": ("repair", "boxes have a negative width or height; corners swapped"),
     "box_past_edge": ("repair", "boxes reach past the image's edge; clipped for training"),
-    "category_repeated": ("repair", "categories repeat an earlier name; merged with it"),
-    "category_placeholder": ("repair", "categories are unused parents or backgrounds; left out"),
+    "category_repeated": ("repair", "categories duplicate an earlier name; merged with it"),
+    "category_placeholder": ("repair", "categories are unused parents or backgrounds; dropped"),
     "category_respelt": ("repair", "class names differ in case or spacing only; matched"),
-    "path_repaired": ("repair", "file names do not lead to their image as written; found"),
-    "exif_ignored": ("repair", "images were labelled without their EXIF rotation; not turned"),
+    "path_repaired": ("repair", "images are not at their listed path; found by search"),
+    "exif_ignored": ("repair", "images were labelled without EXIF rotation; not rotated"),
     "category_unnamed": ("warning", "categories are not listed or have no name; named by detkit"),
     "category_unused": ("warning", "classes have no training objects, so they cannot be learnt"),
     "boxes_as_corners": ("warning", "boxes fit only as x1, y1, x2, y2; read that way"),
     "boxes_as_fractions": ("warning", "boxes are fractions of the image; scaled to pixels"),
-    "box_mask_mismatch": ("warning", "boxes do not fit their polygon; the box is what counts"),
-    "box_unusable": ("warning", "annotations have neither a usable box nor a mask; left out"),
-    "box_outside": ("warning", "boxes lie wholly outside their image; left out"),
-    "image_unknown": ("warning", "annotations name no listed image; left out"),
-    "category_unknown": ("warning", "annotations name no listed category; left out"),
-    "object_repeated": ("warning", "objects repeat another's class and box; both are kept"),
-    "ring_short": ("warning", "polygon rings have under three points; left out"),
-    "ring_odd": ("warning", "polygon rings hold an odd count of numbers; the last is left out"),
+    "box_mask_mismatch": ("warning", "boxes do not fit their polygon; the box is used"),
+    "box_unusable": ("warning", "annotations have neither a usable box nor a mask; dropped"),
+    "box_outside": ("warning", "boxes lie wholly outside their image; dropped"),
+    "image_unknown": ("warning", "annotations refer to an unknown image; dropped"),
+    "category_unknown": ("warning", "annotations refer to an unknown category; dropped"),
+    "object_repeated": ("warning", "objects duplicate another's class and box; both are kept"),
+    "ring_short": ("warning", "polygon rings have under three points; dropped"),
+    "ring_odd": ("warning", "polygon rings hold an odd count of numbers; the last is dropped"),
     "mask_invalid": ("warning", "masks are damaged or of another size; the box alone is used"),
     "mask_missing": ("warning", "objects have no mask while others do; the box alone is used"),
-    "keypoints_invalid": ("warning", "objects have damaged or miscounted keypoints; left out"),
+    "keypoints_invalid": ("warning", "objects have damaged or miscounted keypoints; dropped"),
     "keypoints_outside": ("warning", "objects have keypoints outside their box; not learnt"),
     "keypoints_as_fractions": ("warning", "objects have keypoints as fractions; scaled to pixels"),
     "attribute_invalid": ("warning", "objects have attributes that are not plain values; not read"),
     "attribute_unknown": ("warning", "attribute values do not fit model.attributes; not learnt"),
     "size_scaled": ("warning", "images are not of their listed size; the labels are scaled"),
     "size_wrong": ("warning", "images are not of their listed size; the labels fit the image"),
-    "exif_unsure": ("warning", "images are turned by EXIF, and size cannot tell if labels are"),
+    "exif_unsure": ("warning", "images have an EXIF rotation that the labels may not follow"),
     "image_skipped": ("warning", "images are missing or damaged; training skips them"),
     "images_absent": ("warning", "images were not found, so the labels alone were checked"),
-    "file_unused": ("warning", "COCO files are named after no split; not read"),
+    "file_unused": ("warning", "COCO files have no split in their name; not read"),
     "many_crowds": ("warning", "annotations are crowds, which are neither learnt nor scored"),
-    "box_rotated": ("warning", "boxes are rotated; the upright box around each is used"),
+    "box_rotated": ("warning", "boxes are rotated; the enclosing axis-aligned box is used"),
     "image_in_both": ("warning", "validation images are training images too, which inflates AP"),
-    "image_unusable": ("error", "images are missing or damaged. Restore them, or unlist them"),
+    "image_unusable": (
+        "error",
+        "images are missing or damaged. Restore them, or remove them from the file",
+    ),
     "class_unknown": ("error", "classes are not among the model's. Spell them as in training"),
     "keypoint_unknown": ("error", "keypoints are not among the model's. Spell them as in training"),
     "attribute_absent": ("error", "attributes in model.attributes are not in the labels"),
-    "no_keypoints": ("error", "file marks no keypoint. Set model.keypoint_head.enabled=false"),
-    "no_objects": ("error", "file holds no usable object to train on"),
+    "no_keypoints": ("error", "file has no keypoints. Set model.keypoint_head.enabled=false"),
+    "no_objects": ("error", "file has no usable object to train on"),
 }
 
 
 @dataclasses.dataclass
 class Problem:
+    """All cases of one kind of problem in one file."""
+
     kind: str
     severity: str
     file: str
@@ -84,27 +90,29 @@ class Problem:
 
 
 class Problems:
+    """Collects problems by file and kind."""
+
     def __init__(self) -> None:
         self._found: dict[tuple[Path, str], Problem] = {}
 
     def add(self, file: Path, kind: str, examples: Iterable[str], count: int = 1) -> None:
-        """Counts `count` cases. `examples` is read only as far as it is needed."""
+        """Record `count` cases of `kind`. `examples` is consumed only as far as it is needed."""
         if count == 0:
             return
         if (problem := self._found.get((file, kind))) is None:
             severity, message = KINDS[kind]
             problem = self._found[file, kind] = Problem(kind, severity, str(file), message)
         problem.count += int(count)
-        room = range(_EXAMPLES - len(problem.examples))
+        room = range(_MAX_EXAMPLES - len(problem.examples))
         problem.examples += [text[:300] for _, text in zip(room, examples, strict=False)]
 
     def __iter__(self) -> Iterator[Problem]:
-        """The gravest first."""
+        """Iterate over the problems, most severe first."""
         order = ["error", "warning", "repair"]
         return iter(sorted(self._found.values(), key=lambda found: order.index(found.severity)))
 
     def announce(self) -> None:
-        """Prints repairs and warnings, and raises the errors."""
+        """Log the repairs and warnings, and raise `InputError` if there are errors."""
         for problem in self:
             if problem.severity == "repair":
                 log.info("Repaired in %s", problem)

@@ -1,4 +1,4 @@
-"""Reads a COCO annotation file into a `Split`, counting what it repairs on the way."""
+"""Reads a COCO annotation file into a `Split`, and records what it repairs."""
 
 import array
 import dataclasses
@@ -17,7 +17,7 @@ from detkit.data.classes import Key, as_text, make_class_table
 from detkit.data.formats.coco_keypoints import KeypointReader
 from detkit.data.formats.json_file import as_id, as_number, gc_paused, read_coco_file
 from detkit.data.masks import SegmentationsBuilder
-from detkit.data.split import OBJECT, Split, texts
+from detkit.data.split import OBJECT, Split, string_array
 from detkit.errors import InputError
 from detkit.images.decoding import MAX_PIXELS
 
@@ -53,28 +53,28 @@ def read_annotations(
     split = Split(
         file,
         classes,
-        ids=texts(images.ids),
-        names=texts(images.names),
-        aliases=texts(images.aliases),
-        paths=texts([""] * len(images.ids)),
+        ids=string_array(images.ids),
+        names=string_array(images.names),
+        aliases=string_array(images.aliases),
+        paths=string_array([""] * len(images.ids)),
         sizes=np.array(images.sizes, np.int64).reshape(-1, 2),
         objects=objects,
         shapes=reader.shapes.finish(),
         image_folder=folder if isinstance(folder, str) else "",
         attributes=attributes.finish() if attributes else {},
     )
-    draft = RawSplit(split, reader.ids, problems)
-    draft.report("iscrowd_missing", np.isnan(numbers[:, 7]))
+    raw = RawSplit(split, reader.ids, problems)
+    raw.report("iscrowd_missing", np.isnan(numbers[:, 7]))
     if points:
         found = points.finish(
-            content.categories, classes, labels, objects["label"], file, draft.report
+            content.categories, classes, labels, objects["label"], file, raw.report
         )
-        draft.split = dataclasses.replace(split, keypoints=found)
-    return draft
+        raw.split = dataclasses.replace(split, keypoints=found)
+    return raw
 
 
 def _by_id(numbered: tuple[int, Any]) -> tuple[int, Any]:
-    """pycocotools breaks ties of score by image id, so the same AP needs the same order."""
+    """Return an image's sort key, so that score ties break by image id as in pycocotools."""
     written = numbered[1].get("id") if isinstance(numbered[1], dict) else None
     if isinstance(written, int | str):
         return isinstance(written, str), written
@@ -101,8 +101,8 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
         if key in images.rows:
             if (first := images.names[images.rows[key]]) != name:
                 raise InputError(
-                    f"{file}: image id {key} stands for both {first} and {name}, so their labels "
-                    "cannot be told apart. Give each image its own id."
+                    f"{file}: image id {key} is used for both {first} and {name}, so their labels "
+                    "are ambiguous. Give each image its own id."
                 )
             problems.add(file, "image_listed_twice", [name])
             continue
@@ -112,7 +112,7 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
             problems.add(file, "size_missing", [name])
         elif height * width > MAX_PIXELS:
             raise InputError(
-                f"{file}: {name} is listed with over the limit of {MAX_PIXELS:,} pixels."
+                f"{file}: {name} has a listed size over the limit of {MAX_PIXELS:,} pixels."
             )
         images.rows[key] = len(images.ids)
         images.ids.append(json.dumps(written) if isinstance(written, str) else str(key))
@@ -123,7 +123,10 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
 
 
 class _ObjectReader:
-    """Runs a million times on a large set, so the common case of each field comes first."""
+    """Parses annotations into flat arrays.
+
+    Its loop runs a million times on a large set, so each field's common case comes first.
+    """
 
     def __init__(
         self,
@@ -135,7 +138,7 @@ class _ObjectReader:
         self._attributes = attributes
         self._images, self._file, self._problems = images, file, problems
         self.ids: list[Any] = []
-        self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they come
+        self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they appear
         self.numbers = array.array("d")  # box, image, category, area and crowd of each
         self.shapes = SegmentationsBuilder()
 
@@ -153,7 +156,7 @@ class _ObjectReader:
             if type(box) is not list or len(box) != 4:
                 box = [math.nan] * 4
             if type(extra := get("attributes")) is dict and "occluded" in extra:
-                box, crowd = self._as_cvat_means(entry, box, crowd)
+                box, crowd = self._repair_cvat(entry, box, crowd)
             if self._attributes and extra and not self._attributes.add(len(self.ids) - 1, extra):
                 report("attribute_invalid")
             row = [*box, image, key, area, crowd]
@@ -166,8 +169,11 @@ class _ObjectReader:
                 self.numbers.fromlist([as_number(value) for value in row])
             self.shapes.add(get("segmentation"), report)
 
-    def _as_cvat_means(self, entry: dict[str, Any], box: list[Any], crowd: Any) -> tuple[Any, Any]:
-        """CVAT flags every painted mask as a crowd, and keeps a box's rotation beside the box."""
+    def _repair_cvat(self, entry: dict[str, Any], box: list[Any], crowd: Any) -> tuple[Any, Any]:
+        """Return the box and crowd flag that a CVAT annotation means.
+
+        CVAT flags every painted mask as a crowd, and stores a box's rotation as an attribute.
+        """
         if crowd == 1 and isinstance(entry.get("segmentation"), dict):
             self._report("all_crowds")
             crowd = 0
@@ -176,8 +182,8 @@ class _ObjectReader:
             self._report("box_rotated")
             x, y, width, height = map(as_number, box)
             cos, sin = (abs(function(math.radians(angle))) for function in (math.cos, math.sin))
-            across, down = width * cos + height * sin, width * sin + height * cos
-            box = [x + (width - across) / 2, y + (height - down) / 2, across, down]
+            outer_w, outer_h = width * cos + height * sin, width * sin + height * cos
+            box = [x + (width - outer_w) / 2, y + (height - outer_h) / 2, outer_w, outer_h]
         return box, crowd
 
     def _report(self, kind: str) -> None:

@@ -1,4 +1,4 @@
-"""Pads examples into the few tensors of a batch."""
+"""Collates examples into the padded tensors of a batch."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,7 @@ def collate(
 
 
 def _stack(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> Tensor:
-    """Pads with zeros; the first axes grow to `lengths`."""
+    """Stack `arrays` with zero padding. Their leading axes are padded to `lengths`."""
     shape = np.max([array.shape for array in arrays], axis=0)
     shape[: len(lengths)] = lengths
     stacked = np.empty((len(arrays), *shape), arrays[0].dtype)

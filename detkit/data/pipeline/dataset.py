@@ -18,7 +18,7 @@ from detkit.structures import MASK_SIDE, PIXEL_CENTRE, Size
 
 
 class BatchStyle(NamedTuple):
-    """What all images of a batch share, so that they need little padding."""
+    """The scale and 90-degree rotation that a batch's images share, to keep padding small."""
 
     scale: float = 1.0
     turned: bool = False
@@ -31,7 +31,7 @@ def load_example(
     with_masks: bool,
     min_size: Size | None = None,
 ) -> Example:
-    """The image as it is labelled: at its own size, or reduced to no less than `min_size`."""
+    """Load an image with its labels, at full size or downscaled to no less than `min_size`."""
     frame = split.size_of(index)
     image = read_image(Path(split.paths[index]), white_level, frame, min_size)
     if min_size and (factor := min(image.height // min_size[0], image.width // min_size[1])) > 1:
@@ -43,8 +43,8 @@ def load_example(
     objects, side = objects[non_crowd], MASK_SIDE if with_masks else 0
     masks = np.zeros((len(objects), side, side), np.uint8)
     rows, frames = objects["row"].tolist(), corners[non_crowd]
-    for at in np.flatnonzero(objects["has_mask"] & with_masks).tolist():
-        masks[at] = split.shapes.in_box(rows[at], frames[at])
+    for i in np.flatnonzero(objects["has_mask"] & with_masks).tolist():
+        masks[i] = split.shapes.in_box(rows[i], frames[i])
     labels = objects["label"].astype(np.int64)
     example = Example(
         image, boxes[non_crowd], labels, masks, objects["has_mask"], boxes[~non_crowd]
@@ -69,19 +69,24 @@ def load_validation_example(split: Split, index: int, settings: Settings) -> Exa
 
 
 class TrainingSet:
+    """Loads, caches and augments the examples of a training split.
+
+    `extra` are the user's transforms. `copies` instances will exist at once, each with its own
+    cache, so together they must fit into `data.cache_megabytes`.
+    """
+
     def __init__(
         self, split: Split, settings: Settings, extra: Sequence[Transform] = (), copies: int = 1
     ) -> None:
-        """`copies` of it will be in memory at once, each with a cache of its own."""
         self.split, self._extra = split, extra
         self._data, self._augment = settings.data, settings.augment
         self._preprocess, self._with_masks = settings.preprocess, settings.model.mask_head.enabled
-        self._mirror = settings.model.keypoint_head.flip_indices if split.keypoints else None
-        most = resize_factor(split.sizes, self._preprocess, max(self._augment.scales))
-        self._largest_factor = most * max(self._augment.zoom)  # [N]
+        self._flip_indices = settings.model.keypoint_head.flip_indices if split.keypoints else None
+        max_factor = resize_factor(split.sizes, self._preprocess, max(self._augment.scales))
+        self._max_factor = max_factor * max(self._augment.zoom)  # [N]
 
-        # A reduced image is at most twice as large, each way, as it needs to be.
-        pixels = split.sizes.prod(1) * np.minimum(2 * self._largest_factor, 1) ** 2
+        # A downscaled image is at most twice as wide and as high as it needs to be.
+        pixels = split.sizes.prod(1) * np.minimum(2 * self._max_factor, 1) ** 2
         needed = 4 * pixels.sum() + len(split.objects) * MASK_SIDE**2
         fits = needed * copies <= self._data.cache_megabytes << 20
         self._cache: dict[int, Example] | None = {} if fits else None
@@ -89,15 +94,16 @@ class TrainingSet:
     def _load(self, index: int) -> Example:
         if self._cache is not None and index in self._cache:
             return self._cache[index]
-        min_size = scaled_size(self.split.size_of(index), self._largest_factor[index])
+        min_size = scaled_size(self.split.size_of(index), self._max_factor[index])
         white = self._preprocess.white_level
         example = load_example(self.split, index, white, self._with_masks, min_size)
-        example = example._replace(mirror=self._mirror)
+        example = example._replace(mirror=self._flip_indices)
         if self._cache is not None:
             self._cache[index] = example
         return example
 
     def example(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
+        """Return image `index`, augmented with random numbers from `rng` only."""
         example = self._augmented(index, style, rng)
         if self._augment.copy_paste and rng.random() < self._augment.copy_paste:
             source = self._augmented(int(rng.integers(len(self.split))), style, rng)
@@ -111,7 +117,7 @@ class TrainingSet:
 
     def _augmented(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
         augment = self._augment
-        example = self._frame(self._load(index), self.split.size_of(index), style.scale, rng)
+        example = self._random_crop(self._load(index), self.split.size_of(index), style.scale, rng)
         if rng.random() < augment.horizontal_flip:
             example = transforms.flip(example, vertically=False)
         if rng.random() < augment.vertical_flip:
@@ -120,28 +126,28 @@ class TrainingSet:
             example = transforms.quarter_turn(example, clockwise=rng.random() < 0.5)
         return transforms.change_colors(example, augment.color, augment.hue, rng)
 
-    def _frame(
+    def _random_crop(
         self, example: Example, frame: Size, scale: float, rng: np.random.Generator
     ) -> Example:
-        """Resizes, zooms and crops."""
-        plain = resized_size(frame, self._preprocess, scale)
+        """Resize, apply scale jitter and take a random crop."""
+        base_size = resized_size(frame, self._preprocess, scale)
         low, high = sorted(self._augment.zoom)
-        size = scaled_size(plain, rng.uniform(low, high))
-        window = np.minimum(size, self._data.crop_size or plain)
-        room = size - window
-        corner = (rng.random(2) * (room + 1)).astype(int)
-        # Most windows on a large, sparse image would be empty, so every other one seeks an object.
+        size = scaled_size(base_size, rng.uniform(low, high))
+        window = np.minimum(size, self._data.crop_size or base_size)
+        max_offset = size - window
+        corner = (rng.random(2) * (max_offset + 1)).astype(int)
+        # Most crops of a large, sparse image would be empty, so half are placed on an object.
         if self._preprocess.short_side is None and len(example.boxes) and rng.random() < 0.5:
             box = example.boxes[rng.integers(len(example.boxes))]
             centre = ((box[:2] + box[2:]) / 2 / example.image.size)[::-1] * size
-            corner = (centre - rng.uniform(0.1, 0.9, 2) * window).clip(0, room).astype(int)
+            corner = (centre - rng.uniform(0.1, 0.9, 2) * window).clip(0, max_offset).astype(int)
         return transforms.resize_and_crop(
             example, size, tuple(corner.tolist()), tuple(window.tolist())
         )
 
 
 def _check_rows(example: Example, transform: Transform) -> None:
-    """Refuse a user's transform that left an attribute with another object than its own."""
+    """Raise if a user's transform left the boxes and attributes with different lengths."""
     if example.attributes is not None and len(example.attributes) != len(example.boxes):
         raise InputError(
             f"augment.extra: {type(transform).__name__} gives {len(example.boxes)} boxes, but "

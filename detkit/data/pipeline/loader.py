@@ -21,11 +21,11 @@ from detkit.data.split import Split
 from detkit.images.decoding import DamagedImage
 from detkit.structures import Images, Targets
 
-_MOST_GPU_WORKERS = 16
+_MAX_GPU_WORKERS = 16
 
 
 class MicroBatch(NamedTuple):
-    """What one forward pass takes."""
+    """The input of one forward pass."""
 
     images: Images
     targets: Targets
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One process's share of a step."""
+    """One rank's share of a training step."""
 
     micro_batches: list[MicroBatch]  # empty if no image could be read
     names: list[str]
@@ -41,6 +41,8 @@ class Batch(NamedTuple):
 
 
 class BatchDataset(Dataset[Batch]):
+    """Maps a step number to this rank's `Batch`. A damaged image is replaced by the next one."""
+
     def __init__(
         self, dataset: TrainingSet, settings: Settings, rank: int, world_size: int, is_gpu: bool
     ) -> None:
@@ -49,13 +51,13 @@ class BatchDataset(Dataset[Batch]):
         self._sampler = BatchSampler(
             dataset.split.sizes, settings.train.batch_size, self._seed, weights
         )
-        parts = np.arange(settings.train.batch_size).reshape(
+        all_slots = np.arange(settings.train.batch_size).reshape(
             world_size, settings.train.accumulate, -1
         )
-        self._slots = parts[rank].tolist()
+        self._slots = all_slots[rank].tolist()
         self._padding = Padding()
         if is_gpu or settings.train.compile:
-            self._padding = plan_padding(dataset.split, settings, self._sampler, parts.shape[2])
+            self._padding = plan_padding(dataset.split, settings, self._sampler, all_slots.shape[2])
 
     def __getitem__(self, step: int) -> Batch:
         shared = np.random.default_rng([self._seed, step, 0, 1])
@@ -86,15 +88,17 @@ class BatchDataset(Dataset[Batch]):
 
 
 def count_workers(setting: int | str, device: torch.device) -> int:
+    """Return the number of loader workers for this process, resolving `auto` from the cores."""
     if isinstance(setting, int):
         return setting
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # On a CPU, a worker takes its core from the model.
-    return share // 8 if device.type == "cpu" else min(_MOST_GPU_WORKERS, max(share - 1, 0))
+    return share // 8 if device.type == "cpu" else min(_MAX_GPU_WORKERS, max(share - 1, 0))
 
 
 def ignore_stop_signals(worker: int) -> None:
+    """Shield a loader worker from Ctrl-C and SIGTERM, as a `worker_init_fn`."""
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step must finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgrp"):
@@ -102,6 +106,7 @@ def ignore_stop_signals(worker: int) -> None:
 
 
 def unchanged(item: Any) -> Any:
+    """Return `item`: a `collate_fn` that, unlike a lambda, can be pickled."""
     return item
 
 
@@ -114,7 +119,7 @@ def training_batches(
     world_size: int = 1,
     extra: Sequence[Transform] = (),
 ) -> Generator[Batch, None, None]:
-    """Endless."""
+    """Yield this rank's training batches forever, starting at `first_step`."""
     workers = count_workers(settings.data.workers, device)
     dataset = TrainingSet(split, settings, extra, copies=max(workers, 1) * world_size)
     loader = DataLoader(

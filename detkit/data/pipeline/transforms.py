@@ -1,4 +1,4 @@
-"""Augmentation. Masks live inside their boxes, so only the image is ever resampled at full size."""
+"""Augmentation transforms. Masks are box-relative, so only the image is resampled at full size."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from torchvision.transforms.v2 import functional as vision
 from detkit.ops.masks import reframe_masks
 from detkit.structures import MASK_SIDE, Size
 
-MIN_VISIBLE = 0.1  # of its box; a smaller remnant of an object is not asked for
+MIN_VISIBLE = 0.1  # an object with a smaller visible fraction is no longer a target
 
-BY_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints", "attributes")  # a row each
+_PER_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints", "attributes")
 
 
 class Example(NamedTuple):
@@ -26,22 +26,23 @@ class Example(NamedTuple):
     has_mask: np.ndarray  # bool [G]
     crowds: np.ndarray  # float32 [R, 4]: regions that are neither object nor background
     keypoints: np.ndarray | None = None  # float32 [G, K, 3]: x, y, and above 0 if labelled
-    mirror: Sequence[int] | None = None  # [K]: the point whose place each takes in a mirror
+    mirror: Sequence[int] | None = None  # [K]: the index of each keypoint's flip pair
     attributes: np.ndarray | None = None  # float32 [G, A]: as in `Targets`
 
     def by_object(self) -> dict[str, np.ndarray]:
-        return {name: rows for name in BY_OBJECT if (rows := getattr(self, name)) is not None}
+        """Return the fields that have one row per object, by name."""
+        return {name: rows for name in _PER_OBJECT if (rows := getattr(self, name)) is not None}
 
     def select(self, keep: np.ndarray) -> "Example":
-        """With only the objects that the mask `keep` [G] picks."""
+        """Return a copy with only the objects that the boolean mask `keep` [G] selects."""
         return self._replace(**{name: rows[keep] for name, rows in self.by_object().items()})
 
 
 Transform = Callable[[Example, np.random.Generator], Example]
 
 
-def move(example: Example, image: Image.Image, scale: object, shift: object) -> Example:
-    """Puts in a new image, on which each point lies at (x, y) * scale + shift."""
+def apply_affine(example: Example, image: Image.Image, scale: object, shift: object) -> Example:
+    """Replace the image, and map boxes and keypoints to (x, y) * scale + shift."""
 
     def moved(boxes: np.ndarray) -> np.ndarray:
         corners = boxes.reshape(-1, 2, 2) * np.asarray(scale) + np.asarray(shift)
@@ -54,30 +55,36 @@ def move(example: Example, image: Image.Image, scale: object, shift: object) -> 
     return example._replace(image=image, boxes=moved(example.boxes), crowds=moved(example.crowds))
 
 
-def _swap_sides(example: Example) -> Example:
-    """In any mirror a left hand looks like a right one."""
+def _swap_flip_pairs(example: Example) -> Example:
+    """Swap left and right keypoints, as any reflection turns a left hand into a right one."""
     if example.keypoints is None or example.mirror is None:
         return example
     return example._replace(keypoints=example.keypoints[:, example.mirror])
 
 
-def hide_points(example: Example, is_hidden: Callable[[np.ndarray], np.ndarray]) -> Example:
-    """Takes the label off each point whose x and y [G, K, 2] `is_hidden` picks."""
+def hide_keypoints(example: Example, is_hidden: Callable[[np.ndarray], np.ndarray]) -> Example:
+    """Mark keypoints as unlabelled where `is_hidden`, given their x and y [G, K, 2], is true."""
     if (points := example.keypoints) is None:
         return example
     return example._replace(keypoints=points * ~is_hidden(points[..., :2])[..., None])
 
 
 def flip(example: Example, vertically: bool) -> Example:
-    example, (width, height) = _swap_sides(example), example.image.size
+    """Flip an example horizontally or vertically."""
+    example, (width, height) = _swap_flip_pairs(example), example.image.size
     if vertically:
         image = example.image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-        return move(example, image, (1, -1), (0, height))._replace(masks=example.masks[:, ::-1])
+        return apply_affine(example, image, (1, -1), (0, height))._replace(
+            masks=example.masks[:, ::-1]
+        )
     image = example.image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return move(example, image, (-1, 1), (width, 0))._replace(masks=example.masks[:, :, ::-1])
+    return apply_affine(example, image, (-1, 1), (width, 0))._replace(
+        masks=example.masks[:, :, ::-1]
+    )
 
 
 def quarter_turn(example: Example, clockwise: bool) -> Example:
+    """Rotate an example by 90 degrees."""
     transposed = example._replace(
         image=example.image.transpose(Image.Transpose.TRANSPOSE),
         boxes=example.boxes[:, [1, 0, 3, 2]],
@@ -85,11 +92,11 @@ def quarter_turn(example: Example, clockwise: bool) -> Example:
         masks=example.masks.transpose(0, 2, 1),
         keypoints=None if example.keypoints is None else example.keypoints[..., [1, 0, 2]],
     )
-    return flip(_swap_sides(transposed), vertically=not clockwise)  # two mirrors make a turn
+    return flip(_swap_flip_pairs(transposed), vertically=not clockwise)  # two flips: a rotation
 
 
 def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) -> Example:
-    """The part of size `window` at `corner` (top, left) of the image resized to `size`."""
+    """Resize an example to `size`, then crop a `window` at `corner` (top, left)."""
     scale = np.array(size[::-1]) / example.image.size
     start, extent = np.array(corner[::-1]), np.array(window[::-1])
     end = np.minimum((start + extent) / scale, example.image.size)
@@ -98,11 +105,11 @@ def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) ->
         image = _resize(example.image, size)
     else:
         image = example.image.resize(window[::-1], Image.Resampling.BILINEAR, region)
-    return _clip(move(example, image, scale, -start))
+    return _clip(apply_affine(example, image, scale, -start))
 
 
 def _resize(image: Image.Image, size: Size) -> Image.Image:
-    """Pillow's bilinear filter to within a grey level, from PyTorch's vectorised copy of it."""
+    """Resize with PyTorch's vectorised bilinear filter, within one grey level of Pillow's."""
     pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
     pixels = pixels.reshape(1, image.height, image.width, 4).permute(0, 3, 1, 2)
     pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
@@ -112,8 +119,9 @@ def _resize(image: Image.Image, size: Size) -> Image.Image:
 
 
 def _clip(example: Example) -> Example:
+    """Clip the labels to the image. An object that is mostly cut off becomes a crowd region."""
     limits = np.array(example.image.size * 2, np.float32)
-    example = hide_points(example, lambda places: np.any((places < 0) | (places > limits[:2]), 2))
+    example = hide_keypoints(example, lambda xy: np.any((xy < 0) | (xy > limits[:2]), 2))
     whole, boxes = example.boxes, example.boxes.clip(0, limits)
     visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (whole[:, 2:] - whole[:, :2]).prod(1).clip(
         1e-9
@@ -122,7 +130,7 @@ def _clip(example: Example) -> Example:
     cut = np.flatnonzero((visible > 0) & (visible < 0.999) & example.has_mask)
     if len(cut) and masks.shape[-1]:
         masks = masks.copy()
-        boxes[cut], masks[cut] = shrink_to_fit(masks[cut], whole[cut], boxes[cut])
+        boxes[cut], masks[cut] = crop_masks(masks[cut], whole[cut], boxes[cut])
     has_area = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
     # An object that is larger than the window is never seen whole, and must still be learnt.
     fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > MIN_VISIBLE * limits[:2].prod()
@@ -132,10 +140,10 @@ def _clip(example: Example) -> Example:
     return example._replace(boxes=boxes, masks=masks, crowds=crowds).select(keep)
 
 
-def shrink_to_fit(
+def crop_masks(
     masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes around what `masks`, which span `frames`, cover of `boxes`, and their masks."""
+    """Crop `masks`, which span `frames`, to `boxes`. Return the tight boxes and their masks."""
     tight = _tighten(_reframe(masks, frames, boxes), boxes).astype(np.float32)
     return tight, _reframe(masks, frames, tight)
 
@@ -148,7 +156,7 @@ def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.nda
 
 
 def _tighten(masks: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """The box around each mask [G, M, M] that spans `boxes`; empty if the mask is."""
+    """Return the tight box of each mask [G, M, M] that spans `boxes`; empty if the mask is."""
     covered = masks >= 64
     lines = np.stack([covered.any(1), covered.any(2)], axis=1)  # [G, 2, M]: columns, then rows
     first = lines.argmax(2)
@@ -158,20 +166,21 @@ def _tighten(masks: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 
 
 def change_colors(example: Example, color: float, hue: float, rng: np.random.Generator) -> Example:
+    """Apply colour jitter: brightness, contrast and saturation by `color`, and hue by `hue`."""
     image = example.image
     if color:
         brightness, contrast, saturation = rng.uniform(1 - color, 1 + color, 3)
-        image = _spread_levels(image, 0, brightness)
+        image = _blend_with_grey(image, 0, brightness)
         mean = ImageStat.Stat(image.convert("L")).mean[0]
-        image = _spread_levels(image, int(mean + 0.5), contrast)
+        image = _blend_with_grey(image, int(mean + 0.5), contrast)
         image = vision.adjust_saturation(image, saturation)
     if hue:
         image = vision.adjust_hue(image, rng.uniform(-hue, hue))
     return example._replace(image=image)
 
 
-def _spread_levels(image: Image.Image, grey: int, factor: float) -> Image.Image:
-    """Pillow's blend with a flat `grey`, through a lookup table, which is faster."""
+def _blend_with_grey(image: Image.Image, grey: int, factor: float) -> Image.Image:
+    """Blend with a flat `grey` as Pillow does, but through a lookup table, which is faster."""
     levels = Image.frombytes("L", (256, 1), bytes(range(256)))
     table = Image.blend(Image.new("L", levels.size, grey), levels, factor)
     return image.point(list(table.tobytes()) * 3)

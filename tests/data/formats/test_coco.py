@@ -223,7 +223,7 @@ def test_a_file_without_categories_has_one_class(tmp_path):
 def test_a_repeated_image_id_is_an_error(tmp_path):
     data = content()
     data["images"][1]["id"] = 1
-    with pytest.raises(InputError, match=r"image id 1 stands for both 1\.png and 2\.png"):
+    with pytest.raises(InputError, match=r"image id 1 is used for both 1\.png and 2\.png"):
         read(tmp_path, data)
 
 

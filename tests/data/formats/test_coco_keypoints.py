@@ -111,7 +111,7 @@ def test_points_are_matched_to_a_models_by_name(tmp_path):
 
 
 def test_data_without_keypoints_is_refused(shapes):
-    with pytest.raises(InputError, match="marks no keypoint"):
+    with pytest.raises(InputError, match="has no keypoints"):
         load_training_data(schema.to_settings({"data.root": str(shapes)}).data, 0, head=HEAD)
 
 
