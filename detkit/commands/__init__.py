@@ -1,1 +1,1 @@
-"""One module for each job that the commands and the Python API share."""
+"""One module for each command, shared by the command line and the Python API."""

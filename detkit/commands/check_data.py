@@ -1,4 +1,4 @@
-"""Runs training's checks on a data set, decodes every image too, and reports."""
+"""The `check_data` command: training's data checks, a decode of every image, and a report."""
 
 import dataclasses
 import logging
@@ -18,12 +18,16 @@ log = logging.getLogger(__name__)
 
 
 def check_data(config: Config) -> None:
-    """Writes its report first, and then raises whatever would stop training."""
-    asked, problems = config.settings(), Problems()
-    folder = choose_output(asked, "check_data")
+    """Write `summary.json` and `report.html`, then raise any error that would stop training."""
+    requested, problems = config.settings(), Problems()
+    folder = choose_output(requested, "check_data")
     guard_files(config, folder / "summary.json", folder / "report.html")
     train, val = read_splits(
-        asked.data, "decode", problems, asked.model.keypoint_head, bool(asked.model.extra_heads)
+        requested.data,
+        "decode",
+        problems,
+        requested.model.keypoint_head,
+        bool(requested.model.extra_heads),
     )
     splits = {"train": train} if val is None else {"train": train, "val": val}
     summaries = {role: summarise_split(split) for role, split in splits.items()}
@@ -35,8 +39,8 @@ def check_data(config: Config) -> None:
     print_table(
         ["split", *counted, "classes"],
         [
-            [role, *(f"{own[name]:,}" for name in counted), str(len(own["classes"]))]
-            for role, own in summaries.items()
+            [role, *(f"{summary[name]:,}" for name in counted), str(len(summary["classes"]))]
+            for role, summary in summaries.items()
         ],
     )
 

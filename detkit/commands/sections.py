@@ -1,4 +1,4 @@
-"""The config keys that each job reads. Any other on its command line is a mistake."""
+"""The config keys that each command reads. Any other on its command line is an error."""
 
 _COMMON = ("output_dir", "overwrite", "seed", "device")
 _MODEL = ("model", "preprocess", "class_names")

@@ -1,4 +1,4 @@
-"""Training: everything is read and checked before the run's folder is touched."""
+"""The `train` command. Everything is read and checked before the run's folder is touched."""
 
 import contextlib
 import logging
@@ -33,15 +33,15 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
     `started` is the `time.monotonic()` from which `train.max_minutes` counts.
     """
     started = started or time.monotonic()
-    asked = config.settings()
-    device = choose_device(asked.device)
+    requested = config.settings()
+    device = choose_device(requested.device)
     with join_process_group(device) as group, contextlib.ExitStack() as stack:
-        if asked.resume and not asked.output_dir:
+        if requested.resume and not requested.output_dir:
             raise InputError("resume=true needs the run's folder: add output_dir=FOLDER.")
-        folder = group.on_main(lambda: RunFolder.choose(asked.output_dir))
-        group.on_main(lambda: folder.check_free(asked.resume, asked.overwrite))
-        last = find_last_checkpoint(folder) if asked.resume else None
-        if asked.resume and not last:
+        folder = group.on_main(lambda: RunFolder.choose(requested.output_dir))
+        group.on_main(lambda: folder.check_free(requested.resume, requested.overwrite))
+        last = find_last_checkpoint(folder) if requested.resume else None
+        if requested.resume and not last:
             config = with_stored_config(config, folder)
         settings, data, model, licence = (
             prepare_resumed_run(config, folder, last)
@@ -49,20 +49,22 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
             else prepare_new_run(config, folder, group)
         )
         check_settings(settings, group)
-        named = (instantiate(entry, "train.hooks") for entry in settings.train.hooks)
-        hooks = [*hooks, *named] if group.is_main else []
+        configured = (instantiate(entry, "train.hooks") for entry in settings.train.hooks)
+        hooks = [*hooks, *configured] if group.is_main else []
         transforms = [instantiate(entry, "augment.extra") for entry in settings.augment.extra]
 
-        def claim() -> None:
+        def claim_folder() -> None:
             stack.enter_context(folder.lock())
-            folder.check_free(asked.resume, asked.overwrite)  # another run may have come first
+            folder.check_free(
+                requested.resume, requested.overwrite
+            )  # another run may have come first
             if not last:
                 folder.clear()
             folder.write_config(settings)
             if data.held_out is not None:
                 write_json(folder.held_out, data.held_out, indent=0)
 
-        group.on_main(claim)
+        group.on_main(claim_folder)
         announce_run(settings, data, device, group, folder)
         enable_fast_paths(device)
         with explain_out_of_memory(settings):

@@ -1,1 +1,1 @@
-"""Training and evaluation: the loops, and what keeps a run alive and on time."""
+"""Training: the loop, the optimiser step, validation, resuming, logs and hooks."""

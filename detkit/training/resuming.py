@@ -1,4 +1,4 @@
-"""The settings of a resumed run: the stored ones, with those changes that leave it the same run."""
+"""Prepares a resumed run: the stored settings, plus the overrides that resuming allows."""
 
 import logging
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> None:
-    """Lists what differs from the stored run, and refuses what cannot."""
+    """Log the settings that differ from the stored run's, and raise for those fixed on resume."""
     before, refused = schema.flatten(schema.to_settings(stored)), []
     for key, value in stored_settings(settings).items():
         if value != before[key]:
@@ -32,31 +32,37 @@ def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> 
                 log.info("Resuming changes %s.", change)
     if refused:
         raise InputError(
-            f"resume=true cannot change {'; '.join(refused)}. Leave that out, or start a new run "
+            f"resume=true cannot change {'; '.join(refused)}. Undo that, or start a new run "
             f"in another output_dir with weights={where}."
         )
 
 
 def find_last_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """None for a run that has saved nothing yet, so that a requeued job can always say `resume`."""
+    """Read `last.pt`, or return None if the run has saved nothing yet.
+
+    That is no error, so that a requeued job can always pass `resume=true`.
+    """
     if not folder.last.exists():
         if folder.best.exists():
             raise InputError(
                 f"{folder.last} is missing, so the run cannot be resumed. Start a new one in "
                 f"another output_dir with weights={folder.best}."
             )
-        log.warning("%s holds no checkpoint to resume, so the run starts afresh.", folder.path)
+        log.warning("%s holds no checkpoint to resume, so the run starts at step 0.", folder.path)
         return None
     last = read_checkpoint(folder.last)
     if last.training is None:
         raise InputError(
-            f"{folder.last} holds no training state. Start anew with weights={folder.last}."
+            f"{folder.last} holds no training state. Start a new run with weights={folder.last}."
         )
     return last
 
 
 def with_stored_config(config: Config, folder: RunFolder) -> Config:
-    """A run that was killed before its first checkpoint starts again as it was set up."""
+    """Return `config` on top of the stored one, for a run killed before its first checkpoint.
+
+    A `config` that names its own base or data is returned unchanged.
+    """
     if (
         config.base
         or schema.with_trait(config.user, Trait.DATA_PATH)
@@ -75,7 +81,7 @@ def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> 
     stored = schema.flatten(last.training["settings"])
     overrides = schema.without_auto(config.user)
     refuse_stored_code(stored, overrides, str(folder.last))
-    # A preset's learning rate, from which the stored one was scaled
+    # Ignore a preset's learning rate: the stored one is already scaled from it.
     if overrides.get("optim.lr_batch_size"):
         del overrides["optim.lr_batch_size"], overrides["optim.lr"]
     lengths = dict.fromkeys(LENGTH_KEYS) if overrides.keys() & LENGTH_KEYS else {}
@@ -85,7 +91,7 @@ def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> 
     check_changes(stored, settings, str(folder.last))
     if data.train.classes != last.classes:
         raise InputError(
-            f"{data.train.file} has other classes than the run in {folder.path}, whose are "
+            f"{data.train.file} has different classes from the run in {folder.path}, which has "
             f"{abridge(c.name for c in last.classes)}. Start a new run with weights={folder.last}."
         )
     data = with_attribute_targets(data, settings.model.attributes)

@@ -1,4 +1,4 @@
-"""The folder of a run: what is in it, and who may write to it."""
+"""A run's output folder: its files, and the lock that keeps other runs out."""
 
 import contextlib
 import dataclasses
@@ -26,10 +26,10 @@ class Run:
     """A finished training run.
 
     Attributes:
-        output_dir: Its folder.
+        output_dir: The run's folder.
         best_checkpoint: `best.pt`, the model with the best validation AP.
         last_checkpoint: `last.pt`, from which the run can be resumed.
-        metrics: Those of the best model, as in `metrics.json`.
+        metrics: The validation metrics of the best model, as in `metrics.json`.
     """
 
     output_dir: Path
@@ -39,6 +39,8 @@ class Run:
 
 
 class RunFolder:
+    """The paths of a run's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.metrics = path / "config.yaml", path / "metrics.json"
@@ -48,6 +50,7 @@ class RunFolder:
 
     @classmethod
     def choose(cls, output_dir: str | None) -> "RunFolder":
+        """Return `output_dir`, or else an unused timestamped folder in `runs/`."""
         if output_dir:
             return cls(Path(output_dir).expanduser())
         stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
@@ -55,13 +58,14 @@ class RunFolder:
         return cls(next(path for name in names if not (path := Path("runs", name)).exists()))
 
     def files(self) -> list[Path]:
-        """Those of a run's own files that exist."""
+        """Return the run's own files that exist."""
         fixed = [self.config, self.metrics, self.last, self.best, self.log]
         fixed += [self.validations, self.held_out, self.trace]
         fixed += [Path(f"{path}{PARTIAL_SUFFIX}") for path in fixed]
         return [path for path in fixed if path.is_file()] + sorted(self.path.glob(EVENTS))
 
     def check_free(self, resume: bool, overwrite: bool) -> None:
+        """Raise if both flags are set, or if the folder holds a run and neither is."""
         if resume and overwrite:
             raise InputError("resume=true and overwrite=true contradict each other. Choose one.")
         if self.files() and not (resume or overwrite):
@@ -72,14 +76,14 @@ class RunFolder:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """The system frees the lock when a process dies, so a killed run leaves none behind."""
+        """Lock the folder against other runs. The OS releases the lock if the process dies."""
         lock = filelock.FileLock(make_folder(self.path) / ".lock", blocking=False)
         with explain_write_errors(self.path):
             try:
                 lock.acquire()
             except filelock.Timeout:
                 raise InputError(
-                    f"output_dir={self.path} is in use by a run that is still going. "
+                    f"output_dir={self.path} is in use by a run that is still active. "
                     "Stop that run, or choose another output_dir."
                 ) from None
         try:
@@ -88,7 +92,7 @@ class RunFolder:
             lock.release()
 
     def clear(self) -> None:
-        """Removes the old run's files, and nothing else. A hand-written config is put aside."""
+        """Delete the old run's files, and nothing else. A user's `config.yaml` is renamed."""
         if self.config.is_file() and not self.config.read_bytes().startswith(_HEADER.encode()):
             self.config.replace(self.path / "config.original.yaml")
         for path in self.files():
@@ -106,6 +110,7 @@ class RunFolder:
 
 
 def stored_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that a run stores, by dotted key: all but the `Invocation` keys."""
     values = schema.flatten(settings)
     return {
         key: value for key, value in values.items() if not schema.has_trait(key, Trait.INVOCATION)

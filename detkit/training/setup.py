@@ -54,8 +54,8 @@ def prepare_new_run(config: Config, folder: RunFolder, group: ProcessGroup) -> P
             f"weights={start.name} would be deleted with the run in {folder.path}. "
             "Choose another output_dir."
         )
-    asked = config.settings().data
-    if asked.generate_shapes and not (asked.root or asked.train.annotations):
+    requested = config.settings().data
+    if requested.generate_shapes and not (requested.root or requested.train.annotations):
         root = group.on_main(lambda: generate_shapes(folder.path / "shapes"))
         config.user["data.root"] = str(root)
     settings, data = resolve_with_data(config, start)
@@ -68,7 +68,7 @@ def prepare_new_run(config: Config, folder: RunFolder, group: ProcessGroup) -> P
 def resolve_with_data(
     config: Config, start: StartingWeights | None
 ) -> tuple[Settings, TrainingData]:
-    """Load the training data, and choose and announce the `auto` values that suit it."""
+    """Load the training data, then resolve and log the `auto` values."""
     inherited = start.settings if start else {}
     data = load_data_for(config.settings(inherited))
     settings, reasons = resolve(config, data.train, inherited)
@@ -87,18 +87,18 @@ def load_data_for(settings: Settings, held_out: Sequence[str] | None = None) -> 
 
 
 def check_settings(settings: Settings, group: ProcessGroup) -> None:
-    """Refuse keys that are valid alone, but cannot train together."""
+    """Raise for settings that are valid one by one, but cannot be used together."""
     train = settings.train
     if not (train.epochs or train.max_steps or train.max_minutes):
-        raise InputError(f"The run has no end. Set one of {', '.join(LENGTH_KEYS)}.")
+        raise InputError(f"The run has no length limit. Set one of {', '.join(LENGTH_KEYS)}.")
     if settings.augment.copy_paste and not settings.model.mask_head.enabled:
         raise InputError("augment.copy_paste needs masks and a mask head. Set it to 0.")
     if train.profile and train.compile:
-        raise InputError("A compiled step has no parts to profile. Set train.compile=false.")
-    if train.batch_size % (parts := group.world_size * train.accumulate):
+        raise InputError("A compiled step cannot be profiled by phase. Set train.compile=false.")
+    if train.batch_size % (micro_batches := group.world_size * train.accumulate):
         raise InputError(
             f"train.batch_size={train.batch_size} counts the images of all processes, so it "
-            f"must be a multiple of {parts}: {group.world_size} processes times "
+            f"must be a multiple of {micro_batches}: {group.world_size} processes times "
             f"train.accumulate={train.accumulate}."
         )
 
@@ -110,7 +110,7 @@ def announce_run(
     group: ProcessGroup,
     folder: RunFolder,
 ) -> None:
-    """Log what is trained, on what and where."""
+    """Log the data, the model, the device and the output folder."""
     train, empty = data.train, int((data.train.objects_per_image() == 0).sum())
     log.info(
         "Data: %s training images (%s without objects) with %s objects of %d classes (%s); "

@@ -1,4 +1,4 @@
-"""The trained model that a new run starts from, if any."""
+"""Finds the trained weights that a new run starts from, and builds its initial model."""
 
 import logging
 from collections.abc import Sequence
@@ -22,41 +22,46 @@ from detkit.utils.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
 
-# With fewer images in a pass, a batch's statistics are too noisy to learn from.
-_LEAST_FOR_BATCH_NORM = 16
+# With fewer images in a forward pass, the batch statistics are too noisy to learn from.
+_MIN_BATCH_NORM_IMAGES = 16
 _HEAD_NORMS = schema.keys_with(Trait.HEAD_NORM)
 _BATCH_NORMS = {"frozen", "batch"}
 
 
 class StartingWeights(NamedTuple):
+    """A checkpoint that a new run starts from."""
+
     name: str
     checkpoint: Checkpoint
-    settings: dict[str, Any]  # what the run takes over, above its preset and below the user's keys
+    settings: dict[str, Any]  # inherited; they override the preset, but not the user's keys
 
 
 def find_starting_weights(
     config: Config, group: ProcessGroup | None = None
 ) -> StartingWeights | None:
-    """A preset's weights give way to the user's choices, and then leave `config`.
+    """Read the checkpoint that `weights` names, or return None if the run starts without one.
 
-    Weights that the user named never do: if they cannot be had or do not fit, that is an error.
+    A preset's weights are removed from `config` if they conflict with the user's keys or cannot be
+    downloaded. For weights that the user named, either is an error.
     """
-    group, asked = group or ProcessGroup(), config.settings()
-    if (name := asked.weights) is None:
-        _settle_backbone(config, group)
+    group, requested = group or ProcessGroup(), config.settings()
+    if (name := requested.weights) is None:
+        _choose_backbone_weights(config, group)
         return None
     is_default = "weights" not in config.user
-    if is_default and (_has_own_backbone(config) or not group.on_main(lambda: _can_be_had(name))):
+    if is_default and (
+        _overrides_backbone(config) or not group.on_main(lambda: _is_available(name))
+    ):
         config.preset["weights"] = None
         return None
-    checkpoint = read_checkpoint(name, asked.class_names)
-    if is_default and _has_own_layout(config, checkpoint):
+    checkpoint = read_checkpoint(name, requested.class_names)
+    if is_default and _overrides_layout(config, checkpoint):
         config.preset["weights"] = None
         return None
     settings = inherited_settings(checkpoint)
     refuse_stored_code(settings, config.user, name)
-    processes = 1 if asked.model.sync_batch_norm else group.world_size
-    images = asked.train.batch_size // (processes * asked.train.accumulate)
+    processes = 1 if requested.model.sync_batch_norm else group.world_size
+    images = requested.train.batch_size // (processes * requested.train.accumulate)
     return StartingWeights(name, checkpoint, settings | _head_norms(config, settings, images))
 
 
@@ -77,40 +82,41 @@ def build_initial_model(
     return model
 
 
-def _settle_backbone(config: Config, group: ProcessGroup) -> None:
-    """A preset's special ImageNet weights give way to timm's usual ones if only those come."""
+def _choose_backbone_weights(config: Config, group: ProcessGroup) -> None:
+    """Fall back to timm's default ImageNet weights if only those can be downloaded."""
     key, backbone = "model.backbone.name", config.settings().model.backbone
     if key in config.user or backbone.custom or backbone.pretrained is not True:
         return
-    usual = default_weights(backbone.name)
-    if usual != backbone.name and group.on_main(
-        lambda: not can_download(backbone.name) and can_download(usual)
+    default = default_weights(backbone.name)
+    if default != backbone.name and group.on_main(
+        lambda: not can_download(backbone.name) and can_download(default)
     ):
         log.warning(
             "The preset's ImageNet weights, %s, could not be downloaded, so this starts from %s. "
             "The recipe was not tuned for those and may end lower; optim=adamw suits them. To "
             "keep the recipe, fetch model.safetensors from huggingface.co/timm/%s and pass "
             "model.backbone.pretrained=FILE.",
-            *(backbone.name, usual, backbone.name),
+            *(backbone.name, default, backbone.name),
         )
-        config.preset[key] = usual
+        config.preset[key] = default
 
 
-def _has_own_backbone(config: Config) -> bool:
+def _overrides_backbone(config: Config) -> bool:
     keys = ("model.backbone.name", "model.backbone.pretrained", "model.backbone.custom")
     preset = {key: config.preset.get(key, schema.keys()[key].default) for key in keys}
-    return _departs(config, preset)
+    return _overrides_any(config, preset)
 
 
-def _has_own_layout(config: Config, checkpoint: Checkpoint) -> bool:
+def _overrides_layout(config: Config, checkpoint: Checkpoint) -> bool:
     layout = schema.with_trait(checkpoint.settings, Trait.LAYOUT)
     for key in _HEAD_NORMS:  # a BatchNorm's weights fit it whether it is frozen or not
         if not {checkpoint.settings[key], config.user.get(key)} <= _BATCH_NORMS:
             layout[key] = checkpoint.settings[key]
-    return _departs(config, layout)
+    return _overrides_any(config, layout)
 
 
-def _departs(config: Config, expected: dict[str, Any]) -> bool:
+def _overrides_any(config: Config, expected: dict[str, Any]) -> bool:
+    """Return whether the user changed any key of `expected`, and log the first such change."""
     for key, value in expected.items():
         if config.user.get(key, value) != value:
             choice, name = f"{key}={schema.show(config.user[key])}", config.preset["weights"]
@@ -119,12 +125,12 @@ def _departs(config: Config, expected: dict[str, Any]) -> bool:
     return False
 
 
-def _can_be_had(name: str) -> bool:
+def _is_available(name: str) -> bool:
     try:
         locate(name)
     except DownloadError as error:
         log.warning(
-            "%s\nThis run goes on from ImageNet weights instead, which need more data and time.",
+            "%s\nThis run starts from ImageNet weights instead, which need more data and time.",
             error,
         )
         return False
@@ -132,9 +138,10 @@ def _can_be_had(name: str) -> bool:
 
 
 def _head_norms(config: Config, stored: dict[str, Any], images: int) -> dict[str, str]:
+    """Choose frozen or live BatchNorm for the FPN and heads, by the `images` per forward pass."""
     keys = [key for key in _HEAD_NORMS if stored[key] in _BATCH_NORMS and key not in config.user]
-    learns = images >= _LEAST_FOR_BATCH_NORM
+    is_live = images >= _MIN_BATCH_NORM_IMAGES
     if keys:
-        fate = "learns" if learns else "is frozen"
-        log.info("BatchNorm in the pyramid and the heads %s, at %d images a pass.", fate, images)
-    return dict.fromkeys(keys, "batch" if learns else "frozen")
+        mode = "learns" if is_live else "is frozen"
+        log.info("BatchNorm in the FPN and the heads %s, at %d images a pass.", mode, images)
+    return dict.fromkeys(keys, "batch" if is_live else "frozen")

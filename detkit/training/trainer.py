@@ -39,6 +39,8 @@ _GPU_STEPS_PER_READ = 20  # reading a loss waits for the device
 
 @dataclasses.dataclass
 class State:
+    """The trainer's progress, stored in `last.pt` under these field names."""
+
     step: int = 0
     validated_step: int = 0
     validated_progress: float = 0.0
@@ -48,6 +50,8 @@ class State:
 
 @dataclasses.dataclass
 class Trainer:
+    """Trains a model to the end of its schedule, with validation, checkpoints and hooks."""
+
     model: RCNN
     data: TrainingData
     settings: Settings
@@ -73,7 +77,7 @@ class Trainer:
         self._unread: list[tuple[dict[str, Any], dict[str, Tensor], Batch]] = []
 
     def run(self) -> dict[str, Any]:
-        """Trains to the end, and returns the best validation's metrics."""
+        """Train to the end, and return the best validation's metrics."""
         state, every = self.state, self.settings.train.checkpoint_every_steps
         with catch_stop_signals() as stop, self._logging(), self._batches() as batches:
             if self.clock.has_budget:
@@ -81,7 +85,7 @@ class Trainer:
                     self.group.all_reduce_max(self.validator.estimate_seconds(self.model))[0]
                 )
             progress = self._progress(stop)
-            # A resumed run may have been given longer.
+            # A resumed run may have been extended, which lowers its progress.
             state.validated_progress = min(state.validated_progress, progress)
             while True:
                 is_due = self.clock.validations_due(progress) > self.clock.validations_due(
@@ -89,7 +93,7 @@ class Trainer:
                 )
                 if (is_due or progress == 1) and state.step > state.validated_step:
                     self._validate(progress)
-                if progress == 1 or self._is_out_of_patience():
+                if progress == 1 or self._should_stop_early():
                     break
                 with self.clock.training():
                     self._step(batches, progress)
@@ -105,77 +109,79 @@ class Trainer:
         waited = time.monotonic() - start
         if self.group.all_reduce_max(len(batch.damaged))[0]:
             damaged = self.group.all_gather(batch.damaged)
-            self.watchdog.check_damaged([message for part in damaged for message in part])
+            self.watchdog.check_damaged([message for messages in damaged for message in messages])
         lr = learning_rate(self.settings.optim, self.state.step, progress)
         self.model.train()
-        report = self.train_step(batch.micro_batches, lr)
+        scalars = self.train_step(batch.micro_batches, lr)
         self.state.step += 1
         if self.average:
             self.average.update(self.state.step)
 
-        facts = {"lr": lr, "epoch": self.state.step / self.steps_per_epoch, "progress": progress}
-        facts |= {"seconds": round(self.clock.seconds, 3), "data_seconds": round(waited, 4)}
+        info = {"lr": lr, "epoch": self.state.step / self.steps_per_epoch, "progress": progress}
+        info |= {"seconds": round(self.clock.seconds, 3), "data_seconds": round(waited, 4)}
         self._unread.append(
-            ({"step": self.state.step, **facts}, report, batch._replace(micro_batches=[]))
+            ({"step": self.state.step, **info}, scalars, batch._replace(micro_batches=[]))
         )
         if self.device.type == "cpu" or len(self._unread) == _GPU_STEPS_PER_READ:
             self._read_losses()
 
     def _progress(self, stop: StopRequest) -> float:
-        """By the first process's clock. If any process was told to stop, all save and stop."""
-        own = self.clock.progress(self.state.step, self.state.validated_progress)
-        progress, number = self.group.all_reduce_max(own if self.group.is_main else 0, stop.number)
-        if number:
+        """Return the run's progress by rank 0's clock. If any rank got a signal, save and stop."""
+        local = self.clock.progress(self.state.step, self.state.validated_progress)
+        progress, signum = self.group.all_reduce_max(
+            local if self.group.is_main else 0, stop.number
+        )
+        if signum:
             self._save()
-            self._announce_dropped_rois()
-            message = f"Saved at step {self.state.step:,}. Go on with "
-            raise Interrupted(int(number), f"{message}resume=true output_dir={self.folder.path}")
+            self._log_dropped_rois()
+            message = f"Saved at step {self.state.step:,}. Continue with "
+            raise Interrupted(int(signum), f"{message}resume=true output_dir={self.folder.path}")
         return progress
 
-    def _announce_dropped_rois(self) -> None:
+    def _log_dropped_rois(self) -> None:
         if self.train_step.budget:
             self.train_step.budget.log_dropped()
 
-    def _is_out_of_patience(self) -> bool:
+    def _should_stop_early(self) -> bool:
         patience = self.settings.train.patience
-        if is_out := patience is not None and self.state.validations_since_best >= patience:
-            log.info("Stopping early: %d validations in a row brought no better AP.", patience)
-        return is_out
+        if should_stop := patience is not None and self.state.validations_since_best >= patience:
+            log.info("Stopping early: AP has not improved in %d validations.", patience)
+        return should_stop
 
     def _read_losses(self) -> None:
-        """Hands the steps since the last reading to the hooks, averaged over the processes."""
+        """Read the pending steps' losses, average them over the ranks and pass them to hooks."""
         unread, self._unread = self._unread, []
         if not unread:
             return
-        own = torch.stack(
-            [torch.stack([v.float() for v in report.values()]) for _, report, _ in unread]
+        local = torch.stack(
+            [torch.stack([v.float() for v in scalars.values()]) for _, scalars, _ in unread]
         ).cpu()
-        shares = self.group.all_gather((own, [batch.names for *_, batch in unread]))
-        means = torch.stack([values for values, _ in shares]).mean(0).tolist()
+        gathered = self.group.all_gather((local, [batch.names for *_, batch in unread]))
+        means = torch.stack([values for values, _ in gathered]).mean(0).tolist()
         counts = (
             self.train_step.budget.read(self.group)
             if self.train_step.budget
             else [{}] * len(unread)
         )
-        for at, (facts, report, _) in enumerate(unread):
-            record = {"step": facts["step"], **dict(zip(report, means[at], strict=True)), **facts}
-            record |= counts[at]
+        for i, (info, scalars, _) in enumerate(unread):
+            record = {"step": info["step"], **dict(zip(scalars, means[i], strict=True)), **info}
+            record |= counts[i]
             for hook in self._hooks:
                 hook.on_step(record)
-            self.watchdog.check_step(record, [name for _, names in shares for name in names[at]])
+            self.watchdog.check_step(record, [name for _, names in gathered for name in names[i]])
 
     def _validate(self, progress: float) -> None:
         state, start = self.state, time.monotonic()
         self._save()  # first, so that a validation that fails or is killed costs no training
-        self._announce_dropped_rois()
+        self._log_dropped_rois()
         if self.group.world_size > 1:
-            for buffer in self._scored_model.buffers():
+            for buffer in self._eval_model.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        metrics, losses, pictures = self.validator(self._scored_model)
+        metrics, losses, pictures = self.validator(self._eval_model)
         for hook in self._hooks:
             hook.on_validation(state.step, metrics, losses)
         if self.group.is_main:
-            self._board.add_pictures(state.step, pictures)
+            self._tensorboard.add_pictures(state.step, pictures)
 
         gain = mean_ap(metrics) - (mean_ap(state.best_metrics) if state.best_metrics else -1)
         state.validations_since_best = 0 if gain > 0 else state.validations_since_best + 1
@@ -187,11 +193,11 @@ class Trainer:
         self.clock.validation_seconds = time.monotonic() - start
 
     @property
-    def _scored_model(self) -> RCNN:
+    def _eval_model(self) -> RCNN:
         return self.average.model if self.average else self.model
 
     def _checkpoint(self) -> Checkpoint:
-        weights, classes = self._scored_model.state_dict(), self.data.train.classes
+        weights, classes = self._eval_model.state_dict(), self.data.train.classes
         described = describe_model(self.settings)
         return Checkpoint(described, classes, weights, self.licence, self.data.held_out)
 
@@ -201,7 +207,7 @@ class Trainer:
 
     def _save(self) -> None:
         def write() -> None:
-            self._board.flush()
+            self._tensorboard.flush()
             training = {
                 "settings": stored_settings(self.settings),
                 "state": dataclasses.asdict(self.state),
@@ -215,7 +221,10 @@ class Trainer:
         self.group.on_main(write)
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """The model must already hold the checkpoint's weights, which are the average if any."""
+        """Restore the training state of `checkpoint`.
+
+        The model must already hold the checkpoint's weights, which are the EMA's if there is one.
+        """
         assert checkpoint.training is not None
         if (raw := checkpoint.training["raw_weights"]) is not None:
             self.model.load_state_dict(raw)
@@ -224,19 +233,23 @@ class Trainer:
         self.train_step.load_state_dict(checkpoint.training["stepper"])
 
     def _batches(self) -> contextlib.closing[Any]:
-        place = (self.state.step, self.group.rank, self.group.world_size)
+        position = (self.state.step, self.group.rank, self.group.world_size)
         batches = training_batches(
-            self.data.train, self.settings, self.device, *place, self.transforms
+            self.data.train, self.settings, self.device, *position, self.transforms
         )
         return contextlib.closing(batches)
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
-        self._board = TensorBoardLog(self.folder)
-        own = [JsonLog(self.folder, self.state.validated_step), self._board, ProgressLog()]
+        self._tensorboard = TensorBoardLog(self.folder)
+        builtin = [
+            JsonLog(self.folder, self.state.validated_step),
+            self._tensorboard,
+            ProgressLog(),
+        ]
         if self.settings.train.profile:
-            own.append(Profiler(self.model, self.train_step, self.device, self.folder.trace))
-        self._hooks = [*own, *self.hooks] if self.group.is_main else []
+            builtin.append(Profiler(self.model, self.train_step, self.device, self.folder.trace))
+        self._hooks = [*builtin, *self.hooks] if self.group.is_main else []
         with contextlib.ExitStack() as stack:
             for hook in self._hooks:
                 stack.callback(hook.on_end)

@@ -27,17 +27,21 @@ from detkit.utils.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
 
-_PICTURES, _PICTURE_SIDE = 4, 640
-_TRIAL_IMAGES = (0, 1, 0)  # an image's first pass also sets up kernels for its size
+_MAX_PICTURES, _PICTURE_SIDE = 4, 640
+_TIMING_IMAGES = (0, 1, 0)  # an image's first pass also sets up kernels for its size
 
 
 class Validation(NamedTuple):
+    """The result of one validation."""
+
     metrics: dict[str, Any]
     losses: dict[str, float]
     pictures: list[Image.Image]
 
 
 class Validator:
+    """Evaluates a model on the validation split, sharded over the ranks."""
+
     def __init__(
         self, split: Split, settings: Settings, device: torch.device, group: ProcessGroup
     ) -> None:
@@ -47,7 +51,7 @@ class Validator:
         pictures: list[Image.Image] = []
 
         def draw(index: int, objects: Instances) -> None:
-            if self._group.is_main and len(pictures) < _PICTURES:
+            if self._group.is_main and len(pictures) < _MAX_PICTURES:
                 split, settings = self._split, self._settings
                 image = read_labelled_image(split, index, settings.preprocess.white_level)
                 found = make_prediction(objects, split.classes, split.size_of(index))
@@ -66,23 +70,26 @@ class Validator:
         model: RCNN,
         split: Split,
         group: ProcessGroup,
-        watch: Callable[..., None] | None = None,
+        on_prediction: Callable[..., None] | None = None,
     ) -> tuple[list[dict[str, Any]], list[str]]:
         dtype = choose_dtype(self._settings.train.precision, self._device)
         runner = ModelRunner(model.eval(), self._settings, self._device, dtype)
         runner = with_tiles(runner, self._settings)  # type: ignore[assignment]
-        return predict_split(runner, split, self._settings, self._device, group, watch)
+        return predict_split(runner, split, self._settings, self._device, group, on_prediction)
 
     def _score(self, results: list[dict[str, Any]]) -> dict[str, Any]:
-        truth = self._split.to_coco()
-        tasks = find_tasks(truth, results, self._settings.model.mask_head.enabled)
-        return {task: score(truth, results, task).metrics for task in tasks}
+        ground_truth = self._split.to_coco()
+        tasks = find_tasks(ground_truth, results, self._settings.model.mask_head.enabled)
+        return {task: score(ground_truth, results, task).metrics for task in tasks}
 
     def estimate_seconds(self, model: RCNN) -> float:
-        """From a few images. An untrained model finds too much, so this errs on the long side."""
+        """Estimate a validation's duration from a few images.
+
+        An untrained model makes many detections, so this is an overestimate.
+        """
         count = len(self._split)
         per_image = math.inf
-        for index in _TRIAL_IMAGES:
+        for index in _TIMING_IMAGES:
             start = time.monotonic()
             self._predict(
                 model, self._split.subset(np.arange(count) == index % count), ProcessGroup()
@@ -96,11 +103,11 @@ class Validator:
 def validation_losses(
     model: RCNN, split: Split, settings: Settings, device: torch.device, group: ProcessGroup
 ) -> dict[str, float]:
-    """The mean losses on an even sample of the images, with the same draws every time."""
+    """Return the mean losses on evenly spaced images, with the same random sampling every time."""
     count = min(settings.train.validation_loss_images, len(split))
     chosen = np.linspace(0, len(split) - 1, count).astype(int)[group.rank :: group.world_size]
-    own = list(_losses(model, split, chosen.tolist(), settings, device))
-    rows = [row for part in group.all_gather(own) for row in part]
+    local = list(_losses(model, split, chosen.tolist(), settings, device))
+    rows = [row for shard in group.all_gather(local) for row in shard]
     means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
     return {"loss": sum(means.values()), **means} if means else {}
 
@@ -112,7 +119,7 @@ def _losses(
         try:
             images, targets = collate([load_validation_example(split, index, settings)])
         except DamagedImage:
-            continue  # `predict_split` names it
+            continue  # `predict_split` reports it
         seed_device(index, device)
         with autocast(device, choose_dtype(settings.train.precision, device)):
             losses = model.losses(images.to(device), targets.to(device))

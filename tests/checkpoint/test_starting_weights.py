@@ -75,7 +75,7 @@ def test_a_failed_download_of_default_weights_falls_back_to_imagenet(mirror, mes
         DEFAULT,
         "could not be downloaded",
         "save it as",
-        "goes on from ImageNet weights",
+        "starts from ImageNet weights",
     ):
         assert words in messages()
     settings = config.settings()

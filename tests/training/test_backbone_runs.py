@@ -40,7 +40,7 @@ def test_a_checkpoint_alone_imports_nothing(use, own_run, shapes, tmp_path, monk
     assert built == []
 
 
-def test_the_user_may_name_it(own_run, shapes, tmp_path):
+def test_a_custom_backbone_loads_when_the_user_names_it(own_run, shapes, tmp_path):
     with pytest.raises(InputError) as refusal:
         detkit.Predictor(own_run.best_checkpoint)
     advice = shlex.split(re.search(r"add ('.*'),", str(refusal.value))[1])
@@ -83,7 +83,7 @@ def test_a_vit_resumes_with_its_decay_and_may_turn_checkpointing_on(shapes, tmp_
     ],
     ids=["c4", "vit"],
 )
-def test_it_overfits_and_its_onnx_export_agrees(changes, tmp_path):
+def test_the_model_overfits_and_its_onnx_export_agrees(changes, tmp_path):
     shapes = generate_shapes(tmp_path / "shapes", train=4, val=2, size=(64, 96))
     same = {"data.val.annotations": str(shapes / "train.json"), "augment.horizontal_flip": 0}
     run = runs.train(shapes, tmp_path / "run", **changes | same | {"train.max_steps": 250})

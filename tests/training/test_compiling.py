@@ -46,7 +46,7 @@ def test_a_compiler_that_fails_names_the_key(monkeypatch):
 
 
 def scrambled(shape, device, dtype):
-    """Stands in for random numbers, which Inductor draws in its own way and order."""
+    """Return fixed stand-ins for random numbers, which Inductor draws in its own way and order."""
     shape = torch.Size([shape] if isinstance(shape, int) else shape)
     return (torch.arange(shape.numel()) * 7919 % 8191 / 8191).reshape(shape)
 
@@ -54,19 +54,19 @@ def scrambled(shape, device, dtype):
 @pytest.mark.slow
 def test_inductor_gives_the_eager_gradients_from_one_graph_for_any_batch_and_budget(monkeypatch):
     monkeypatch.setattr(torch, "rand", scrambled)
-    # PyTorch's CPU convolutions compile apart for fewer than 16 rows.
+    # PyTorch's CPU convolutions compile separately for fewer than 16 rows.
     keys = {"model.box_head.samples": 256, "model.cascade.enabled": True}
     model, settings = make_model(keys | {"train.compile": True})
     plain = copy.deepcopy(model)
     compiled, eager = TrainStep(model, settings, CPU), TrainStep(plain, make_model(keys)[1], CPU)
     budgets = set()
     for seed, peak in enumerate([20, 50, 50]):
-        parts = [make_part()._replace(seed=seed)]
-        wanted = eager(parts, 0.0)
+        micro_batches = [make_part()._replace(seed=seed)]
+        expected = eager(micro_batches, 0.0)
         budgets.add(compiled.budget.rows(images=2))
         with monkeypatch.context() as patch:
             patch.setattr(fast_paths, "_device_types", {"cpu"})  # the graph that a GPU gets
-            torch.testing.assert_close(compiled(parts, 0.0), wanted, rtol=1e-3, atol=1e-5)
+            torch.testing.assert_close(compiled(micro_batches, 0.0), expected, rtol=1e-3, atol=1e-5)
         gradients = [[p.grad for p in own.parameters()] for own in (model, plain)]
         torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
         for _ in range(MIN_STEPS):

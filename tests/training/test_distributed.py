@@ -1,3 +1,5 @@
+"""Training and evaluation in two CPU processes."""
+
 import json
 
 import pytest

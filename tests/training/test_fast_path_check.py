@@ -1,4 +1,4 @@
-"""The fast paths' self-test passes sound code, and catches each damaged path. The CPU stands in."""
+"""The fast paths' self-test passes correct code and catches each broken path, on the CPU."""
 
 import contextlib
 
@@ -23,7 +23,7 @@ def own_switch(monkeypatch):
     fast_path_check._enable_once.cache_clear()
 
 
-def test_sound_paths_are_turned_on_and_the_random_state_is_kept(messages):
+def test_correct_paths_are_enabled_and_the_random_state_is_kept(messages):
     state = torch.get_rng_state()
     with torch.inference_mode():
         fast_path_check._enable_once(CPU)
@@ -53,10 +53,10 @@ def without_shifts(norms):
         yield
 
 
-DAMAGES = {
+BUGS = {
     "shared gradient": (primitives, "roi_align_accumulate", lambda *_: None, "they change loss"),
     "row budget": (heads, "sample_rows", lambda valid, slots: slots * 0, "they change grad_norm"),
-    "rates": (step_module, "send_scalars", doubled, "they change loss"),
+    "lrs": (step_module, "send_scalars", doubled, "they change loss"),
     "average": (ema, "send_scalars", doubled, "they change the moving average"),
     "error": (rpn_head.RPNHead, "_joined_outputs", refuse, "no such kernel"),
     "not a number": (
@@ -69,10 +69,10 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("name", DAMAGES)
-def test_a_damaged_path_leaves_the_plain_ones_with_one_warning(monkeypatch, messages, name):
-    *damage, symptom = DAMAGES[name]
-    monkeypatch.setattr(*damage)
+@pytest.mark.parametrize("name", BUGS)
+def test_a_broken_path_falls_back_to_the_plain_ones_with_one_warning(monkeypatch, messages, name):
+    *patch, symptom = BUGS[name]
+    monkeypatch.setattr(*patch)
     for _ in range(2):
         fast_path_check._enable_once(CPU)
     assert not fast_paths.is_enabled(CPU)

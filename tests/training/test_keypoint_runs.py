@@ -102,15 +102,15 @@ def test_pictures_show_the_points_and_edges_that_have_a_score():
 
 
 def test_a_data_set_of_results_is_matched_by_the_names_of_its_points(data, tmp_path):
-    truth = data / "shape_keypoints_val.json"
-    content = json.loads(truth.read_text())
+    ground_truth = data / "shape_keypoints_val.json"
+    content = json.loads(ground_truth.read_text())
     for category in content["categories"]:
         category["keypoints"] = NAMES[::-1]
     for entry in content["annotations"]:
         entry["keypoints"] = np.reshape(entry["keypoints"], (3, 3))[::-1].ravel().tolist()
         entry["score"] = 1
     (tmp_path / "found.json").write_text(json.dumps(content))
-    keys = {"predictions": tmp_path / "found.json", "data.val.annotations": truth}
+    keys = {"predictions": tmp_path / "found.json", "data.val.annotations": ground_truth}
     metrics = detkit.evaluate(None, keys | {"output_dir": tmp_path / "eval"})
     assert metrics["keypoints"]["AP"] == pytest.approx(1)
 

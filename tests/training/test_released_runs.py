@@ -1,7 +1,7 @@
 """A run folder that commit ad35fc9 wrote, which every later release must resume and open.
 
 It trained a tiny cascade on `train.json` of the `shapes` fixture, and was interrupted after 5 of
-8 steps. `uninterrupted.jsonl` is the log of the same run, left alone by that commit.
+8 steps. `uninterrupted.jsonl` is that commit's log of the same run without the interruption.
 """
 
 import json

@@ -1,3 +1,5 @@
+"""A resumed run continues exactly where it stopped."""
+
 import random
 import signal
 import time
@@ -12,7 +14,7 @@ from detkit.cli import main
 from tests.runs import arguments, finish, launch, lines, losses, snapshot, train, wait_for_step
 
 # Everything that has a state, and checkpoints that fall in the middle of an epoch.
-BUSY = {
+STATEFUL = {
     "train__max_steps": 40,
     "train__validations": 3,
     "train__checkpoint_every_steps": 7,
@@ -23,31 +25,31 @@ BUSY = {
 
 
 def events(folder):
-    """What TensorBoard shows. A validation that a kill cut short is logged twice, equally."""
+    """Return what TensorBoard shows. An interrupted validation is logged twice, identically."""
     shown = EventAccumulator(str(folder)).Reload()
     points = [(tag, e.step, e.value) for tag in shown.Tags()["scalars"] for e in shown.Scalars(tag)]
     return sorted(p for p in points if p[0].startswith("train/")), set(points)
 
 
-def test_a_run_that_is_killed_and_stopped_ends_as_one_left_alone(shapes, tmp_path):
-    alone, troubled = tmp_path / "alone", tmp_path / "troubled"
-    finish(launch("train", *arguments(shapes, alone, **BUSY)))
-    blows = [(10, signal.SIGKILL, 0), (18, signal.SIGKILL, 2), (24, signal.SIGTERM, 1)]
-    for step, number, workers in blows:
-        words = arguments(shapes, troubled, resume=True, data__workers=workers, **BUSY)
+def test_a_killed_and_resumed_run_equals_an_uninterrupted_one(shapes, tmp_path):
+    alone, resumed = tmp_path / "alone", tmp_path / "troubled"
+    finish(launch("train", *arguments(shapes, alone, **STATEFUL)))
+    kills = [(10, signal.SIGKILL, 0), (18, signal.SIGKILL, 2), (24, signal.SIGTERM, 1)]
+    for step, number, workers in kills:
+        words = arguments(shapes, resumed, resume=True, data__workers=workers, **STATEFUL)
         process = launch("train", *words)
-        wait_for_step(process, troubled, step)
+        wait_for_step(process, resumed, step)
         process.send_signal(number)
         output = finish(process, -number if number == signal.SIGKILL else 128 + number)
-    saved = read_checkpoint(troubled / "last.pt").training["state"]["step"]
-    assert saved == len(losses(troubled)) and "resume=true" in output
-    finish(launch("train", "resume=true", f"output_dir={troubled}"))
+    saved = read_checkpoint(resumed / "last.pt").training["state"]["step"]
+    assert saved == len(losses(resumed)) and "resume=true" in output
+    finish(launch("train", "resume=true", f"output_dir={resumed}"))
 
-    assert losses(troubled) == losses(alone)
-    assert lines(troubled / "validation.jsonl") == lines(alone / "validation.jsonl")
-    assert events(troubled) == events(alone)
+    assert losses(resumed) == losses(alone)
+    assert lines(resumed / "validation.jsonl") == lines(alone / "validation.jsonl")
+    assert events(resumed) == events(alone)
     for name in ("best.pt", "last.pt"):
-        first, second = (read_checkpoint(folder / name).weights for folder in (alone, troubled))
+        first, second = (read_checkpoint(folder / name).weights for folder in (alone, resumed))
         torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 

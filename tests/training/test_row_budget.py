@@ -1,4 +1,4 @@
-"""The row budget follows the foreground, and says what it leaves out."""
+"""The row budget follows the number of foreground RoIs, and reports those that it drops."""
 
 import logging
 
@@ -39,7 +39,7 @@ def test_all_rows_can_be_kept():
 
 
 @pytest.mark.parametrize(("fullest", "level"), [(101, logging.INFO), (140, logging.WARNING)])
-def test_rows_that_are_left_out_are_counted_and_announced_once(caplog, fullest, level):
+def test_dropped_rows_are_counted_and_logged_once(caplog, fullest, level):
     budget = budget_after([])
     budget.record(torch.tensor([fullest, 60]), rows=100)
     budget.record(torch.tensor([100, 0]), rows=100)
@@ -54,7 +54,7 @@ def test_rows_that_are_left_out_are_counted_and_announced_once(caplog, fullest, 
     assert f"{fullest - 100} of {fullest + 160} foreground RoIs" in record.getMessage()
 
 
-def test_a_run_logs_what_its_budget_leaves_out(shapes, tmp_path, monkeypatch, messages):
+def test_a_run_logs_the_rows_that_its_budget_drops(shapes, tmp_path, monkeypatch, messages):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(RowBudget, "rows", lambda *_: 2)
     train(shapes, tmp_path, train__compile=True)

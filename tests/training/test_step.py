@@ -1,3 +1,5 @@
+"""The optimiser step, the learning-rate schedule and the EMA."""
+
 import copy
 
 import pytest
@@ -27,7 +29,7 @@ class Line(nn.Module):
         return {"loss_fit": loss, "loss_given": targets.boxes.sum()}
 
 
-def part(seed, given=0.0):
+def micro_batch(seed, given=0.0):
     x = torch.randn(4, 3, generator=torch.Generator().manual_seed(seed))
     return MicroBatch(Images(x, None), Targets(torch.tensor(given), None, None), seed)
 
@@ -51,9 +53,9 @@ def test_steps_equal_a_plain_loop_with_clipping_and_accumulation(name):
     )
     optimizer = kind(groups, lr=0.05, weight_decay=0.1, **options)
     for seed in range(0, 8, 2):
-        report = step([part(seed), part(seed + 1)], 0.05)
+        report = step([micro_batch(seed), micro_batch(seed + 1)], 0.05)
         optimizer.zero_grad()
-        loss = sum(plain(*part(seed + at)[:2])["loss_fit"] for at in range(2)) / 2
+        loss = sum(plain(*micro_batch(seed + at)[:2])["loss_fit"] for at in range(2)) / 2
         loss.backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         optimizer.step()
@@ -66,21 +68,21 @@ def test_steps_equal_a_plain_loop_with_clipping_and_accumulation(name):
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_bad_step_leaves_no_trace(name, bad):
-    troubled, calm = Line(), Line()
-    steps = [train_step(model, optim__name=name) for model in (troubled, calm)]
+def test_a_non_finite_step_is_skipped(name, bad):
+    skipping, reference = Line(), Line()
+    steps = [train_step(model, optim__name=name) for model in (skipping, reference)]
     for seed in range(3):
-        assert not steps[0]([part(9, bad)], 0.1)["grad_norm"].isfinite()
+        assert not steps[0]([micro_batch(9, bad)], 0.1)["grad_norm"].isfinite()
         for step in steps:
-            step([part(seed)], 0.1)
-    torch.testing.assert_close(troubled.state_dict(), calm.state_dict(), rtol=0, atol=0)
+            step([micro_batch(seed)], 0.1)
+    torch.testing.assert_close(skipping.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_full_precision(precision):
     half, full = Line(), Line()
-    train_step(half, train__precision=precision)([part(0)], 0.1)
-    train_step(full)([part(0)], 0.1)
+    train_step(half, train__precision=precision)([micro_batch(0)], 0.1)
+    train_step(full)([micro_batch(0)], 0.1)
     assert not torch.equal(half.layer.weight, full.layer.weight)
     torch.testing.assert_close(half.state_dict(), full.state_dict(), rtol=0, atol=5e-3)
 
@@ -88,7 +90,7 @@ def test_half_precision_follows_full_precision(precision):
 def test_the_fp16_scale_falls_after_an_overflow_and_is_resumed():
     step, resumed = (train_step(Line(), train__precision="fp16") for _ in range(2))
     first = step.state_dict()["scale"].item()
-    step([part(0, torch.inf)], 0.1)
+    step([micro_batch(0, torch.inf)], 0.1)
     resumed.load_state_dict(copy.deepcopy(step.state_dict()))
     assert resumed.state_dict()["scale"].item() == first / 2
 
@@ -101,11 +103,11 @@ def test_norms_are_not_decayed():
 
 
 @pytest.mark.parametrize(
-    ("step", "rate"),
+    ("step", "lr"),
     [(0, 2e-5), (500, 0.01001), (1000, 0.02), (59_999, 0.02), (60_000, 2e-3), (80_000, 2e-4)],
 )
-def test_the_standard_schedule(step, rate):
-    assert learning_rate(OptimSettings(), step, step / 90_000) == pytest.approx(rate)
+def test_the_standard_schedule(step, lr):
+    assert learning_rate(OptimSettings(), step, step / 90_000) == pytest.approx(lr)
 
 
 def test_a_short_run_warms_up_in_its_first_tenth_and_cosine_ends_at_zero():
@@ -115,7 +117,7 @@ def test_a_short_run_warms_up_in_its_first_tenth_and_cosine_ends_at_zero():
     assert learning_rate(settings, 100, 1) == 0
 
 
-def test_the_average_follows_weights_and_batch_statistics():
+def test_the_ema_follows_weights_and_batch_statistics():
     model = nn.BatchNorm1d(2)
     average = ModelEMA(model, 0.75)
     with torch.no_grad():

@@ -1,3 +1,5 @@
+"""Whole training runs: their files, hooks, time budget and errors."""
+
 import errno
 import json
 import re
@@ -65,7 +67,7 @@ def test_the_stored_config_repeats_the_run(shapes, tmp_path):
     assert losses(tmp_path / "second") == losses(tmp_path / "first")
 
 
-def test_boxes_alone_and_a_lone_file(shapes, tmp_path, messages):
+def test_a_single_file_without_masks_trains_a_faster_rcnn(shapes, tmp_path, messages):
     root = shutil.copytree(shapes, tmp_path / "data")
     (root / "val.json").unlink()
     content = json.loads((root / "train.json").read_text())
@@ -100,7 +102,7 @@ def test_a_folder_with_a_run_is_refused_untouched_or_overwritten(shapes, tmp_pat
         train(shapes, tmp_path)
     with pytest.raises(detkit.InputError, match="no such file or folder"):
         train(shapes / "nothing", tmp_path, overwrite=True)
-    with RunFolder(tmp_path).lock(), pytest.raises(detkit.InputError, match="still going"):
+    with RunFolder(tmp_path).lock(), pytest.raises(detkit.InputError, match="still active"):
         train(shapes, tmp_path, overwrite=True)
     assert snapshot(tmp_path) == before
     train(shapes, tmp_path, overwrite=True, train__max_steps=1)
@@ -125,9 +127,9 @@ def test_the_schedule_fits_itself_to_the_time_budget(shapes, tmp_path, monkeypat
     length = {"train__max_steps": None, "train__max_minutes": 2, "train__validations": 3}
     train(shapes, tmp_path, [Time()], **length)
     assert 110 <= Time.now - start <= 125
-    rates = [line["lr"] for line in losses(tmp_path)]
-    assert max(rates) > 2.5e-3 and rates[-1] < 1e-4
-    assert [line["step"] for line in lines(tmp_path / "validation.jsonl")][2:] == [len(rates)]
+    lrs = [line["lr"] for line in losses(tmp_path)]
+    assert max(lrs) > 2.5e-3 and lrs[-1] < 1e-4
+    assert [line["step"] for line in lines(tmp_path / "validation.jsonl")][2:] == [len(lrs)]
 
 
 def test_a_budget_that_is_already_spent_still_gives_a_model(shapes, tmp_path):
@@ -146,7 +148,7 @@ def test_profiling_names_each_part_and_changes_nothing(shapes, tmp_path, message
 
 
 @pytest.mark.parametrize(("waited", "warns"), [(0.5, True), (0.1, False)])
-def test_a_starved_run_says_so(monkeypatch, messages, waited, warns):
+def test_a_slow_loader_gives_one_warning(monkeypatch, messages, waited, warns):
     progress = ProgressLog()
     for step in range(1, 300):
         monkeypatch.setattr(time, "monotonic", lambda step=step: step)
@@ -173,11 +175,11 @@ def test_early_stopping_keeps_the_best(shapes, tmp_path, monkeypatch):
 
 
 def test_a_run_that_diverges_stops_and_names_the_term_and_the_images(shapes, tmp_path, monkeypatch):
-    sound = RCNN.losses
+    original = RCNN.losses
     monkeypatch.setattr(
         RCNN,
         "losses",
-        lambda *given: (terms := sound(*given)) | {"loss_box": terms["loss_box"] * torch.nan},
+        lambda *given: (terms := original(*given)) | {"loss_box": terms["loss_box"] * torch.nan},
     )
     with pytest.raises(
         detkit.InputError, match=r"diverged.*loss_box is not finite on train_0\d\d\.jpg"
@@ -192,7 +194,7 @@ def test_running_out_of_memory_names_the_settings(shapes, tmp_path, monkeypatch)
         train(shapes, tmp_path)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint_intact(shapes, tmp_path, monkeypatch):
     save, saves = torch.save, iter([True])
 
     class Full:
@@ -215,19 +217,19 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, tmp_path, monkeypa
     assert not list(tmp_path.glob("*.partial"))
 
 
-def cut_off(folder, *names):
+def truncate(folder, *names):
     for name in names:
         (folder / name).write_bytes((folder / name).read_bytes()[:900])
 
 
 def test_damaged_images_are_named_and_only_a_few_are_skipped(shapes, tmp_path, messages):
     root = shutil.copytree(shapes, tmp_path / "data")
-    cut_off(root / "images", "train_001.jpg", "val_002.jpg")
+    truncate(root / "images", "train_001.jpg", "val_002.jpg")
     run = train(root, tmp_path / "few", train__max_steps=6)
     assert "train_001.jpg" in messages() and "val_002.jpg" in messages()
     with pytest.raises(detkit.InputError, match=r"val_002\.jpg"):
         detkit.evaluate(run.best_checkpoint, {"data.root": root})
-    cut_off(root / "images", *(f"train_00{number}.jpg" for number in range(2, 9)))
+    truncate(root / "images", *(f"train_00{number}.jpg" for number in range(2, 9)))
     with pytest.raises(detkit.InputError, match="More than 3 training images are damaged"):
         train(root, tmp_path / "many", train__max_steps=6)
 
@@ -236,7 +238,7 @@ def test_damaged_images_are_named_and_only_a_few_are_skipped(shapes, tmp_path, m
     ("changes", "message"),
     [
         ({"train__accumulate": 4}, "multiple of 4"),
-        ({"train__max_steps": None}, "no end"),
+        ({"train__max_steps": None}, "no length limit"),
         ({"device": "gpu"}, "device=gpu is unknown"),
         ({"device": "cuda:99"}, "device=cuda:99"),
         ({"train__hooks": [{"_target_": "no.such.Thing"}]}, "no.such.Thing cannot be imported"),

@@ -1,4 +1,4 @@
-"""Each variant learns a few generated images by heart, and its exported file agrees with it."""
+"""Each variant overfits a few generated images, and its exported file agrees with it."""
 
 import json
 
@@ -27,13 +27,13 @@ def overfit(tmp_path, steps, changes):
     path = export(run.best_checkpoint, tmp_path, settings={"input": f"{data}/images/val_*"})
     described = json.loads(path.with_name("model.json").read_text())
     print(described["check"])
-    outputs, wanted = open_file(path, "onnx")(scene(data)), predictor(run.output_dir)(scene(data))
-    assert len(wanted) > 0
-    assert_same_detections(outputs, wanted)
+    outputs, expected = open_file(path, "onnx")(scene(data)), predictor(run.output_dir)(scene(data))
+    assert len(expected) > 0
+    assert_same_detections(outputs, expected)
     scored = detkit.evaluate(path, same | {"output_dir": tmp_path / "eval"})
     for task, own in run.metrics.items():
         assert scored[task]["AP"] == pytest.approx(own["AP"], abs=0.01)
-    return described, outputs, wanted
+    return described, outputs, expected
 
 
 def test_cascade(tmp_path):
@@ -41,9 +41,9 @@ def test_cascade(tmp_path):
 
 
 def test_keypoints(tmp_path):
-    described, outputs, wanted = overfit(tmp_path, 250, WITH_KEYPOINTS)
+    described, outputs, expected = overfit(tmp_path, 250, WITH_KEYPOINTS)
     assert described["keypoint_names"] == NAMES
-    np.testing.assert_allclose(outputs["keypoints"][: len(wanted)], wanted.keypoints, atol=0.05)
+    np.testing.assert_allclose(outputs["keypoints"][: len(expected)], expected.keypoints, atol=0.05)
 
 
 def test_a_cascade_with_keypoints_as_a_pt2_file(shapes, tmp_path):
@@ -51,6 +51,6 @@ def test_a_cascade_with_keypoints_as_a_pt2_file(shapes, tmp_path):
     changes = WITH_KEYPOINTS | {"model.cascade.enabled": True, "model.detections.limit": 5}
     run = runs.train(data, tmp_path / "run", **changes)
     outputs = open_file(export(run.best_checkpoint, tmp_path, "pt2"), "pt2")(scene(shapes))
-    wanted = predictor(run.best_checkpoint)(scene(shapes))
-    assert len(wanted) == 5
-    np.testing.assert_allclose(outputs["keypoints"], wanted.keypoints, atol=0.05)
+    expected = predictor(run.best_checkpoint)(scene(shapes))
+    assert len(expected) == 5
+    np.testing.assert_allclose(outputs["keypoints"], expected.keypoints, atol=0.05)
