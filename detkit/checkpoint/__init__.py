@@ -1,1 +1,1 @@
-"""Checkpoints: detkit's own format, which describes its model, and other frameworks' files."""
+"""Checkpoints: detkit's self-describing format, and the import of other frameworks' files."""

@@ -18,19 +18,19 @@ INPUT = "image"
 
 
 def from_metadata(metadata: Mapping[str, str], path: Path) -> Checkpoint:
-    """What the file says of its model, as a checkpoint without weights."""
+    """Return the settings and classes in an export's `metadata`, as a weightless checkpoint."""
     if "description_version" not in metadata:
         raise InputError(f"{path} was not written by `detkit export`, or has lost its metadata.")
-    found = {}
+    entries = {}
     for key, text in metadata.items():
         with contextlib.suppress(ValueError):  # other tools add entries of their own
-            found[key] = json.loads(text)
+            entries[key] = json.loads(text)
     try:
         written_by, is_newer = (
-            found["versions"]["detkit"],
-            found["description_version"] > DESCRIPTION_VERSION,
+            entries["versions"]["detkit"],
+            entries["description_version"] > DESCRIPTION_VERSION,
         )
-        content = {key: found[key] for key in ("settings", "classes", "licence", "held_out")}
+        content = {key: entries[key] for key in ("settings", "classes", "licence", "held_out")}
     except (KeyError, TypeError) as error:
         raise InputError(f"The metadata of {path} is damaged ({error!r}). Export again.") from None
     if is_newer:
@@ -42,19 +42,19 @@ def from_metadata(metadata: Mapping[str, str], path: Path) -> Checkpoint:
 
 
 def exported_settings(
-    described: Checkpoint,
+    exported: Checkpoint,
     name: str,
     overrides: Mapping[str, Any],
     sources: Mapping[str, str] | None,
 ) -> Settings:
-    """The file's settings under the user's, who cannot change what its graph holds."""
+    """Apply `overrides` to an exported file's settings, and refuse any that its graph fixes."""
     overrides = schema.without_auto(overrides)
-    settings = schema.to_settings({**described.settings, **overrides}, sources)
+    settings = schema.to_settings({**exported.settings, **overrides}, sources)
     for key, value in describe_model(settings).items():
-        if value != described.settings[key] and not schema.has_trait(key, Trait.OUTSIDE_GRAPH):
+        if value != exported.settings[key] and not schema.has_trait(key, Trait.OUTSIDE_GRAPH):
             raise InputError(
                 f"{key}={schema.show(value)} cannot be set: {name} was exported with "
-                f"{schema.show(described.settings[key])}. Export the checkpoint with that key."
+                f"{schema.show(exported.settings[key])}. Export the checkpoint with that key."
             )
     if settings.class_names is not None:
         raise InputError(f"{name} names its own classes. Give class_names when you export it.")

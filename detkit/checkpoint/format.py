@@ -1,7 +1,7 @@
 """The checkpoint format: tensors and plain types only, so that loading never runs code.
 
-A released version is read by every later release. To change the format, raise `VERSION` and add
-a step to `_MIGRATIONS`; the tests hold a file of each version.
+A released version is read by every later release. To change the format, increment `VERSION` and
+add a step to `_MIGRATIONS`; the tests hold a file of each version.
 """
 
 from collections.abc import Callable
@@ -20,11 +20,13 @@ from detkit.utils.files import write_atomically
 
 FORMAT, VERSION = "detkit", 1
 
-# By version: turns that version's content into the next one's.
+# Maps a version to the function that upgrades its content to the next version.
 _MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
 class Checkpoint(NamedTuple):
+    """A model's weights, with the settings and the class table needed to rebuild it."""
+
     settings: dict[str, Any]  # by dotted key, those that are `Trait.IN_CHECKPOINT`
     classes: list[Category]
     weights: dict[str, Tensor]
@@ -35,10 +37,12 @@ class Checkpoint(NamedTuple):
 
 
 def describe_model(settings: Settings) -> dict[str, Any]:
+    """Return the settings that a checkpoint stores, by dotted key."""
     return schema.with_trait(schema.flatten(settings), Trait.IN_CHECKPOINT)
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Write `checkpoint` atomically, in the current format version."""
     content = {
         "format": FORMAT,
         "version": VERSION,
@@ -56,10 +60,12 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def is_own(content: Any) -> bool:
+    """Return whether a loaded file's `content` is a detkit checkpoint."""
     return isinstance(content, dict) and str(content.get("format")) == FORMAT
 
 
 def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
+    """Validate a detkit checkpoint's loaded `content`, and migrate it to the current version."""
     version = content.get("version")
     if isinstance(version, int) and version > VERSION:
         raise InputError(
@@ -78,7 +84,7 @@ def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
             training=content.get("training"),
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is not a whole detkit checkpoint ({error!r}).") from None
+        raise InputError(f"{path} is not a complete detkit checkpoint ({error!r}).") from None
     known = schema.keys()
     if unknown := [key for key in checkpoint.settings if key not in known]:
         raise InputError(

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model: whole, for prediction, or as the start of a new run."""
+"""Rebuilds a model from a checkpoint: its settings, and the strict loading of its weights."""
 
 import logging
 from collections.abc import Mapping
@@ -30,45 +30,49 @@ def prediction_settings(
     overrides = schema.without_auto(overrides)
     refuse_stored_code(checkpoint.settings, overrides, name)
     settings = schema.to_settings({**checkpoint.settings, **overrides}, sources)
-    free = Trait.ADJUSTABLE | Trait.ASSUMED if checkpoint.is_imported else Trait.ADJUSTABLE
+    changeable = Trait.ADJUSTABLE | Trait.ASSUMED if checkpoint.is_imported else Trait.ADJUSTABLE
     for key, value in describe_model(settings).items():
         stored = checkpoint.settings.get(key, value)
-        if value != stored and not schema.has_trait(key, free):
+        if value != stored and not schema.has_trait(key, changeable):
             raise InputError(
                 f"{key}={schema.show(value)} cannot be set: {name} was trained with "
-                f"{schema.show(stored)}. To change it, train anew with weights={name}."
+                f"{schema.show(stored)}. To change it, retrain with weights={name}."
             )
     return settings
 
 
 def restore_model(checkpoint: Checkpoint, settings: Settings, name: str) -> RCNN:
+    """Return the model of the checkpoint called `name`, with its weights, in eval mode."""
     classes = len(checkpoint.classes)
     model = build_rcnn(settings.model, settings.preprocess, classes, load_pretrained=False)
-    stored, own = checkpoint.weights.get(OBJECTNESS), model.get_parameter(OBJECTNESS)
-    if checkpoint.is_imported and stored is not None and stored.numel() != own.numel():
+    stored, expected = checkpoint.weights.get(OBJECTNESS), model.get_parameter(OBJECTNESS)
+    if checkpoint.is_imported and stored is not None and stored.numel() != expected.numel():
         raise InputError(
             f"{name} has {stored.numel()} anchors in each cell, but model.anchors.sizes and "
-            f"model.anchors.aspect_ratios give {own.numel()}. Set those that it was trained with."
+            f"model.anchors.aspect_ratios give {expected.numel()}. "
+            "Set those that it was trained with."
         )
     load_weights(model, checkpoint.weights, name)
     return model.eval()
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], name: str) -> None:
-    """Strict: a model never goes on with some of its layers left at random."""
-    own = model.state_dict()
+    """Load `weights` strictly, so that no layer silently keeps its random initialisation."""
+    expected = model.state_dict()
     # Only BatchNorm's count of batches may be missing; nothing depends on it.
-    weights = {k: v for k, v in own.items() if k.endswith("num_batches_tracked")} | dict(weights)
-    misfits = [f"{key} is missing" for key in own if key not in weights]
+    weights = {k: v for k, v in expected.items() if k.endswith("num_batches_tracked")} | dict(
+        weights
+    )
+    mismatches = [f"{key} is missing" for key in expected if key not in weights]
     for key, value in weights.items():
-        if key not in own:
-            misfits.append(f"{key} has no place")
-        elif not isinstance(value, Tensor) or value.shape != own[key].shape:
+        if key not in expected:
+            mismatches.append(f"{key} is unexpected")
+        elif not isinstance(value, Tensor) or value.shape != expected[key].shape:
             shape = list(getattr(value, "shape", ()))
-            misfits.append(f"{key} is {shape}, not {list(own[key].shape)}")
-    if misfits:
+            mismatches.append(f"{key} is {shape}, not {list(expected[key].shape)}")
+    if mismatches:
         raise InputError(
-            f"The weights of {name} do not fit the model's settings: {abridge(misfits)}. "
+            f"The weights of {name} do not fit the model's settings: {abridge(mismatches)}. "
             "Leave out the model.* keys that differ from the file's."
         )
     model.load_state_dict(weights)

@@ -1,4 +1,4 @@
-"""Evaluation of a checkpoint, or of a results file from any framework."""
+"""The `eval` command: scores a checkpoint, or a COCO results file from any framework."""
 
 import logging
 from pathlib import Path
@@ -31,7 +31,10 @@ _FILES = ("results.json", "metrics.json", "report.html")
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    """The metrics; none for a split without labels."""
+    """Score `checkpoint` or `predictions`, write the results, and return the metrics by task.
+
+    A test split without labels gives no metrics.
+    """
     if "data.test.annotations" in config.user and "data.val.annotations" not in config.user:
         config.user.setdefault("data.split", "test")
     settings = config.settings()
@@ -52,11 +55,11 @@ def evaluate(config: Config) -> dict[str, Any]:
         split = remap_keypoints(split, settings.model.keypoint_head, None, problems)
         problems.announce()
         results = read_results(path, split)
-        return _write(split, results, False, settings, folder)
+        return _score_and_write(split, results, False, settings, folder)
     with join_process_group(choose_device(settings.device)) as group:
         split, results, settings = _predict(config, group)
         has_masks = settings.model.mask_head.enabled
-        return group.on_main(lambda: _write(split, results, has_masks, settings, folder))
+        return group.on_main(lambda: _score_and_write(split, results, has_masks, settings, folder))
 
 
 def _predict(config: Config, group: ProcessGroup) -> tuple[Split, list[dict[str, Any]], Settings]:
@@ -71,12 +74,12 @@ def _predict(config: Config, group: ProcessGroup) -> tuple[Split, list[dict[str,
     enable_fast_paths(device)
     results, damaged = predict_split(with_tiles(runner, settings), split, settings, device, group)
     if damaged:
-        mend = f"AP needs every image. Restore them, or remove them from {split.file}."
-        raise InputError("\n".join([*damaged[:10], mend]))
+        fix = f"AP needs every image. Restore them, or remove them from {split.file}."
+        raise InputError("\n".join([*damaged[:10], fix]))
     return split, results, settings
 
 
-def _write(
+def _score_and_write(
     split: Split, results: list[dict[str, Any]], has_masks: bool, settings: Settings, folder: Path
 ) -> dict[str, Any]:
     if split.file.resolve() in [(folder / name).resolve() for name in _FILES]:
@@ -85,12 +88,15 @@ def _write(
     if not (settings.predictions and target.resolve() == Path(settings.predictions).resolve()):
         write_json(target, with_original_ids(results, split))
     if len(split.objects) == 0 and settings.data.split == "test":
-        for name in _FILES[1:]:  # they would pass for these results' figures
+        for name in _FILES[1:]:  # stale files would be mistaken for these results' metrics
             (folder / name).unlink(missing_ok=True)
         log.info("%s has no labels, so there is nothing to score. Wrote %s.", split.file, target)
         return {}
-    truth = split.to_coco()
-    scored = {task: score(truth, results, task) for task in find_tasks(truth, results, has_masks)}
+    ground_truth = split.to_coco()
+    scored = {
+        task: score(ground_truth, results, task)
+        for task in find_tasks(ground_truth, results, has_masks)
+    }
     metrics = {task: result.metrics for task, result in scored.items()}
     write_json(folder / "metrics.json", metrics, indent=2)
     print_metrics(metrics)

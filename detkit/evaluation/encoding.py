@@ -1,4 +1,4 @@
-"""Turns detections into COCO results beside the model, because pasting masks takes longer."""
+"""Encodes detections as COCO results in parallel with the model, as pasting masks is slower."""
 
 import collections
 import contextlib
@@ -19,17 +19,17 @@ from detkit.structures import Category, Instances, Size, named_outputs
 
 Results = list[dict[str, Any]]
 
-_WAITING_PER_WORKER = 16  # images; bounds the memory where the model is the faster
+_WAITING_PER_WORKER = 16  # images; bounds the memory when the model outpaces the encoders
 
 
 class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
-    """Encodes in `workers` processes, or without any in one thread."""
+    """Turns detections into COCO results in `workers` processes, or in one thread if that is 0."""
 
     def __init__(
         self, classes: Sequence[Category], workers: int, table: AttributeTable | None = None
     ) -> None:
         self._table = table
-        self._classes, self._most_waiting = classes, _WAITING_PER_WORKER * max(workers, 1)
+        self._classes, self._max_waiting = classes, _WAITING_PER_WORKER * max(workers, 1)
         self._pool: Executor = (
             ProcessPoolExecutor(workers, initializer=_start_worker)
             if workers
@@ -39,17 +39,17 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
         self._results: Results = []
 
     def add(self, objects: Instances, image_id: int, size: Size) -> None:
-        """Queue the detections of one image, of that height and width."""
+        """Queue the detections of one image, whose height and width are `size`."""
         # As arrays, because each tensor would take a shared-memory file of its own.
         arrays = {name: value.numpy() for name, value in named_outputs(objects).items()}
         self._waiting.append(
             self._pool.submit(_encode, arrays, self._classes, self._table, image_id, size)
         )
-        if len(self._waiting) > self._most_waiting:
+        if len(self._waiting) > self._max_waiting:
             self._results += self._waiting.popleft().result()
 
     def finish(self) -> Results:
-        """Wait for all results. Their category ids count from 1."""
+        """Wait for all queued images and return their results. Category ids count from 1."""
         while self._waiting:
             self._results += self._waiting.popleft().result()
         return self._results
@@ -71,10 +71,10 @@ def _encode(
 
 
 def _start_worker() -> None:
-    def end_with_parent() -> None:
+    def exit_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
     torch.set_num_threads(1)
     ignore_stop_signals(0)
-    threading.Thread(target=end_with_parent, daemon=True).start()  # even if that is killed
+    threading.Thread(target=exit_with_parent, daemon=True).start()  # even if the parent is killed

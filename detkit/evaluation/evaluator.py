@@ -24,7 +24,7 @@ from detkit.utils.distributed import ProcessGroup
 log = logging.getLogger(__name__)
 
 
-_GPU_BATCH_PIXELS, _MOST_IN_BATCH = 9_000_000, 16
+_GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 9_000_000, 16
 # Starting a process takes about as long as reading, or encoding, this many images.
 _IMAGES_PER_READER, _IMAGES_PER_ENCODER = 8, 32
 
@@ -36,7 +36,7 @@ class _Loaded(NamedTuple):
 
 
 class _Batches(Dataset[_Loaded]):
-    """Reads the images of a list of indices, and with `resizes` makes a batch of them."""
+    """Reads the images at a list of indices and, if `resizes`, resizes and pads them to a batch."""
 
     def __init__(self, split: Split, settings: PreprocessSettings, resizes: bool) -> None:
         self._split, self._settings, self._resizes = split, settings, resizes
@@ -54,7 +54,7 @@ class _Batches(Dataset[_Loaded]):
 
 
 def read_labelled_image(split: Split, index: int, white_level: float | None) -> Image.Image:
-    """At the size that its labels refer to."""
+    """Read the split's image `index`, resized if needed to the size that its labels refer to."""
     frame = split.size_of(index)
     image = read_image(Path(split.paths[index]), white_level, frame)
     return (
@@ -68,30 +68,31 @@ def predict_split(
     settings: Settings,
     device: torch.device,
     group: ProcessGroup,
-    watch: Callable[[int, Instances], None] | None = None,
+    on_image: Callable[[int, Instances], None] | None = None,
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """Results, numbered as `Split.to_coco` is, and a message for each damaged image.
+    """Return the COCO results of all ranks, and a message for each damaged image.
 
-    `watch` is shown the index of each of this process's images with its detections, in any order.
+    The results use the ids of `Split.to_coco`. `on_image` is called with the index and the
+    detections of each of this rank's images, in any order.
     """
-    share = range(group.rank, len(split), group.world_size)
+    shard = range(group.rank, len(split), group.world_size)
     workers = count_workers(settings.data.workers, device)
-    batches = [[index] for index in share]
+    batches = [[index] for index in shard]
     if isinstance(runner, ModelRunner):
         batches = batches_of_equal_canvas(
-            {index: runner.canvas(split.frame_of(index)) for index in share},
+            {index: runner.canvas(split.frame_of(index)) for index in shard},
             batch_pixels(device),
         )
     loader = DataLoader(
         _Batches(split, settings.preprocess, isinstance(runner, ModelRunner)),
         batch_size=None,
         sampler=batches,
-        num_workers=min(workers, len(share) // _IMAGES_PER_READER, len(batches)),
+        num_workers=min(workers, len(shard) // _IMAGES_PER_READER, len(batches)),
         collate_fn=unchanged,
         pin_memory=device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
     )
-    encoders = min(workers, len(share) // _IMAGES_PER_ENCODER)
+    encoders = min(workers, len(shard) // _IMAGES_PER_ENCODER)
     damaged = []
     with (
         Progress("Predicting") as progress,
@@ -102,43 +103,47 @@ def predict_split(
             damaged += batch.damaged
             for index, objects in zip(batch.indices, _detect(runner, batch.images), strict=True):
                 encoder.add(objects, index + 1, split.size_of(index))
-                if watch:
-                    watch(index, objects)
-        shares = group.all_gather((encoder.finish(), damaged))
-    results = sorted((entry for part, _ in shares for entry in part), key=lambda e: e["image_id"])
-    return results, [message for _, part in shares for message in part]
+                if on_image:
+                    on_image(index, objects)
+        shards = group.all_gather((encoder.finish(), damaged))
+    results = sorted((entry for part, _ in shards for entry in part), key=lambda e: e["image_id"])
+    return results, [message for _, part in shards for message in part]
 
 
 def batch_pixels(device: torch.device) -> int:
-    """How many pixels a batch may hold. A CPU gains nothing from batches."""
+    """Return the maximum number of pixels in a batch: 0 on a CPU, where batching gains nothing."""
     return _GPU_BATCH_PIXELS if fast_paths.is_enabled(device) else 0
 
 
 def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[list[int]]:
-    """Group images by their canvas, as other padding would make a result depend on its batch."""
+    """Group image indices into batches of one padded size, with up to `pixels` pixels each.
+
+    Any further padding would make an image's result depend on its batch.
+    """
     groups = collections.defaultdict(list)
     for index, canvas in canvases.items():
         groups[canvas].append(index)
     batches = []
     for (height, width), indices in groups.items():
-        size = min(max(1, pixels // (height * width)), _MOST_IN_BATCH)
+        size = min(max(1, pixels // (height * width)), _MAX_BATCH_SIZE)
         batches += [indices[first : first + size] for first in range(0, len(indices), size)]
     return sorted(batches)
 
 
 def _detect(runner: Runner, batch: Resized | list[Image.Image]) -> list[Instances]:
+    """Return each image's detections. A batch that runs out of GPU memory is retried in halves."""
     if not isinstance(batch, Resized):
         return [runner(image) for image in batch]
     assert isinstance(runner, ModelRunner)
     try:
         return runner.detect_batch(batch)
     except torch.OutOfMemoryError:
-        if len(batch.originals) == 1:
+        if len(batch.original_sizes) == 1:
             raise
     # Outside the handler, whose traceback holds on to the failed pass's tensors.
-    halves = zip(*(field.chunk(2) for field in (*batch.images, batch.originals)), strict=True)
+    halves = zip(*(field.chunk(2) for field in (*batch.images, batch.original_sizes)), strict=True)
     return [
         objects
-        for pixels, sizes, originals in halves
-        for objects in _detect(runner, Resized(Images(pixels, sizes), originals))
+        for pixels, sizes, original_sizes in halves
+        for objects in _detect(runner, Resized(Images(pixels, sizes), original_sizes))
     ]

@@ -1,1 +1,1 @@
-"""A trained model as a file that runs without detkit: ONNX, torch.export or AOTInductor."""
+"""Exports a trained model to run without detkit: ONNX, torch.export or AOTInductor."""

@@ -1,4 +1,4 @@
-"""Compares an exported file's detections with its checkpoint's."""
+"""The export check: compares an exported file's detections with its checkpoint's."""
 
 import logging
 import math
@@ -18,20 +18,20 @@ from detkit.utils.console import print_table
 
 log = logging.getLogger(__name__)
 
-# Any other output is taken to hold pixels, as boxes do.
+# Any other built-in output is compared in pixels, as boxes are.
 _TOLERANCES = {"scores": 1e-3, "masks": 1e-2, "keypoint_scores": 1e-3}
 PIXEL_TOLERANCE = 0.05
 
 _EXTRA_TOLERANCE = 1e-2
-_NOT_MEASURED = ("labels", "mask_frames")
-_PAIRING_REACH = 20  # in tolerances: boxes further apart are different detections
-# Rounding can tip a near tie in NMS, and a weak detection then differs altogether.
-_MAX_UNMATCHED_SHARE = 0.1
+_NOT_COMPARED = ("labels", "mask_frames")
+_MAX_PAIR_DISTANCE = 20  # in tolerances: boxes further apart are different detections
+# Rounding can flip a near tie in NMS, and a weak detection then differs altogether.
+_MAX_UNMATCHED_FRACTION = 0.1
 _FLAT_SCORE_TOLERANCE = 0.05
 
 
 class Comparison(NamedTuple):
-    """Of one image."""
+    """The result of comparing two sets of detections in one image."""
 
     detections: int  # on the side that has more
     unmatched: int  # those without a match within the tolerances
@@ -43,29 +43,30 @@ def compare(
     expected: Instances,
     found: Instances,
     threshold: float,
-    shrinkage: float = 1,
+    downscale: float = 1,
     is_flat: bool = False,
 ) -> Comparison:
-    """`threshold` is the model's lowest score. `shrinkage` is image pixels per resized pixel.
+    """Match the `found` detections of one image to the `expected` ones, and measure the errors.
 
-    In an image of one colour all places tie, and rounding alone decides which of them are chosen.
-    So there it is enough that the outputs are finite and the best scores are close.
+    `threshold` is the model's score threshold, and `downscale` is image pixels per resized pixel.
+    In an image of one colour (`is_flat`) all positions tie, and rounding alone decides which are
+    chosen. There it is enough that the outputs are finite and the best scores are close.
     """
-    pixel = PIXEL_TOLERANCE * max(shrinkage, 1)
-    ours, theirs = _pair(expected, found, _PAIRING_REACH * pixel)
-    is_match, differences = torch.ones(len(ours), dtype=torch.bool), {}
-    # A keypoint is a peak's pixel, and rounding can tip a tie with the pixel next to it.
-    tolerances = _TOLERANCES | {"keypoints": pixel + max(shrinkage, 1)}
-    others = _measured(found)
-    for name, field in _measured(expected).items():
-        if len(ours):
-            gaps = (field[ours] - others[name][theirs]).abs().reshape(len(ours), -1)
-            gaps = gaps.nan_to_num(math.inf).amax(1)
+    pixel = PIXEL_TOLERANCE * max(downscale, 1)
+    rows, found_rows = _pair(expected, found, _MAX_PAIR_DISTANCE * pixel)
+    is_match, differences = torch.ones(len(rows), dtype=torch.bool), {}
+    # A keypoint is a peak's pixel, and rounding can flip a tie with the pixel next to it.
+    tolerances = _TOLERANCES | {"keypoints": pixel + max(downscale, 1)}
+    found_outputs = _compared_outputs(found)
+    for name, field in _compared_outputs(expected).items():
+        if len(rows):
+            errors = (field[rows] - found_outputs[name][found_rows]).abs().reshape(len(rows), -1)
+            errors = errors.nan_to_num(math.inf).amax(1)
             is_extra = name.startswith(EXTRA_PREFIX)
-            is_match &= gaps <= (
+            is_match &= errors <= (
                 _extra_tolerance(field) if is_extra else tolerances.get(name, pixel)
             )
-            differences[name] = float(gaps.max())
+            differences[name] = float(errors.max())
 
     def unmatched(objects: Instances, paired: torch.Tensor) -> int:
         # A score at the threshold may fall on either side of it.
@@ -74,40 +75,46 @@ def compare(
         return int(is_unmatched.sum())
 
     count = max(len(expected.scores), len(found.scores))
-    lone = max(unmatched(expected, ours), unmatched(found, theirs))
-    passed = lone <= _MAX_UNMATCHED_SHARE * count or (is_flat and _are_alike(expected, found))
-    return Comparison(count, lone, differences, passed)
+    misses = max(unmatched(expected, rows), unmatched(found, found_rows))
+    passed = misses <= _MAX_UNMATCHED_FRACTION * count or (
+        is_flat and _best_scores_agree(expected, found)
+    )
+    return Comparison(count, misses, differences, passed)
 
 
 def _extra_tolerance(output: torch.Tensor) -> float:
-    """An extra head's output has no known unit, so floats are held to its own scale."""
+    """Return the tolerance for an extra head's output: relative, as its unit is unknown."""
     if not output.is_floating_point():
         return 0
     return _EXTRA_TOLERANCE * max(1, float(output.nan_to_num(0, 0, 0).abs().max()))
 
 
-def _are_alike(expected: Instances, found: Instances) -> bool:
+def _best_scores_agree(expected: Instances, found: Instances) -> bool:
+    """Return whether `found` is finite throughout and its best score is near the expected one."""
     if len(expected.scores) == 0 or len(found.scores) == 0:
         return False
     is_finite = all(field.isfinite().all() for field in named_outputs(found).values())
     return is_finite and bool(abs(expected.scores[0] - found.scores[0]) <= _FLAT_SCORE_TOLERANCE)
 
 
-def _measured(objects: Instances) -> dict[str, torch.Tensor]:
-    fields = {k: v for k, v in named_outputs(objects).items() if k not in _NOT_MEASURED}
+def _compared_outputs(objects: Instances) -> dict[str, torch.Tensor]:
+    fields = {k: v for k, v in named_outputs(objects).items() if k not in _NOT_COMPARED}
     if (points := objects.keypoints) is not None:
         fields |= {"keypoints": points[..., :2], "keypoint_scores": points[..., 2]}
     return fields
 
 
-def _pair(expected: Instances, found: Instances, reach: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows of each that have one label and are each other's nearest box."""
+def _pair(
+    expected: Instances, found: Instances, max_distance: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the rows of the detections that share a label and are each other's nearest box."""
     distance = (expected.boxes[:, None] - found.boxes).abs().amax(2)
-    allowed = (distance <= reach) & (expected.labels[:, None] == found.labels)
+    allowed = (distance <= max_distance) & (expected.labels[:, None] == found.labels)
     return mutual_best_matches(-distance, allowed)
 
 
 def largest_differences(comparisons: Sequence[Comparison]) -> dict[str, float]:
+    """Return each output's largest difference over all images."""
     names = dict.fromkeys(name for each in comparisons for name in each.differences)
     return {name: max(each.differences.get(name, 0) for each in comparisons) for name in names}
 
@@ -118,13 +125,16 @@ def check_export(
     images: Sequence[tuple[str, Image.Image]],
     settings: Settings,
 ) -> dict[str, Any]:
-    """What `model.json` records of the check."""
+    """Compare both runners on the named `images`, and return the summary for `model.json`.
+
+    Print a table of the differences, and raise `InputError` if any image fails.
+    """
     threshold, results = settings.model.detections.score_threshold, []
     for _, image in images:
         size = (image.height, image.width)
-        shrinkage = max(size) / max(resized_size(size, settings.preprocess))
+        downscale = max(size) / max(resized_size(size, settings.preprocess))
         is_flat = image.getcolors(maxcolors=1) is not None
-        results.append(compare(reference(image), exported(image), threshold, shrinkage, is_flat))
+        results.append(compare(reference(image), exported(image), threshold, downscale, is_flat))
     _print_comparisons(images, results)
     if failed := [name for (name, _), r in zip(images, results, strict=True) if not r.passed]:
         raise InputError(
@@ -133,8 +143,8 @@ def check_export(
         )
     detections, largest = sum(r.detections for r in results), largest_differences(results)
     if largest:
-        gaps = ", ".join(f"{name} {gap:.2g}" for name, gap in largest.items())
-        log.info("The check passed on %d detections. Largest differences: %s.", detections, gaps)
+        errors = ", ".join(f"{name} {error:.2g}" for name, error in largest.items())
+        log.info("The check passed on %d detections. Largest differences: %s.", detections, errors)
     else:
         log.warning(
             "The model found nothing in any image, so the check proves little. "
@@ -154,8 +164,8 @@ def _print_comparisons(
     outputs = list(largest_differences(results))
     rows = []
     for (name, image), (detections, unmatched, differences, _) in zip(images, results, strict=True):
-        gaps = [f"{differences[output]:.1e}" if differences else "-" for output in outputs]
+        errors = [f"{differences[output]:.1e}" if differences else "-" for output in outputs]
         rows.append(
-            [name, f"{image.height} x {image.width}", str(detections), str(unmatched), *gaps]
+            [name, f"{image.height} x {image.width}", str(detections), str(unmatched), *errors]
         )
     print_table(["image", "size", "detections", "unmatched", *outputs], rows)

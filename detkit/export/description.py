@@ -1,4 +1,4 @@
-"""`model.json`, which is also the metadata inside each exported file."""
+"""Builds an export's description: `model.json`, which is also the metadata inside the file."""
 
 import importlib.metadata
 import json
@@ -12,7 +12,7 @@ from detkit.checkpoint.exported import DESCRIPTION_VERSION, INPUT
 from detkit.checkpoint.format import Checkpoint, describe_model
 from detkit.config.schema import Settings
 
-# Written as they are, so that a C++ program needs no JSON parser to read them.
+# Written as plain strings, so that a C++ program needs no JSON parser to read them.
 _PLAIN_KEYS = ("format", "paste")
 
 
@@ -22,7 +22,10 @@ def describe(
     outputs: Mapping[str, Tensor],
     packages: Sequence[str],
 ) -> dict[str, Any]:
-    """`outputs` are the graph's for any image, and `packages` are those that write the file."""
+    """Return the content of `model.json`, without `check`.
+
+    `outputs` are the graph's outputs for any image, and `packages` are those that write the file.
+    """
     size: Sequence[int | str] = settings.export.input_size or ["height", "width"]
     versions = {name: importlib.metadata.version(name) for name in ("torch", *packages)}
     masks, points = settings.model.mask_head, settings.model.keypoint_head
@@ -47,4 +50,5 @@ def describe(
 
 
 def to_metadata(description: Mapping[str, Any]) -> dict[str, str]:
+    """Return the description as the string entries that ONNX and AOTInductor metadata hold."""
     return {k: v if k in _PLAIN_KEYS else json.dumps(v) for k, v in description.items()}

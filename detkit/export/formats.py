@@ -1,4 +1,4 @@
-"""How each format is written, and opened again for its check."""
+"""The export formats: how each is written, and loaded again for the export check."""
 
 import contextlib
 import io
@@ -21,10 +21,12 @@ from detkit.inference.onnx_runtime import MAX_ONNX_BYTES, GraphFunction, open_on
 from detkit.utils import torch_private
 
 OPSET = 18  # ONNX Runtime has no RoiAlign from 22 up
-TRACES_ANY_SIZE = "2.14"  # torch 2.11 cannot trace sides that the graph works out itself
+TRACES_ANY_SIZE = "2.14"  # torch 2.11 cannot trace sizes that the graph itself computes
 
 
 class Format(NamedTuple):
+    """An export format: its file name, its requirements, and how to write and load it."""
+
     file_name: str
     packages: tuple[str, ...]  # needed besides torch
     write: Callable[[ExportGraph, dict[str, Any], Path], None]  # takes the description
@@ -32,8 +34,8 @@ class Format(NamedTuple):
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The exporters warn at length about their own workings, which a user cannot change."""
+def silence_exporters() -> Iterator[None]:
+    """Suppress the exporters' many warnings about their internals, which a user cannot act on."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -44,35 +46,38 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _free_sides(graph: ExportGraph) -> tuple[dict[int, Any]] | None:
+def _dynamic_shapes(graph: ExportGraph) -> tuple[dict[int, Any]] | None:
     return None if graph.fixed_size else ({0: Dim("height", min=1), 1: Dim("width", min=1)},)
 
 
 def _write_onnx(graph: ExportGraph, description: dict[str, Any], path: Path) -> None:
     size = sum(tensor.nbytes for tensor in graph.state_dict().values())
     if size > MAX_ONNX_BYTES:
-        raise InputError(f"One ONNX file holds 2 GB, not {size >> 20:,} MB. Use format=pt2.")
+        raise InputError(f"The model's {size >> 20:,} MB exceed ONNX's 2 GB limit. Use format=pt2.")
     program = torch.onnx.export(
         graph,
         (graph.example(),),
         input_names=[INPUT],
         output_names=[output["name"] for output in description["outputs"]],
-        dynamic_shapes=_free_sides(graph),
+        dynamic_shapes=_dynamic_shapes(graph),
         opset_version=OPSET,
         verbose=False,
     )
     assert program is not None
     model = program.model
     model.graph.metadata_props.clear()
-    for node in model.graph.all_nodes():  # stack traces, with the paths of this machine
+    for node in model.graph.all_nodes():  # stack traces, which hold local paths
         node.metadata_props.clear()
     model.metadata_props.update(to_metadata(description))
     program.save(path, external_data=False)
 
 
 def _trace(graph: ExportGraph) -> ExportedProgram:
+    """Trace `graph` with `torch.export`, and strip the stack traces, which hold local paths."""
     with torch_private.allow_sides_of_one():
-        program = torch.export.export(graph, (graph.example(),), dynamic_shapes=_free_sides(graph))
+        program = torch.export.export(
+            graph, (graph.example(),), dynamic_shapes=_dynamic_shapes(graph)
+        )
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)
@@ -108,15 +113,16 @@ FORMATS = {
 def write_graph(
     target: Format, graph: ExportGraph, description: dict[str, Any], path: Path, settings: Settings
 ) -> None:
+    """Write `graph` in the `target` format; turn an exporter's failure into an `InputError`."""
     try:
         target.write(graph, description, path)
     except (InputError, OSError):
         raise
     except Exception as error:  # each stage of PyTorch's exporters has errors of its own
-        mend = "another format" if graph.fixed_size else "export.input_size=[HEIGHT,WIDTH]"
+        fix = "another format" if graph.fixed_size else "export.input_size=[HEIGHT,WIDTH]"
         if torch.__version__ < TRACES_ANY_SIZE:
-            mend = f"torch {TRACES_ANY_SIZE} or newer, which opens the same checkpoint, or {mend}"
+            fix = f"torch {TRACES_ANY_SIZE} or newer, which opens the same checkpoint, or {fix}"
         raise InputError(
             f"PyTorch cannot export this model, with the backbone {settings.model.backbone.label}, "
-            f"as {settings.format}: {first_line(error.__cause__ or error)}\nTry {mend}."
+            f"as {settings.format}: {first_line(error.__cause__ or error)}\nTry {fix}."
         ) from error

@@ -1,4 +1,4 @@
-"""What every format holds: one image in, and its detections out, through the model's own code."""
+"""The graph that every format exports: from one image to its detections, by the model's code."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,11 @@ from detkit.structures import Images, Size, named_outputs
 
 
 class ExportGraph(nn.Module):
-    """Gives each field that the model's `Detections` has, with `count` in place of `valid`."""
+    """Resizes a uint8 image [H, W, 3], runs the model, and rescales the detections to the image.
+
+    The outputs are the fields of `Detections` without the batch axis, with `count` in place of
+    `valid`.
+    """
 
     def __init__(self, model: RCNN, settings: PreprocessSettings, fixed_size: Size | None) -> None:
         super().__init__()
@@ -40,4 +44,5 @@ class ExportGraph(nn.Module):
         return outputs
 
     def example(self) -> Tensor:
+        """Return a blank input to trace with."""
         return torch.zeros((*(self.fixed_size or (120, 160)), 3), dtype=torch.uint8)

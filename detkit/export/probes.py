@@ -47,8 +47,8 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
         size[::-1], Image.Resampling.BICUBIC
     )
     draw = ImageDraw.Draw(image)
-    for share in np.geomspace(0.3, 0.02, 14):
-        centre, radii = rng.uniform(0, extent), share * min(size) * rng.uniform(0.6, 1.4, 2)
+    for fraction in np.geomspace(0.3, 0.02, 14):
+        centre, radii = rng.uniform(0, extent), fraction * min(size) * rng.uniform(0.6, 1.4, 2)
         colour = tuple((rng.integers(0, 160) + rng.integers(0, 96, 3)).tolist())
         if rng.random() < 0.6:
             draw.ellipse([*(centre - radii), *(centre + radii)], colour)

@@ -1,4 +1,4 @@
-"""Images that are given in Python: paths, PIL images, arrays and tensors."""
+"""Converts the images that Python callers pass (paths, PIL images, arrays, tensors) to RGB."""
 
 import os
 from pathlib import Path
@@ -15,14 +15,14 @@ ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
 
 def as_image(image: ImageLike, white_level: float | None) -> Image.Image:
-    """Return any kind of image in 8-bit RGB, upright."""
+    """Return `image` as an 8-bit RGB PIL image, with its EXIF rotation applied."""
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image).expanduser(), white_level)
     if isinstance(image, Image.Image):
         return to_rgb(ImageOps.exif_transpose(image), white_level)
     if not isinstance(image, np.ndarray | Tensor):
         kind = type(image).__name__
-        raise InputError(f"An image is a path, a PIL image, an array or a tensor, not {kind}.")
+        raise InputError(f"An image must be a path, a PIL image, an array or a tensor, not {kind}.")
     return to_rgb(_from_array(image, white_level), white_level)
 
 
@@ -32,15 +32,15 @@ def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.
     else:
         pixels = image
     pixels = pixels[:, :, None] if pixels.ndim == 2 else pixels
-    # Where both ends could be the channels, each kind is taken to follow its custom.
+    # If the layout is ambiguous, a tensor is taken as channels-first and an array as channels-last.
     axes = (0, 2) if isinstance(image, Tensor) and image.ndim == 3 else (2, 0)
     axis = next(
         (axis for axis in axes if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)), None
     )
     if axis is None or pixels.size == 0 or pixels.dtype.kind not in "biuf":
         raise InputError(
-            f"An image is [H, W], [H, W, C] or [C, H, W] numbers with 1, 3 or 4 channels, not "
-            f"{image.dtype} {list(image.shape)}."
+            f"An image must be a numeric [H, W], [H, W, C] or [C, H, W] with 1, 3 or 4 channels, "
+            f"not {image.dtype} {list(image.shape)}."
         )
     pixels = np.moveaxis(pixels, axis, 2)
     pixels = pixels if pixels.dtype == np.uint8 else to_uint8(pixels, white_level)

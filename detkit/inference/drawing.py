@@ -14,7 +14,7 @@ from detkit.ops.masks import MaskPatch
 Color = tuple[int, int, int]
 Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
-_MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for names
+_MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for class names
 _MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
 # Pillow's own font has few letters beyond Latin.
 _FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "NotoSans-Regular.ttf")
@@ -32,7 +32,7 @@ class Overlay(NamedTuple):
 
 def class_color(label: int) -> Color:
     """Return the RGB colour of a class."""
-    # Steps of the golden angle keep any run of neighbouring classes far apart.
+    # Steps of the golden angle keep the hues of consecutive classes far apart.
     red, green, blue = colorsys.hsv_to_rgb((0.14 + label * 0.381966) % 1, 0.75, 1)
     return int(255 * red), int(255 * green), int(255 * blue)
 
@@ -110,6 +110,7 @@ def _draw_skeleton(
 def _draw_names(
     draw: ImageDraw.ImageDraw, overlays: list[Overlay], size: tuple[int, int], font_size: int
 ) -> None:
+    """Draw each overlay's text beside its box, at the first position that is still free."""
     font, height = _font(font_size), font_size + 4
     taken = np.zeros(size[::-1], bool)
     for overlay in overlays:

@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 
 
 class LoadedModel(NamedTuple):
+    """A model that is ready to predict, with the settings and classes stored in its file."""
+
     runner: Runner
     settings: Settings
     classes: list[Category]
-    held_out: list[str] | None
+    held_out: list[str] | None  # the validation images, if detkit chose them
 
 
 def load_runner(
@@ -33,9 +35,10 @@ def load_runner(
     sources: Mapping[str, str] | None = None,
     follow_display_threshold: bool = False,
 ) -> LoadedModel:
-    """The model in the file `name`, with the config keys in `overrides` changed.
+    """Load the checkpoint or ONNX file `name`, with the config keys in `overrides` changed.
 
-    With `follow_display_threshold`, a very low `predict.score_threshold` lowers the model's own.
+    With `follow_display_threshold`, a `predict.score_threshold` below the model's own threshold
+    lowers that too. An ONNX file's threshold is fixed, so there it only causes a warning.
     """
     if Path(name).suffix.lower() == ".onnx":
         return _load_onnx(name, overrides, sources, follow_display_threshold)
@@ -52,6 +55,7 @@ def load_runner(
 def read_for_prediction(
     name: str, overrides: Mapping[str, Any], sources: Mapping[str, str] | None
 ) -> tuple[Checkpoint, Settings]:
+    """Return the checkpoint `name`, and its settings with `overrides` applied."""
     if Path(name).suffix.lower() in (".onnx", ".pt2"):
         raise InputError(
             f"{name} is an exported model. Give the checkpoint that it was made from. "
@@ -63,14 +67,17 @@ def read_for_prediction(
 
 
 def _load_onnx(
-    name: str, overrides: Mapping[str, Any], sources: Mapping[str, str] | None, for_display: bool
+    name: str,
+    overrides: Mapping[str, Any],
+    sources: Mapping[str, str] | None,
+    follow_display_threshold: bool,
 ) -> LoadedModel:
     path = Path(name).expanduser()
     model = open_onnx(path)
-    described = from_metadata(model.metadata, path)
-    settings = exported_settings(described, name, overrides, sources)
+    exported = from_metadata(model.metadata, path)
+    settings = exported_settings(exported, name, overrides, sources)
     lowest = settings.model.detections.score_threshold
-    if for_display and settings.predict.score_threshold < lowest:
+    if follow_display_threshold and settings.predict.score_threshold < lowest:
         log.warning("%s holds no detections that score %g or less.", name, lowest)
     runner = ExportedRunner(model.run, settings, model.fixed_size, name)
-    return LoadedModel(runner, settings, described.classes, described.held_out)
+    return LoadedModel(runner, settings, exported.classes, exported.held_out)

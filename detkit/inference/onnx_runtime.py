@@ -1,4 +1,4 @@
-"""Opens exported files with the runtimes that they are shipped to."""
+"""Runs exported ONNX files with ONNX Runtime."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -15,18 +15,20 @@ from detkit.utils.files import read_bytes
 
 MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit on one file
 
-GraphFunction = Callable[
-    [Tensor], Mapping[str, Tensor]
-]  # from uint8 [H, W, 3] to the outputs by name
+# An exported graph: maps a uint8 image [H, W, 3] to the outputs by name.
+GraphFunction = Callable[[Tensor], Mapping[str, Tensor]]
 
 
 class OnnxModel(NamedTuple):
+    """An open ONNX file."""
+
     run: GraphFunction
     metadata: dict[str, str]
-    fixed_size: Size | None
+    fixed_size: Size | None  # the only input size that it accepts, or None for any
 
 
 def require_packages(purpose: str, *names: str) -> None:
+    """Raise an `InputError` that names the `export` extra if a package cannot be imported."""
     for name in names:
         try:
             importlib.import_module(name)
@@ -38,6 +40,7 @@ def require_packages(purpose: str, *names: str) -> None:
 
 
 def open_onnx(path: Path) -> OnnxModel:
+    """Load the file into an ONNX Runtime session on the CPU."""
     require_packages(f"Running {path}", "onnxruntime")
     import onnxruntime
 
@@ -47,7 +50,9 @@ def open_onnx(path: Path) -> OnnxModel:
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
-        raise InputError(f"{path} is damaged, or is no ONNX file: {first_line(error)}") from None
+        raise InputError(
+            f"{path} is damaged, or is not an ONNX file: {first_line(error)}"
+        ) from None
     names = [output.name for output in session.get_outputs()]
     size = next((tuple(i.shape[:2]) for i in session.get_inputs() if i.name == INPUT), ())
 

@@ -19,22 +19,22 @@ from detkit.utils.console import start_logging
 
 
 class Predictor:
-    """A trained model, ready for images.
+    """Loads a trained model and runs it on images.
 
     Args:
         checkpoint: A checkpoint or ONNX file, a run's folder, or the name of published weights.
         score_threshold: Only detections that score above this are returned.
-        device: `cpu`, `cuda` and so on; `auto` takes a GPU if there is one.
+        device: `cpu`, `cuda` and so on; `auto` uses a GPU if there is one.
         tile_size: Predict on overlapping tiles of this side. By default the checkpoint decides.
         settings: Config keys to change, such as `{"model.detections.limit": 300}`. A model with
-            parts of your own needs their keys here, as a checkpoint alone imports no code.
+            custom modules needs their keys here, as a checkpoint alone imports no code.
 
     Attributes:
         classes: The class table, which `labels` index. Each row has an `id` and a `name`.
         keypoint_names: The names of the points in a prediction's `keypoints`.
 
     Raises:
-        InputError: The file or a setting has a mistake, which the message names.
+        InputError: The file or a setting is invalid; the message says which.
     """
 
     def __init__(
@@ -68,8 +68,8 @@ class Predictor:
 
         Args:
             images: A path, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W]; or an
-                iterable of those, or an array of four dimensions. Grey and alpha work too, and
-                floats run from 0 to 1.
+                iterable of those, or a 4-D array. Greyscale and RGBA work too, and floats
+                range from 0 to 1.
 
         Returns:
             A `Prediction`, or for several images a list of them.
@@ -85,7 +85,7 @@ class Predictor:
         """Compute an embedding of each region: the box head's last hidden layer.
 
         Args:
-            image: One image, of any kind that a call takes.
+            image: One image, of any type that calling the predictor accepts.
             boxes: [N, 4], as x1, y1, x2, y2 in the image's pixels. By default its detections.
 
         Returns:

@@ -1,4 +1,4 @@
-"""What a model found in one image."""
+"""`Prediction`, the detections of one image, and its conversion to COCO results."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ from detkit.structures import PIXEL_CENTRE, Category, Instances, Size
 
 
 class Masks(Sequence[Tensor]):
-    """Pastes a boolean [H, W] on each access, so that no [N, H, W] exists unless you stack them."""
+    """A lazy sequence of full-size boolean masks [H, W].
+
+    Each is pasted when it is read, so no [N, H, W] tensor exists unless you stack them.
+    """
 
     def __init__(self, grids: Tensor, boxes: Tensor, size: Size) -> None:
         self._grids, self._boxes, self._size = grids, boxes, size
@@ -33,7 +36,7 @@ class Masks(Sequence[Tensor]):
         return torch.from_numpy(self.patch(index).to_full(*self._size))
 
     def patch(self, index: int) -> MaskPatch:
-        """The mask inside its box alone: `pixels`, `top` and `left`."""
+        """Return the mask cropped to its box, as `pixels`, `top` and `left`."""
         return paste_mask(self._grids[index], self._boxes[index], *self._size)
 
     def __repr__(self) -> str:
@@ -42,19 +45,19 @@ class Masks(Sequence[Tensor]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prediction:
-    """The N detections of one image: best first, on the CPU, and in the original's pixels.
+    """The N detections of one image: best first, on the CPU, and in the original image's pixels.
 
     Attributes:
         boxes: [N, 4], as x1, y1, x2, y2.
         scores: [N].
-        labels: int64 [N], rows of the class table, from 0.
+        labels: int64 [N], indices into the class table, from 0.
         names: The class name of each detection.
-        masks: A sequence of N boolean [H, W], each made when it is read. None without a mask head.
+        masks: A sequence of N boolean [H, W], each pasted when read. None without a mask head.
         size: The image's height and width.
         keypoints: [N, K, 3], as x, y and score. None without a keypoint head.
         extras: The outputs [N, ...] of `model.extra_heads`, by name.
-        attributes: The same as plain values, in one dict for each detection. An integer output
-            that is named after an attribute gives that attribute's value, such as "red".
+        attributes: `extras` as plain Python values, in one dict for each detection. An integer
+            output that is named after an attribute gives that attribute's value, such as "red".
     """
 
     boxes: Tensor
@@ -81,9 +84,9 @@ class Prediction:
         """
         count = int((self.scores > score).sum())
         fields = {k: v for k, v in vars(self).items() if k not in ("size", "extras")}
-        cut = {name: value[:count] for name, value in fields.items() if value is not None}
+        kept = {name: value[:count] for name, value in fields.items() if value is not None}
         extras = {name: value[:count] for name, value in self.extras.items()}
-        return dataclasses.replace(self, **cut, extras=extras)
+        return dataclasses.replace(self, **kept, extras=extras)
 
 
 def make_prediction(
@@ -92,25 +95,28 @@ def make_prediction(
     size: Size,
     table: AttributeTable | None = None,
 ) -> Prediction:
-    """Name a runner's detections, by `classes` and by the attribute `table`."""
+    """Return a runner's detections as a `Prediction` for an image of `size`.
+
+    `classes` names the labels, and `table` the values of the attributes.
+    """
     frames = objects.boxes if objects.mask_frames is None else objects.mask_frames
     masks = None if objects.masks is None else Masks(objects.masks, frames, size)
     names = [classes[label].name for label in objects.labels.tolist()]
     columns = {k: _plain_values(v, (table or {}).get(k)) for k, v in objects.extras.items()}
-    attributes = [{k: column[at] for k, column in columns.items()} for at in range(len(names))]
+    attributes = [{k: column[row] for k, column in columns.items()} for row in range(len(names))]
     fields = (objects.boxes, objects.scores, objects.labels, names, masks, size, objects.keypoints)
     return Prediction(*fields, dict(objects.extras), attributes)
 
 
-def _plain_values(output: Tensor, listed: list[str] | None) -> list[Any]:
-    """Return an extra output [N, ...] as JSON can hold it, with indices into `listed` named."""
+def _plain_values(output: Tensor, value_names: list[str] | None) -> list[Any]:
+    """Return an extra output [N, ...] as JSON values, with indices replaced by `value_names`."""
     if output.is_floating_point():
         values = output.numpy()
         shortest = values.astype(str).astype(float)  # 0.1, and not 0.10000000149
         return np.where(np.isfinite(values), shortest.astype(object), np.array(None)).tolist()
-    if output.ndim > 1 or not listed:
+    if output.ndim > 1 or not value_names:
         return output.tolist()
-    named = dict(enumerate([False, True] if listed == FLAG_VALUES else listed))
+    named = dict(enumerate([False, True] if value_names == FLAG_VALUES else value_names))
     return [named.get(index, index) for index in output.tolist()]
 
 
@@ -131,15 +137,18 @@ def to_results(
         if found.masks is not None:
             entry["segmentation"] = found.masks.patch(index).to_rle(*found.size)
         if found.keypoints is not None:
-            entry["keypoints"] = _as_written(found.keypoints[index].tolist())
+            entry["keypoints"] = _to_coco_keypoints(found.keypoints[index].tolist())
         if found.extras:
             entry["attributes"] = found.attributes[index]
         results.append(entry)
     return results
 
 
-def _as_written(points: list[list[float]]) -> list[float]:
-    """A score stands where labels have the visibility, so zeros mean "no such point" in both."""
+def _to_coco_keypoints(points: list[list[float]]) -> list[float]:
+    """Return keypoints as COCO's flat list, with the score in place of the visibility.
+
+    Zeros therefore mean "no such point", as they do in annotations.
+    """
     rows = (
         (round(x - PIXEL_CENTRE, 3), round(y - PIXEL_CENTRE, 3), float(f"{score:.4g}"))
         if score

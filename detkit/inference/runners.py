@@ -1,4 +1,4 @@
-"""Runs a model on images: resizing on the way in, and the original's pixels on the way out."""
+"""Runners, which resize images, run a model, and map its detections back to the originals."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -21,37 +21,39 @@ from detkit.utils.devices import autocast
 
 
 class Runner(Protocol):
+    """A callable that detects objects in one image: a model, an exported file, or either tiled."""
+
     def __call__(self, image: Image.Image, /) -> Instances:
-        """All detections in an RGB image."""
+        """Return all detections in an RGB image, in that image's pixels."""
 
 
 class Resized(NamedTuple):
-    """Images that are ready for the model, on the CPU."""
+    """A batch of resized and padded images on the CPU, with their original sizes."""
 
     images: Images
-    originals: Tensor  # int64 [B, 2]: height and width before resizing
+    original_sizes: Tensor  # int64 [B, 2]: height and width before resizing
 
     @property
     def factors(self) -> Tensor:
-        """[B, 4]: what takes each image's boxes back to the original's pixels."""
-        return (self.originals.double() / self.images.sizes).flip(1).repeat(1, 2).float()
+        """The scale factors [B, 4] that map each image's boxes back to its original size."""
+        return (self.original_sizes.double() / self.images.sizes).flip(1).repeat(1, 2).float()
 
 
 def resize_images(pictures: Sequence[Image.Image], settings: PreprocessSettings) -> Resized:
     """Resize RGB images, and pad them to the largest."""
     resized = [resize(picture, settings) for picture in pictures]
-    sizes = torch.tensor([own.shape[1:] for own in resized])
+    sizes = torch.tensor([image.shape[1:] for image in resized])
     pixels = resized[0][None]
     if len(resized) > 1:
         pixels = pixels.new_zeros((len(resized), *sizes.amax(0).tolist(), 3)).permute(0, 3, 1, 2)
-        for slot, own in zip(pixels, resized, strict=True):
-            slot[:, : own.shape[1], : own.shape[2]] = own
-    originals = torch.tensor([picture.size[::-1] for picture in pictures])
-    return Resized(Images(pixels, sizes), originals)
+        for padded, image in zip(pixels, resized, strict=True):
+            padded[:, : image.shape[1], : image.shape[2]] = image
+    original_sizes = torch.tensor([picture.size[::-1] for picture in pictures])
+    return Resized(Images(pixels, sizes), original_sizes)
 
 
 class ModelRunner:
-    """A model on its device, computing in `dtype`."""
+    """Runs an `RCNN` that is already on `device`, under autocast to `dtype`."""
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class ModelRunner:
         self._paste, self._dtype = settings.model.mask_head.paste, dtype
 
     def canvas(self, size: Size) -> Size:
-        """What the model pads an image of that original size to."""
+        """Return the model's input size, after resizing and padding, for an image of `size`."""
         height, width = map(self._model.normalize.round_up, input_size(size, self._preprocess))
         return height, width
 
@@ -73,21 +75,25 @@ class ModelRunner:
 
     @torch.no_grad()
     def detect_batch(self, batch: Resized) -> list[Instances]:
-        """Each image's detections. Only images of one `canvas` give what they would singly."""
+        """Return each image's detections.
+
+        They equal the unbatched results only if all images have the same `canvas`.
+        """
         with autocast(self._device, self._dtype):
             found = self._model.predict(batch.images.to(self._device))
         found = rescale_detections(
-            found, batch.factors.to(self._device), batch.originals.to(self._device)
+            found, batch.factors.to(self._device), batch.original_sizes.to(self._device)
         )
         outputs = {name: value.cpu() for name, value in named_outputs(found).items()}
-        each = (
-            Instances.from_outputs({name: value[at, valid] for name, value in outputs.items()})
-            for at, valid in enumerate(outputs.pop("valid"))
+        per_image = (
+            Instances.from_outputs({name: value[index, valid] for name, value in outputs.items()})
+            for index, valid in enumerate(outputs.pop("valid"))
         )
-        return [_with_frames(objects, self._paste) for objects in each]
+        return [_with_mask_frames(objects, self._paste) for objects in per_image]
 
     @torch.no_grad()
     def region_features(self, image: Image.Image, boxes: Tensor) -> Tensor:
+        """Return the box head's embeddings [N, C] of `boxes` [N, 4], in the image's pixels."""
         batch = resize_images([image], self._preprocess)
         features = self._model.features(batch.images.to(self._device))
         resized = (boxes / batch.factors)[None].to(self._device)
@@ -95,7 +101,7 @@ class ModelRunner:
 
 
 class ExportedRunner:
-    """An exported file, which resizes by itself."""
+    """Runs an exported graph, which does its own resizing."""
 
     def __init__(
         self, run: GraphFunction, settings: Settings, fixed_size: Size | None, name: str
@@ -112,21 +118,23 @@ class ExportedRunner:
             )
         outputs = dict(self._run(to_tensor(image).permute(1, 2, 0)))
         rows = torch.arange(int(outputs.pop("count")))
-        return _with_frames(Instances.from_outputs(outputs).select(rows), self._paste)
+        return _with_mask_frames(Instances.from_outputs(outputs).select(rows), self._paste)
 
 
-def _with_frames(objects: Instances, paste: str) -> Instances:
+def _with_mask_frames(objects: Instances, paste: str) -> Instances:
+    """Set the frames that the masks span, if the `paste` rule makes them differ from the boxes."""
     if objects.masks is None or paste == "exact":
         return objects
     return objects._replace(mask_frames=whole_pixel_frames(objects.boxes, objects.masks.shape[-1]))
 
 
 def with_tiles(runner: Runner, settings: Settings) -> Runner:
+    """Return a runner that predicts on tiles if `predict.tile_size` is set, or else `runner`."""
     if (side := settings.predict.tile_size) is None:
         return runner
     overlap, nms_iou = settings.predict.tile_overlap, settings.model.detections.nms_iou
 
-    def in_tile(tile: Image.Image) -> Instances:
-        return runner(tile)._replace(mask_frames=None)  # pieces are joined by their boxes
+    def detect_tile(tile: Image.Image) -> Instances:
+        return runner(tile)._replace(mask_frames=None)  # fragments are merged by their boxes
 
-    return lambda image: detect_in_tiles(in_tile, image, side, overlap, nms_iou)
+    return lambda image: detect_in_tiles(detect_tile, image, side, overlap, nms_iou)

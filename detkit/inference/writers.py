@@ -1,4 +1,4 @@
-"""Writes what `predict` found: pictures, a COCO data set and a CSV table."""
+"""Writes the outputs of `predict`: visualisations, a COCO data set and a CSV table."""
 
 import csv
 import io
@@ -36,7 +36,7 @@ class PredictionWriter:
         self._extra_shapes: dict[str, Sequence[int]] = {}
 
     def add(self, name: Path, image: Image.Image, found: Prediction) -> None:
-        """Take the detections of the image whose relative path is `name`."""
+        """Record the detections of the image whose relative path is `name`, and draw them."""
         id, size = len(self.images) + 1, {"height": image.height, "width": image.width}
         self.images.append({"id": id, "file_name": name.as_posix(), **size})
         self._extra_shapes = {output: value.shape[1:] for output, value in found.extras.items()}
@@ -81,7 +81,9 @@ class PredictionWriter:
         names, extras = dict(self._classes), self._extra_columns()
         text = io.StringIO()
         writer = csv.writer(text)
-        writer.writerow([*_COLUMNS, *(_inert(title) for own in extras.values() for title in own)])
+        writer.writerow(
+            [*_COLUMNS, *(_escape_formula(title) for titles in extras.values() for title in titles)]
+        )
         for entry in self.annotations:
             image, id = self.images[entry["image_id"] - 1]["file_name"], entry["category_id"]
             x, y, width, height = entry["bbox"]
@@ -89,7 +91,9 @@ class PredictionWriter:
             row = [image, names[id], id, round(entry["score"], 4), *box, entry["area"]]
             for output in extras:
                 row += np.array(entry["attributes"][output], object).ravel().tolist()
-            writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
+            writer.writerow(
+                [_escape_formula(cell) if isinstance(cell, str) else cell for cell in row]
+            )
         # Without a byte-order mark, Excel misreads letters outside ASCII.
         return text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue()
 
@@ -103,7 +107,7 @@ class PredictionWriter:
                     "%s has %d values an object, so only %s holds it.", output, count, COCO_FILE
                 )
                 continue
-            titles = [f"{output}_{at}" for at in range(count)] if shape else [output]
+            titles = [f"{output}_{index}" for index in range(count)] if shape else [output]
             while taken.intersection(titles):
                 titles = [EXTRA_PREFIX + title for title in titles]
             columns[output] = titles
@@ -117,6 +121,6 @@ def _area(entry: dict[str, Any]) -> float:
     return round(entry["bbox"][2] * entry["bbox"][3], 2)
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Escape text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1] in "\t\r" else text

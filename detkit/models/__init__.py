@@ -1,1 +1,1 @@
-"""Faster R-CNN and Mask R-CNN, one part of the papers to a file. `builder` puts them together."""
+"""Faster R-CNN and Mask R-CNN, one component to a file. `builder` assembles them."""

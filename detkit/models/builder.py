@@ -1,4 +1,4 @@
-"""The one place where a model is put together. Each part takes its sizes from the part before."""
+"""Builds a model from its settings. Each component takes its sizes from the one before it."""
 
 import math
 import re
@@ -31,7 +31,7 @@ from detkit.models.rpn.rpn import RPN
 from detkit.ops.convolution import use_fast_convolutions
 from detkit.structures import EXTRA_PREFIX, FeatureSpec
 
-_OWN_LOSSES = re.compile(r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask|keypoint)")
+_BUILTIN_LOSSES = re.compile(r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask|keypoint)")
 
 
 @torch.inference_mode(False)  # the backbone's wiring is read from autograd
@@ -41,7 +41,10 @@ def build_rcnn(
     num_classes: int,
     load_pretrained: bool = True,
 ) -> RCNN:
-    """`load_pretrained=False` skips the ImageNet weights, for a caller who has all the weights."""
+    """Build the R-CNN that `settings` describe, for `num_classes` foreground classes.
+
+    `load_pretrained=False` skips the ImageNet weights, for a caller that loads a full checkpoint.
+    """
     if num_classes < 1:
         raise InputError(
             f"num_classes is {num_classes}; count the classes, without the background."
@@ -84,13 +87,13 @@ def build_rcnn(
 def _build_extra_heads(
     specs: Sequence[FeatureSpec], settings: ModelSettings, num_classes: int
 ) -> dict[str, ExtraHead]:
-    """Build the users' heads by name, and refuse a loss or an output whose name is taken."""
+    """Build `model.extra_heads` by name, and reject duplicate loss or output names."""
     # Sorted, because a stored optimiser state depends on the order of the parameters.
     heads = {n: ExtraHead(n, specs, settings, num_classes) for n in sorted(settings.extra_heads)}
     losses: set[str] = set()
     outputs: set[str] = set()
     for name, head in heads.items():
-        taken = [n for n in head.loss_names if n in losses or _OWN_LOSSES.fullmatch(n)]
+        taken = [n for n in head.loss_names if n in losses or _BUILTIN_LOSSES.fullmatch(n)]
         if taken := taken + [n for n in head.output_names if n in outputs]:
             raise InputError(
                 f"model.extra_heads.{name}: another head already gives '{taken[0]}'. Rename it."
@@ -101,8 +104,8 @@ def _build_extra_heads(
 
 
 def pyramid_strides(settings: ModelSettings) -> list[int]:
-    """The strides of the levels that anchors sit on, without making any weights."""
-    if settings.fpn.custom:  # whose strides show only in a run on real channel counts
+    """Return the strides of the pyramid levels that have anchors, without loading any weights."""
+    if settings.fpn.custom:  # its strides are known only after a forward pass on real channels
         specs = Backbone(settings.backbone, load_pretrained=False).specs
         return [spec.stride for spec in CustomNeck(specs, settings.fpn).specs]
     strides, _, has_last_stage = inspect_backbone(settings.backbone)

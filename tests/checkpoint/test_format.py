@@ -77,8 +77,8 @@ def test_a_missing_file_is_named(tmp_path):
         ({"version": VERSION + 1, "written_by": "9.0"}, r"from detkit 9\.0.*upgrade"),
         ({"settings": {"model.fpn.novelty": 1}}, r"model\.fpn\.novelty.*upgrade"),
         ({"settings": {"model.fpn.channels": -1}}, r"best\.pt: model\.fpn\.channels=-1"),
-        ({"classes": [{"id": 1}]}, "not a whole detkit checkpoint"),
-        ({"version": None}, "not a whole detkit checkpoint"),
+        ({"classes": [{"id": 1}]}, "not a complete detkit checkpoint"),
+        ({"version": None}, "not a complete detkit checkpoint"),
     ],
 )
 def test_a_newer_or_broken_file_is_refused(path, change, message):

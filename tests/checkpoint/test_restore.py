@@ -46,7 +46,7 @@ def test_a_checkpoint_alone_rebuilds_its_model():
         (f"{BOX}.classes.bias", None, "is missing"),
         (f"{BOX}.classes.bias", torch.zeros(9), r"is \[9\], not \[4\]"),
         (f"{BOX}.classes.bias", "text", r"is \[\], not \[4\]"),
-        ("extra.weight", torch.zeros(1), "has no place"),
+        ("extra.weight", torch.zeros(1), "is unexpected"),
     ],
 )
 def test_no_layer_is_ever_left_at_random(key, value, words):
@@ -111,9 +111,9 @@ def test_any_other_mismatch_is_an_error(change):
 @pytest.mark.parametrize(
     ("stored", "overrides", "note"),
     [
-        ({"model.mask_head.enabled": False}, {}, "mask head starts at random"),
+        ({"model.mask_head.enabled": False}, {}, "mask head is initialised at random"),
         ({}, {"model.mask_head.enabled": False}, "mask head is not needed"),
-        ({}, {"model.anchors.aspect_ratios": [1]}, "RPN's output layers start at random"),
+        ({}, {"model.anchors.aspect_ratios": [1]}, "RPN's output layers are initialised at random"),
     ],
 )
 def test_a_part_that_only_one_side_has_is_announced(stored, overrides, note, messages):

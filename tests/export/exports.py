@@ -1,4 +1,4 @@
-"""Exporting through the command, and holding a file's raw outputs against the predictor."""
+"""Helpers that export through the command and compare a file's raw outputs with the predictor's."""
 
 import numpy as np
 import onnxruntime
@@ -24,7 +24,7 @@ def export(checkpoint, folder, format="onnx", settings=None):
 
 
 def open_file(path, format):
-    """A function from a PIL image to arrays by name, with nothing of detkit in between."""
+    """Return a function from a PIL image to arrays by name, which uses no detkit code."""
     if format == "onnx":
         session = onnxruntime.InferenceSession(path)
         names = [output.name for output in session.get_outputs()]
@@ -55,11 +55,11 @@ def assert_same_detections(outputs, prediction):
 
 
 def assert_same_masks(masks, prediction):
-    """A pixel whose probability is 0.5 to six places may fall either way."""
+    """Compare masks, allowing for pixels whose probability is 0.5 to six decimals."""
     assert len(masks) == len(prediction)
     assert any(mask.any() for mask in masks)
-    for mask, wanted in zip(masks, prediction.masks, strict=True):
-        assert (np.asarray(mask) != wanted.numpy()).sum() <= 1 + 1e-3 * int(wanted.sum())
+    for mask, expected in zip(masks, prediction.masks, strict=True):
+        assert (np.asarray(mask) != expected.numpy()).sum() <= 1 + 1e-3 * int(expected.sum())
 
 
 def predictor(checkpoint, settings=None):

@@ -38,7 +38,7 @@ def test_nan_fails(field):
 
 
 @pytest.mark.parametrize("rows", [[], [0, 1, 2], [0, 0, 1, 2, 3]])
-def test_a_missing_or_doubled_detection_fails_on_either_side(rows):
+def test_a_missing_or_duplicate_detection_fails_on_either_side(rows):
     other = objects().select(torch.tensor(rows, dtype=torch.int64))
     assert not compare(objects(), other, 0.05).passed
     assert not compare(other, objects(), 0.05).passed
@@ -49,7 +49,7 @@ def test_order_and_scores_at_the_threshold_do_not_count():
     assert compare(objects(), objects().select(torch.arange(3)), 0.2995).unmatched == 0
 
 
-def test_a_stray_among_many_is_reported_but_passes():
+def test_one_unmatched_among_many_is_reported_but_passes():
     result = compare(objects(20), nudged("boxes", 5, 20), 0.05)
     assert (result.passed, result.unmatched, result.detections) == (True, 1, 20)
 
@@ -64,7 +64,7 @@ def test_in_a_flat_image_ties_may_fall_elsewhere():
 
 
 def test_pixels_are_those_of_the_resized_image():
-    assert compare(objects(), nudged("boxes", 0.3), 0.05, shrinkage=8).passed
+    assert compare(objects(), nudged("boxes", 0.3), 0.05, downscale=8).passed
 
 
 def test_probes_try_other_scenes_until_the_model_finds_something():

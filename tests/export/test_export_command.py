@@ -12,7 +12,7 @@ from tests.runs import snapshot
 
 @pytest.fixture
 def export(trained, tmp_path):
-    """Runs the command into `tmp_path/out`, and gives its exit status."""
+    """Return a function that exports into `tmp_path/out` and gives the exit status."""
 
     def run(*words, checkpoint=trained.best_checkpoint):
         return main(["export", f"checkpoint={checkpoint}", f"output_dir={tmp_path}/out", *words])
@@ -26,7 +26,7 @@ def write_with(monkeypatch, write):
 
 @pytest.fixture
 def copying_exporter(onnx_file, monkeypatch):
-    """Whatever the checkpoint, the exporter writes the file of `trained`."""
+    """Make the exporter write the file of `trained`, whatever the checkpoint."""
     write_with(monkeypatch, lambda graph, description, path: shutil.copy(onnx_file, path))
 
 

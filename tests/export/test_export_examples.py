@@ -37,19 +37,19 @@ def check(trained, shapes, tmp_path):
         rows = np.array([line.split()[:6] for line in printed.splitlines()], dtype=float)
 
         settings = {"model.mask_head.paste": rule}
-        wanted = predictor(trained.best_checkpoint, settings)(image).above(0.1)
-        assert rows[:, 0].tolist() == wanted.labels.tolist()
-        np.testing.assert_allclose(rows[:, 1], wanted.scores, atol=1e-3, rtol=0)
-        np.testing.assert_allclose(rows[:, 2:], wanted.boxes, atol=0.05, rtol=0)
+        expected = predictor(trained.best_checkpoint, settings)(image).above(0.1)
+        assert rows[:, 0].tolist() == expected.labels.tolist()
+        np.testing.assert_allclose(rows[:, 1], expected.scores, atol=1e-3, rtol=0)
+        np.testing.assert_allclose(rows[:, 2:], expected.boxes, atol=0.05, rtol=0)
         files = sorted(masks.iterdir(), key=lambda path: int(path.stem))
-        assert_same_masks([np.array(Image.open(file)) > 0 for file in files], wanted)
-        return printed, wanted
+        assert_same_masks([np.array(Image.open(file)) > 0 for file in files], expected)
+        return printed, expected
 
     return run
 
 
 def with_rule(onnx_file, rule, folder):
-    """The rule is outside the graph, so another needs no other export."""
+    """Copy the file with another paste rule, which is outside the graph and needs no new export."""
     model = onnx.load(onnx_file)
     next(entry for entry in model.metadata_props if entry.key == "paste").value = rule
     onnx.save(model, folder / "model.onnx")
@@ -76,8 +76,8 @@ def onnxruntime_program(tmp_path_factory):
 @pytest.mark.parametrize("rule", RULES)
 def test_python(rule, check, onnx_file, tmp_path):
     command = [sys.executable, "-c", _WITHOUT_TORCH, EXAMPLES / "python/detect.py"]
-    printed, wanted = check(command, with_rule(onnx_file, rule, tmp_path), rule)
-    assert [line.split()[6] for line in printed.splitlines()] == wanted.names
+    printed, expected = check(command, with_rule(onnx_file, rule, tmp_path), rule)
+    assert [line.split()[6] for line in printed.splitlines()] == expected.names
 
 
 @pytest.mark.slow

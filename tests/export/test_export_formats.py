@@ -28,9 +28,9 @@ def test_one_loaded_file_gives_the_predictors_detections(format, trained, shapes
     normal = [scene(shapes, size) for size in [(480, 640), (333, 200), (32, 32), (500, 170)]]
     slivers = [scene(shapes, size) for size in [(1, 1), (2, 3000), (3000, 1)]]
     for image in [*normal[:3], Image.new("RGB", (90, 70)), normal[3], *slivers]:
-        outputs, wanted = run(image), reference(image)
-        assert_same_detections(outputs, wanted)
-        assert len(wanted) > 0 or not any(image is each for each in normal)
+        outputs, expected = run(image), reference(image)
+        assert_same_detections(outputs, expected)
+        assert len(expected) > 0 or not any(image is each for each in normal)
         assert described == [
             {"name": name, "dtype": value.dtype.name, "shape": list(value.shape)}
             for name, value in outputs.items()

@@ -1,4 +1,4 @@
-"""A user's own module goes through PyTorch's exporters as it is, with no word of detkit's."""
+"""A user's own module that calls `detkit.ops` goes through PyTorch's exporters unchanged."""
 
 import math
 
@@ -37,7 +37,7 @@ class Suppression(torch.nn.Module):
 
 
 def exported(module, example, sides, format):
-    """Traces on `example`, and gives a function of tensors."""
+    """Trace `module` on `example`, and return a function of tensors."""
     if format == "pt2":
         program = torch.export.export(module.eval(), example, dynamic_shapes=sides)
         assert "detkit." not in "".join(str(node.target) for node in program.graph.nodes)
@@ -57,7 +57,7 @@ def exported(module, example, sides, format):
 
 
 def boxes(count, extent):
-    """Some lie outside the image, and some are empty or inverted."""
+    """Return random boxes, of which some lie outside the image and some are empty or inverted."""
     corners = (torch.rand(count, 2) * 1.4 - 0.2) * extent
     sides = (torch.rand(count, 2) - 0.1) * extent * (torch.rand(count, 2) > 0.05)
     return torch.cat([corners, corners + sides], dim=1)
@@ -103,6 +103,6 @@ def test_nms(format):
 def test_ties_go_to_the_earlier_row(dtype):
     values = torch.tensor([-math.inf, -2.5, -1e-30, -0.0, 0.0, 1e-30, 3, math.inf], dtype=dtype)
     scores = values[torch.randint(8, (2, 3000), generator=torch.Generator().manual_seed(0))]
-    wanted = scores.argsort(dim=1, descending=True, stable=True)
+    expected = scores.argsort(dim=1, descending=True, stable=True)
     for count in (1, 700, 3000):
-        assert torch.equal(stable_topk(scores, count), wanted[:, :count])
+        assert torch.equal(stable_topk(scores, count), expected[:, :count])

@@ -7,7 +7,7 @@ from detkit.config.schema import PreprocessSettings
 from detkit.export.resizing import plan_resizing, resize_to_canvas
 from detkit.images.resizing import resize
 
-# Single pixels, slivers, a shrinkage of 40, and a side that scales to exactly half a pixel.
+# Single pixels, slivers, a downscale of 40, and a side that scales to exactly half a pixel.
 AWKWARD = [(1, 1), (1, 900), (900, 1), (2, 3), (1200, 1300), (700, 200), (64, 97), (128, 131)]
 
 
@@ -26,11 +26,11 @@ def cases(rule):
 def test_the_graph_sees_the_predictors_pixels(rule, tolerance):
     for size, settings, rng in cases(rule):
         pixels = rng.integers(0, 256, (*size, 3), dtype=np.uint8)
-        wanted = resize(Image.fromarray(pixels), settings)
+        expected = resize(Image.fromarray(pixels), settings)
         plan = plan_resizing(torch.tensor(size), settings, multiple=32)
         canvas = resize_to_canvas(torch.from_numpy(pixels), plan)
 
-        height, width = wanted.shape[1:]
+        height, width = expected.shape[1:]
         assert plan.size.tolist() == [height, width]
         assert list(canvas.shape) == [3, height + -height % 32, width + -width % 32]
-        torch.testing.assert_close(canvas[:, :height, :width], wanted, atol=tolerance, rtol=0)
+        torch.testing.assert_close(canvas[:, :height, :width], expected, atol=tolerance, rtol=0)

@@ -38,13 +38,13 @@ def test_a_fixed_size(format, trained, shapes, tmp_path):
         scene(shapes, (100, 150)),
     )
     assert description(path)["input"]["shape"] == [100, 150, 3]
-    wanted = predictor(trained.best_checkpoint)(image)
-    assert len(wanted) > 0
-    assert_same_detections(open_file(path, format)(image), wanted)
+    expected = predictor(trained.best_checkpoint)(image)
+    assert len(expected) > 0
+    assert_same_detections(open_file(path, format)(image), expected)
     if format == "onnx":
         graph = onnx.load(path).graph
         assert [d.dim_value for d in graph.input[0].type.tensor_type.shape.dim] == [100, 150, 3]
-        assert len(predictor(path)(image)) == len(wanted)
+        assert len(predictor(path)(image)) == len(expected)
         with pytest.raises(detkit.InputError, match=r"\[100,150\] only, not \[64,96\]"):
             predictor(path)(scene(shapes))
 
@@ -74,9 +74,9 @@ def test_torchvision(kind, format, shapes, tmp_path):
     torch.save(model.state_dict(), tmp_path / "model.pth")
     path = export(tmp_path / "model.pth", tmp_path, format, SMALL)
     assert description(path)["paste"] == "whole_pixels"
-    wanted = predictor(tmp_path / "model.pth", SMALL)(image)
-    assert len(wanted) == 15
-    assert_same_detections(open_file(path, format)(image), wanted)
+    expected = predictor(tmp_path / "model.pth", SMALL)(image)
+    assert len(expected) == 15
+    assert_same_detections(open_file(path, format)(image), expected)
     if format == "onnx":
         assert peers.matched_share(peers.torchvisions(model, image), peers.ours(path, image)) == 1
 
@@ -86,6 +86,6 @@ def test_detectron2_at_full_size(real_data, tmp_path):
     words = [sys.executable, folder / "make_checkpoint.py", "mask_rcnn_R_50_FPN", checkpoint]
     subprocess.run(words, check=True)
     path, image = export(checkpoint, tmp_path), Image.open(folder / "image.png")
-    wanted = peers.ours(checkpoint, image)
-    assert len(wanted.scores) > 10
-    assert peers.matched_share(wanted, peers.ours(path, image)) >= 0.98
+    expected = peers.ours(checkpoint, image)
+    assert len(expected.scores) > 10
+    assert peers.matched_share(expected, peers.ours(path, image)) >= 0.98

@@ -15,10 +15,10 @@ from tests.export.exports import assert_same_masks, predictor, scene
 )
 def test_predictor(settings, onnx_file, trained, shapes):
     image = scene(shapes, (100, 150))
-    found, wanted = (predictor(f, settings)(image) for f in (onnx_file, trained.best_checkpoint))
-    assert found.names == wanted.names
-    torch.testing.assert_close(found.boxes, wanted.boxes, atol=0.05, rtol=0)
-    assert_same_masks(found.masks, wanted)
+    found, expected = (predictor(f, settings)(image) for f in (onnx_file, trained.best_checkpoint))
+    assert found.names == expected.names
+    torch.testing.assert_close(found.boxes, expected.boxes, atol=0.05, rtol=0)
+    assert_same_masks(found.masks, expected)
 
 
 def test_eval(onnx_file, trained, shapes, tmp_path):
@@ -66,7 +66,7 @@ def test_a_threshold_below_the_files_is_warned_of(onnx_file, messages):
         ("description_version", None, "not written by `detkit export`"),
         ("description_version", "2", "upgrade it"),
         ("classes", "[{", "metadata of .* is damaged"),
-        ("classes", "[1]", "not a whole"),
+        ("classes", "[1]", "not a complete"),
         ("settings", '{"model.fpn.channels": -1}', "model.fpn.channels=-1"),
     ],
 )

@@ -135,11 +135,11 @@ def test_what_fits_carries_over_to_a_new_run(run, trained, shapes, tmp_path, mes
     carried = start(run, **CODE)
     assert carried(tint) and carried("neck.body.convs.0.weight")
     assert not start(run, **CODE, model__attributes={"tint": ["a", "cool", "warm"]})(tint)
-    assert "The tint head starts at random, as the file's has other layers" in messages()
+    assert "The tint head is initialised at random, as its layers differ" in messages()
     assert start(run, model__fpn__custom=None)("roi_heads.box.fcs.0.weight")
     assert "The tint head is not needed" in messages()
     assert start(trained, **CODE)("roi_heads.box.fcs.0.weight")
-    assert messages().count("The neck starts at random") == 2
+    assert messages().count("The neck is initialised at random") == 2
     with pytest.raises(InputError, match=r"alone may not import.*'model\.fpn\.custom="):
         start(run)
 

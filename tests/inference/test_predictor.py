@@ -58,7 +58,7 @@ def test_every_form_of_one_photo_gives_the_same_detections(predictor, photo, tmp
         assert_same(found, predictor(photo))
 
 
-def test_a_result_does_not_depend_on_its_companions(predictor, photo):
+def test_a_result_does_not_depend_on_the_other_images(predictor, photo):
     alone = predictor(photo)
     assert_same(predictor([photo.resize((50, 300)), photo])[1], alone)
     assert_same(predictor(np.stack([np.zeros((96, 144, 3), np.uint8), photo]))[1], alone)
@@ -78,7 +78,7 @@ def test_nothing_found(trained, photo):
 @pytest.mark.parametrize(
     "image", ["nowhere.jpg", 3, np.zeros((5, 5, 7)), np.zeros((0, 5, 3)), b"bytes"], ids=repr
 )
-def test_what_is_no_image_is_refused(predictor, image):
+def test_a_non_image_is_refused(predictor, image):
     with pytest.raises(detkit.InputError, match="image"):
         predictor(image)
 

@@ -4,13 +4,13 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from detkit.inference.tiling import detect_in_tiles, lay_tiles
+from detkit.inference.tiling import detect_in_tiles, tile_boxes
 from detkit.ops.masks import paste_mask
 from detkit.structures import Instances
 
 
 def detect(image):
-    """A perfect detector for images in which each grey value is one object."""
+    """Detect perfectly, in images in which each grey value is one object."""
     pixels = torch.from_numpy(np.array(image))
     boxes, masks = [], []
     for value in pixels.unique()[pixels.unique() > 0]:
@@ -31,7 +31,7 @@ def detect(image):
 
 
 def discs(seed, size=(300, 420)):
-    """Some are smaller than the overlap, and some larger than a tile."""
+    """Draw discs, of which some are smaller than the overlap and some larger than a tile."""
     rng, (y, x) = np.random.default_rng(seed), np.indices(size)
     pixels = np.zeros(size, np.uint8)
     for value, radius in enumerate([70, 35, 30, *rng.integers(4, 14, 60)], 1):
@@ -48,8 +48,8 @@ def test_each_object_comes_out_once_and_whole(seed):
     assert sorted(found.boxes.tolist()) == sorted(expected.boxes.tolist())
     for box, grid in zip(found.boxes, found.masks, strict=True):
         mask = paste_mask(grid, box, 300, 420).to_full(300, 420)
-        truth = np.array(image) == np.median(np.array(image)[mask])
-        assert (mask & truth).sum() / (mask | truth).sum() > 0.9
+        ground_truth = np.array(image) == np.median(np.array(image)[mask])
+        assert (mask & ground_truth).sum() / (mask | ground_truth).sum() > 0.9
 
 
 def test_an_empty_image():
@@ -58,6 +58,6 @@ def test_an_empty_image():
 
 @pytest.mark.parametrize("size", [(50, 50), (100, 101), (333, 1000)])
 def test_tiles_cover_the_image_and_overlap(size):
-    tiles = lay_tiles(*size, 100, 0.25)
+    tiles = tile_boxes(*size, 100, 0.25)
     assert tiles[0, :2].tolist() == [0, 0] and tiles[-1, 2:].tolist() == list(size[::-1])
     assert all((tiles[:, axis].unique().diff() <= 75).all() for axis in (0, 1))

@@ -42,7 +42,7 @@ def make_model(overrides=None, classes=3, seed=0):
 
 
 def make_batch(counts=(3, 1), size=(70, 90), classes=3, rows=None):
-    """Images with `counts` objects, padded to `rows`. The last image is smaller than the canvas."""
+    """Return images with `counts` objects, padded to `rows`. The last does not fill the canvas."""
     generator = torch.Generator().manual_seed(1)
     shape = (len(counts), rows or max(*counts, 1))
     pixels = torch.randint(256, (len(counts), 3, *size), dtype=torch.uint8, generator=generator)
@@ -57,7 +57,7 @@ def make_batch(counts=(3, 1), size=(70, 90), classes=3, rows=None):
 
 
 def take_step(model, batch, seed=0):
-    """The losses and the gradients, after checking that each is there and finite."""
+    """Return the losses and the gradients, after checking that each exists and is finite."""
     torch.manual_seed(seed)
     model.zero_grad()
     losses = model.losses(*batch)

@@ -1,11 +1,11 @@
-"""Networks that stand for a user's own."""
+"""Small networks that stand in for a user's custom backbone."""
 
 import torch
 from torch import nn
 
 
 class Ladder(nn.Module):
-    """`claims` are strides that it reports in place of its true ones."""
+    """A stack of strided stages. `claims` are strides that it reports instead of its true ones."""
 
     def __init__(self, strides=(8, 16, 32), width=8, claims=None, layout="nchw", act=None):
         super().__init__()

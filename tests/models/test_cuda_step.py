@@ -1,6 +1,6 @@
 """The training step never makes the host wait for the device, and compiles as one graph.
 
-Meta and fake tensors have shapes but no values, so no card is needed. Autograd refuses fake CUDA
+Meta and fake tensors have shapes but no values, so no GPU is needed. Autograd refuses fake CUDA
 tensors on a machine without one; they therefore take the forward pass, and meta the whole step.
 """
 
@@ -83,7 +83,7 @@ class NoStalls(TorchDispatchMode):
 
 
 def refusing_constants(make):
-    """`torch.tensor(..., device=card)` is a blocking copy that no dispatch mode sees."""
+    """Guard `make`: `torch.tensor(..., device=gpu)` is a blocking copy no dispatch mode sees."""
 
     def guarded(*args, **kwargs):
         result = make(*args, **kwargs)
@@ -137,9 +137,9 @@ def test_cuda_training_step_never_waits_for_the_device(request, overrides):
     model, settings = make_model(overrides)
     request.getfixturevalue("meta_as_a_card")  # not before: building may make constants
     train_step = TrainStep(model.to(META).train(), settings, META)
-    average, parts = ModelEMA(model, 0.9), [make_part(), make_part(96, 128)]
+    average, batches = ModelEMA(model, 0.9), [make_part(), make_part(96, 128)]
     with NoStalls() as watch:
-        report = train_step(parts, lr=0.01)
+        report = train_step(batches, lr=0.01)
         average.update(step=1)
     assert {"loss", "loss_mask", "grad_norm"} <= set(report)
     assert all(value.is_meta and value.shape == () for value in report.values())
@@ -153,18 +153,18 @@ def test_cuda_training_step_never_waits_for_the_device(request, overrides):
     "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
 )
 def test_cuda_autocast_keeps_losses_and_boxes_in_float32(monkeypatch, dtype):
-    (model, _), part, card = make_model(), make_part(), torch.device("cuda", 0)
+    (model, _), batch, gpu = make_model(), make_part(), torch.device("cuda", 0)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model.to(card)
+        model.to(gpu)
         with NoStalls() as watch, torch.autocast("cuda", dtype):
-            images, targets = part.images.to(card), part.targets.to(card)
+            images, targets = batch.images.to(gpu), batch.targets.to(gpu)
             assert model.features(images)[0].dtype == dtype
             losses, found = model.losses(images, targets), model.predict(images)
     results = [*losses.values(), found.boxes, found.scores, found.masks]
-    assert {(result.device, result.dtype) for result in results} == {(card, torch.float32)}
+    assert {(result.device, result.dtype) for result in results} == {(gpu, torch.float32)}
     assert watch.seen >= OUR_OPERATORS
 
 
@@ -181,5 +181,7 @@ def test_cuda_training_step_compiles_as_one_graph(monkeypatch, sizes):
     compiled = TrainStep(model, settings, CPU)
     eager = TrainStep(copy.deepcopy(model), make_model()[1], CPU)
     for size in sizes:
-        parts = [make_part(*size)]
-        torch.testing.assert_close(compiled(parts, 0.0), eager(parts, 0.0), rtol=1e-3, atol=1e-5)
+        batches = [make_part(*size)]
+        torch.testing.assert_close(
+            compiled(batches, 0.0), eager(batches, 0.0), rtol=1e-3, atol=1e-5
+        )

@@ -33,7 +33,7 @@ def r50():
     return detkit.build_model("mask_rcnn_r50_fpn_1x", {"model.backbone": keys}, num_classes=90)
 
 
-def coco_part(images=2):
+def coco_batch(images=2):
     pixels = torch.zeros((images, *SIZE, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
     boxes, valid = torch.zeros(images, 32, 4), torch.ones(images, 32, dtype=torch.bool)
     masks = torch.zeros((images, 32, MASK_SIDE, MASK_SIDE), dtype=torch.uint8)
@@ -57,9 +57,9 @@ class Trace(TorchDispatchMode):
 
 
 def test_cuda_pass_of_r50_dispatches_at_most_900_operators(r50, request):
-    model, part = copy.deepcopy(r50).to(META), coco_part()
+    model, micro_batch = copy.deepcopy(r50).to(META), coco_batch()
     request.getfixturevalue("meta_as_a_card")
-    inputs = [fields.to(META) for fields in part[:2]]
+    inputs = [fields.to(META) for fields in micro_batch[:2]]
     with Trace() as trace:
         losses = model(*inputs, torch.arange(96, device=META))
         del losses["foreground_rois"]
@@ -73,14 +73,16 @@ def test_cuda_pass_of_r50_dispatches_at_most_900_operators(r50, request):
 
 
 def torchvision_flops(foreground):
-    """Of one image's step. Its layers alone run here, as its sampling needs values."""
+    """Count the FLOPs of one image's step. Only the layers run, as the sampling needs values."""
     with torch.device("meta"):
-        peer = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None)
-        for name, parameter in peer.backbone.body.named_parameters():
+        baseline = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None)
+        for name, parameter in baseline.backbone.body.named_parameters():
             parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
-        heads = peer.roi_heads
+        heads = baseline.roi_heads
         with FlopCounterMode(display=False) as counter:
-            logits, deltas = peer.rpn.head(list(peer.backbone(torch.empty(1, 3, *SIZE)).values()))
+            logits, deltas = baseline.rpn.head(
+                list(baseline.backbone(torch.empty(1, 3, *SIZE)).values())
+            )
             boxes = heads.box_head(torch.empty(512, 256, 7, 7, requires_grad=True))
             masks = heads.mask_head(torch.empty(foreground, 256, 14, 14, requires_grad=True))
             outputs = [*logits, *deltas, *heads.box_predictor(boxes), heads.mask_predictor(masks)]
@@ -89,13 +91,17 @@ def torchvision_flops(foreground):
 
 
 def test_cuda_step_with_35_foreground_rois_is_90_percent_of_torchvisions_arithmetic(r50, request):
-    model, part, theirs = copy.deepcopy(r50).to(META), coco_part(), 2 * torchvision_flops(35)
+    model, micro_batch, theirs = (
+        copy.deepcopy(r50).to(META),
+        coco_batch(),
+        2 * torchvision_flops(35),
+    )
     request.getfixturevalue("meta_as_a_card")
     train_step = TrainStep(model, schema.to_settings({"train.precision": "fp32"}), META)
 
     def share():
         with Trace(), FlopCounterMode(display=False) as counter:
-            train_step([part], lr=0.01)
+            train_step([micro_batch], lr=0.01)
         return counter.get_total_flops() / theirs
 
     assert share() > 1  # on all rows, as a run starts
@@ -109,16 +115,16 @@ def test_cuda_step_with_35_foreground_rois_is_90_percent_of_torchvisions_arithme
     [{"optim.name": "adamw"}, {"optim.name": "sgd", "train.precision": "fp16"}],
     ids=str,
 )
-def test_cuda_trace_is_the_same_for_any_batch_rate_and_step(request, overrides):
+def test_cuda_trace_is_the_same_for_any_batch_lr_and_step(request, overrides):
     model, settings = step.make_model(overrides)
     request.getfixturevalue("meta_as_a_card")
     train_step, traces = TrainStep(model.to(META), settings, META), []
     average, scale = ModelEMA(model, 0.9), train_step.state_dict()["scale"]
     for number in range(3):
-        part = step.make_part()._replace(seed=number)
-        part.targets.valid[:, number:] = False
+        micro_batch = step.make_part()._replace(seed=number)
+        micro_batch.targets.valid[:, number:] = False
         with Trace() as trace:
-            train_step([part], lr=0.1**number)
+            train_step([micro_batch], lr=0.1**number)
             average.update(number)
         traces.append([repr(call) for call in trace.calls])
     assert traces[1] == traces[2]  # the first also makes the optimiser's state
@@ -133,9 +139,9 @@ def test_a_bf16_step_gives_every_trainable_parameter_a_gradient(name):
     for norm in model.modules():
         if isinstance(norm, FrozenBatchNorm):
             norm.weight.fill_(0.5)  # timm starts a block's last at zero, which stops the gradient
-    part = step.make_part()
-    part.targets.boxes[0, 0] = torch.tensor([0, 0, 96, 64])
-    TrainStep(model, settings, CPU)([part], lr=0)
+    micro_batch = step.make_part()
+    micro_batch.targets.boxes[0, 0] = torch.tensor([0, 0, 96, 64])
+    TrainStep(model, settings, CPU)([micro_batch], lr=0)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     assert [name for name, p in learning.items() if p.grad is None] == []
     idle = [name for name, p in learning.items() if not p.grad.any()]
@@ -162,9 +168,9 @@ def test_cuda_paths_give_the_cpus_losses_and_gradients(monkeypatch, overrides):
         if isinstance(norm, FrozenBatchNorm):
             for buffer in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
                 buffer.uniform_(0.5, 1)
-    wanted = copy.deepcopy(cases.take_step(model, batch))
+    expected = copy.deepcopy(cases.take_step(model, batch))
     take_gpu_paths(monkeypatch)
-    assert_close(cases.take_step(model, batch), wanted)
+    assert_close(cases.take_step(model, batch), expected)
 
 
 def test_cuda_norms_follow_a_change_to_their_buffers(monkeypatch):

@@ -1,4 +1,4 @@
-"""The feature pyramid (Lin et al., 2017)."""
+"""The feature pyramid network, FPN (Lin et al., 2017)."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from detkit.structures import FeatureSpec
 
 
 class FPN(Neck):
-    """One level for each input, and a coarser one on top that only the RPN reads."""
+    """Feature pyramid network: lateral 1x1 convolutions, a top-down path and 3x3 outputs.
+
+    It has one level for each input, and a subsampled one on top that only the RPN reads.
+    """
 
     def __init__(self, inputs: Sequence[FeatureSpec], settings: FpnSettings) -> None:
         super().__init__()
@@ -41,10 +44,10 @@ class FPN(Neck):
 
 
 def _add_upsampled(fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
-    """`fine` plus `coarse`, enlarged `factor` times by nearest-neighbour upsampling."""
+    """Return `fine` plus `coarse`, upsampled `factor` times by nearest neighbour."""
     if not fast_paths.is_enabled(fine.device):
         return nn.functional.interpolate(coarse, scale_factor=float(factor)).add_(fine)
-    # Broadcasting makes no enlarged copy, and CUDA's autocast would make that copy in float32.
+    # Broadcasting avoids the upsampled copy, which CUDA's autocast would make in float32.
     blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))
     total = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]  # [B, h, f, w, f, C]
     return total.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)

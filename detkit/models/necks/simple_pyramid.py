@@ -15,7 +15,7 @@ _STRIDES = (4, 8, 16, 32)
 
 
 class SimplePyramid(Neck):
-    """Has the levels of a ResNet's pyramid, whatever the stride of its input."""
+    """Resamples one feature map, of any stride, to the levels of a ResNet's FPN."""
 
     def __init__(self, source: FeatureSpec, settings: FpnSettings) -> None:
         super().__init__()
@@ -28,15 +28,16 @@ class SimplePyramid(Neck):
         return [*levels, nn.functional.max_pool2d(levels[-1], kernel_size=1, stride=2)]
 
 
-def _level(source: FeatureSpec, wanted: int, settings: FpnSettings) -> nn.Sequential:
+def _level(source: FeatureSpec, target_stride: int, settings: FpnSettings) -> nn.Sequential:
+    """Return the layers that resample `source` to one pyramid level."""
     (channels, stride), layers = source, nn.Sequential()
-    if stride < wanted:
-        layers.append(nn.MaxPool2d(wanted // stride))
-    while stride > wanted:
+    if stride < target_stride:
+        layers.append(nn.MaxPool2d(target_stride // stride))
+    while stride > target_stride:
         narrower = (channels + 1) // 2
         layers.append(nn.ConvTranspose2d(channels, narrower, 2, stride=2))
         channels, stride = narrower, stride // 2
-        if stride > wanted:
+        if stride > target_stride:
             layers.extend([LayerNorm2d(channels), nn.GELU()])
     layers.append(init_xavier(Conv(channels, settings.channels, 1, settings.norm)))
     return layers.append(init_xavier(Conv(settings.channels, settings.channels, 3, settings.norm)))

@@ -1,4 +1,4 @@
-"""What stands between the backbone and the heads."""
+"""The identity neck, for models without a feature pyramid, such as C4."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from detkit.structures import FeatureSpec
 
 
 class SingleLevel(Neck):
-    """No pyramid: the RPN and the heads read the backbone's map as it is."""
+    """Passes the backbone's last feature map unchanged to the RPN and the RoI heads."""
 
     def __init__(self, spec: FeatureSpec) -> None:
         super().__init__()

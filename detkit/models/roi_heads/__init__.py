@@ -1,1 +1,1 @@
-"""The second stage: heads that read the features inside each region."""
+"""The second stage: RoI heads, which predict from the features pooled inside each box."""

@@ -1,4 +1,4 @@
-"""The box head (Girshick, 2015): names each proposal's class and refines its box."""
+"""The box head (Girshick, 2015): classifies each proposal and regresses its box."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,16 +22,19 @@ from detkit.structures import FeatureSpec, Foreground, Proposals, Targets
 
 
 class SampledRoIs(NamedTuple):
-    """The boxes that a head is trained on. The other fields are [B, S]."""
+    """The RoIs that a box head trains on. All fields but `boxes` are [B, S]."""
 
     boxes: Tensor  # [B, S, 4]
-    objects: Tensor  # rows of the targets
+    objects: Tensor  # the index of each RoI's matched ground-truth object
     positive: Tensor
     valid: Tensor
 
 
 class BoxHead(Sealed):
-    """Of its K + 1 logits the background's is the last, so that labels index from 0."""
+    """Fast R-CNN head: RoIAlign, optional convolutions, FC layers, class logits and box deltas.
+
+    The background is index K of the K + 1 logits, so that labels count from 0.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class BoxHead(Sealed):
         self.rows_per_class = (
             {"classes": 1} if settings.class_agnostic else {"classes": 1, "deltas": 4}
         )
-        # The first layer reads channel, row, column, as other frameworks' weights do.
+        # The first FC layer reads its input in C, H, W order, as other frameworks' weights do.
         self.pooler = RoIPooler(
             specs, settings.pool_size, roi_align, channels_last=settings.convs > 0
         )
@@ -70,7 +73,10 @@ class BoxHead(Sealed):
     def embed(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
     ) -> Tensor:
-        """[B * P, C]: the last hidden layer for `boxes` [B, P, 4]. `valid` is for BatchNorm."""
+        """Return the last hidden layer [B * P, C] for `boxes` [B, P, 4].
+
+        `valid` [B, P] keeps padded RoIs out of BatchNorm's statistics.
+        """
         x = self.pooler(features, boxes)
         for conv in self.convs:
             x = conv(x, None if valid is None else valid.flatten()).relu_()
@@ -82,7 +88,7 @@ class BoxHead(Sealed):
     def forward(
         self, features: Sequence[Tensor], boxes: Tensor, valid: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Logits [B, P, K + 1] and deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
+        """Return class logits [B, P, K + 1] and box deltas [B, P, K, 4] for `boxes` [B, P, 4]."""
         x = self.embed(features, boxes, valid)
         logits = self.classes(x).reshape(*boxes.shape[:2], self.num_classes + 1)
         deltas = self.deltas(x).reshape(*boxes.shape[:2], self.boxes_per_roi, 4)
@@ -91,18 +97,20 @@ class BoxHead(Sealed):
     def predict(
         self, features: Sequence[Tensor], boxes: Tensor, sizes: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Probabilities [B, P, K], deltas [B, P, K, 4] for `coder`, and the boxes they move."""
+        """Return probabilities [B, P, K], deltas [B, P, K, 4] and the deltas' reference boxes."""
         logits, deltas = self(features, boxes)
         return logits.softmax(2)[:, :, :-1], deltas, boxes
 
     def losses(
         self, features: Sequence[Tensor], proposals: Proposals, targets: Targets, sizes: Tensor
     ) -> tuple[dict[str, Tensor], Foreground]:
-        regions, foreground = self.sample(proposals, targets)
-        return self.region_losses(features, regions, targets)[0], foreground
+        """Return the class and box losses, and the foreground RoIs for the other heads."""
+        rois, foreground = self.sample(proposals, targets)
+        return self.roi_losses(features, rois, targets)[0], foreground
 
     def sample(self, proposals: Proposals, targets: Targets) -> tuple[SampledRoIs, Foreground]:
-        # The objects themselves join in, or early training would have no positives.
+        """Match proposals to the ground truth; return a balanced sample and its foreground."""
+        # Ground-truth boxes are added as proposals, or early training would have no positives.
         valid = torch.cat([proposals.valid, targets.valid], dim=1)
         candidates = torch.cat([proposals.boxes, targets.boxes], dim=1)
         candidates = torch.where(valid[:, :, None], candidates, 0)
@@ -112,27 +120,29 @@ class BoxHead(Sealed):
             gather_rows(candidates, sample.rows),
             matches.objects.gather(1, sample.rows),
         )
-        cap = self.sampler.max_positives
-        foreground = Foreground(boxes[:, :cap], objects[:, :cap], sample.positive[:, :cap])
+        max_positives = self.sampler.max_positives
+        foreground = Foreground(
+            boxes[:, :max_positives], objects[:, :max_positives], sample.positive[:, :max_positives]
+        )
         return SampledRoIs(boxes, objects, sample.positive, sample.valid), foreground
 
-    def region_losses(
-        self, features: Sequence[Tensor], regions: SampledRoIs, targets: Targets
+    def roi_losses(
+        self, features: Sequence[Tensor], rois: SampledRoIs, targets: Targets
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses, and the deltas [B, S, 4] of each region's own class."""
-        boxes, objects, positive, valid = regions
+        """Return the losses on `rois`, and the deltas [B, S, 4] of each RoI's target class."""
+        boxes, objects, positive, valid = rois
         labels = torch.where(positive, targets.labels.gather(1, objects), self.num_classes)
         logits, deltas = self(features, boxes, valid)
         loss = self._class_loss(logits.flatten(0, 1), labels.flatten())
-        own_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
-        deltas = gather_rows(deltas.flatten(0, 1), own_class).reshape(boxes.shape)
-        distance = self.coder.loss(deltas, boxes, gather_rows(targets.boxes, objects), positive)
+        target_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
+        deltas = gather_rows(deltas.flatten(0, 1), target_class).reshape(boxes.shape)
+        box_loss = self.coder.loss(deltas, boxes, gather_rows(targets.boxes, objects), positive)
         count = valid.sum().clamp(min=1)
         losses = {
             "loss_class": weighted(
                 (loss * valid.flatten()).sum() / count, self.settings.class_loss_weight
             ),
-            "loss_box": distance / count,
+            "loss_box": box_loss / count,
         }
         return losses, deltas
 

@@ -1,4 +1,4 @@
-"""The box head of a C4 model (He et al., 2016): the backbone's last stage, run on each region."""
+"""The box head of a C4 model (He et al., 2016): the backbone's last stage, run on each RoI."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ from detkit.structures import FeatureSpec
 
 
 class C4BoxHead(BoxHead):
-    """A region's features are the mean of the stage's output."""
+    """Box head that replaces the FC layers with a backbone `stage` and global average pooling."""
 
     def __init__(
         self,
@@ -26,8 +26,8 @@ class C4BoxHead(BoxHead):
         num_classes: int,
     ) -> None:
         width = _measure_width(stage, specs[0].channels, settings.pool_size)
-        outputs_alone = dataclasses.replace(settings, convs=0, pool_size=1, fc_width=width)
-        super().__init__(specs, outputs_alone, roi_align, num_classes)
+        predictor_only = dataclasses.replace(settings, convs=0, pool_size=1, fc_width=width)
+        super().__init__(specs, predictor_only, roi_align, num_classes)
         del self.convs, self.fcs
         self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
         self.stage = copy.deepcopy(stage)  # each head of a cascade needs its own
@@ -41,12 +41,13 @@ class C4BoxHead(BoxHead):
 
 @torch.no_grad()
 def _measure_width(stage: nn.Module, channels: int, side: int) -> int:
+    """Return the number of channels that `stage` outputs for a RoI of `side` x `side`."""
     try:
         return stage.eval()(torch.zeros(1, channels, side, side)).shape[1]
-    except Exception as error:  # networks refuse a size in every way there is
+    except Exception as error:  # a network may reject a size with any exception
         raise InputError(
             "model.fpn.enabled=false makes the backbone's last stage the box head, but that stage "
-            f"cannot run on regions of model.box_head.pool_size={side}: {first_line(error)}"
+            f"cannot run on RoIs of model.box_head.pool_size={side}: {first_line(error)}"
         ) from error
     finally:
         stage.train()

@@ -1,4 +1,4 @@
-"""The box head, and the branches that add something to each of its boxes."""
+"""The RoI heads: the box head, and the branches that add masks or other outputs to its boxes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol, cast
@@ -17,16 +17,23 @@ FOREGROUND_COUNT = "foreground_rois"
 
 
 class Branch(Protocol):
-    """A head such as the mask head. It runs even without objects, so the graph never changes."""
+    """The interface of a head that follows the box head, such as the mask head.
+
+    A branch runs even on a batch without objects, so that the graph never changes.
+    """
 
     def losses(
         self, features: Sequence[Tensor], foreground: Foreground, targets: Targets
-    ) -> dict[str, Tensor]: ...
+    ) -> dict[str, Tensor]:
+        """Return the branch's losses on the foreground RoIs, by name."""
 
-    def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections: ...
+    def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
+        """Return `detections` with the branch's output added."""
 
 
 class RoIHeads(Sealed):
+    """The second stage: runs the box head on the proposals, then each branch on its boxes."""
+
     def __init__(
         self,
         box: BoxHead | CascadeBoxHead,
@@ -46,7 +53,7 @@ class RoIHeads(Sealed):
         sizes: Tensor,
         slots: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The losses by name. `RCNN.losses` describes `slots`."""
+        """Return the losses of all heads by name. `RCNN.losses` describes `slots`."""
         losses, foreground = self.box.losses(features, proposals, targets, sizes)
         if slots is not None:
             foreground = foreground._replace(budgeted=sample_rows(foreground.valid, slots))
@@ -58,10 +65,11 @@ class RoIHeads(Sealed):
     def predict(
         self, features: Sequence[Tensor], proposals: Proposals, sizes: Tensor
     ) -> Detections:
+        """Return the detections, with each branch's output, in images of `sizes` [B, 2]."""
         probabilities, deltas, boxes = self.box.predict(features, proposals.boxes, sizes)
-        moved = proposals._replace(boxes=boxes)
+        references = proposals._replace(boxes=boxes)
         detections = select_detections(
-            probabilities, deltas, moved, sizes, self.box.coder, self.settings
+            probabilities, deltas, references, sizes, self.box.coder, self.settings
         )
         for branch in self.branches.values():
             detections = cast(Branch, branch).extend(features, detections)

@@ -24,13 +24,14 @@ def heatmaps_to_keypoints(logits: Tensor, boxes: Tensor) -> Tensor:
 
 
 def _search(logits: Tensor, boxes: Tensor) -> Tensor:
+    """Find each heatmap's peaks on a coarse grid, refine them, and return the highest."""
     points, side = logits.shape[1], logits.shape[2]
     extent = (boxes[:, 2:] - boxes[:, :2]).nan_to_num(1).clamp(min=1)
     pixels = extent.ceil()[:, None, None, :, None]  # [R, 1, 1, 2, 1]: width and height
     spacing = (pixels / side).clamp(min=2)
     steps = torch.arange(2 * side, device=boxes.device, dtype=boxes.dtype)
 
-    # Two samples a cell each way: a single one can miss the top of a peak by a tenth.
+    # Two samples per cell along each axis: a single one can miss the top of a peak by a tenth.
     grid = ((steps + 0.5) * spacing / 2).floor()  # [R, 1, 1, 2, 2M]
     values = _sample(logits, grid.clamp(max=pixels - 1), pixels)[:, :, 0]
     values = torch.maximum(values[:, :, ::2], values[:, :, 1::2])

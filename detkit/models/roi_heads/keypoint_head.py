@@ -1,4 +1,4 @@
-"""The keypoint head (He et al., 2017): for each point, a softmax over the places in the box."""
+"""The keypoint head (He et al., 2017): for each keypoint, a softmax over positions in the box."""
 
 import contextlib
 import itertools
@@ -21,7 +21,10 @@ from detkit.structures import Detections, FeatureSpec, Foreground, Targets
 
 
 class KeypointHead(Sealed):
-    """Runs on packed rows, as the mask head does. All classes share its maps."""
+    """Keypoint R-CNN head: RoIAlign, convolutions and upsampling to one heatmap per keypoint.
+
+    All classes share the heatmaps. Like the mask head, it runs on packed rows.
+    """
 
     has_point: Tensor  # bool [classes, K]
 
@@ -46,13 +49,15 @@ class KeypointHead(Sealed):
             raise InputError(
                 f"model.keypoint_head.by_class has {len(by_class)} lists for {num_classes} classes."
             )
-        has_point = torch.tensor([[name in own for name in self.names] for own in by_class])
+        has_point = torch.tensor(
+            [[name in class_points for name in self.names] for class_points in by_class]
+        )
         self.register_buffer("has_point", has_point, persistent=False)
 
     def forward(
         self, features: Sequence[Tensor], boxes: Tensor, rows: Tensor, valid: Tensor | None = None
     ) -> Tensor:
-        """Logits [R, K, M, M] for the flat `rows` [R] of `boxes`."""
+        """Return heatmap logits [R, K, M, M] for `rows` [R] of the flattened `boxes` [B, N, 4]."""
         x = self.pooler(features, boxes, rows)
         for conv in self.convs:
             x = conv(x, valid).relu_()
@@ -62,17 +67,20 @@ class KeypointHead(Sealed):
     def losses(
         self, features: Sequence[Tensor], foreground: Foreground, targets: Targets
     ) -> dict[str, Tensor]:
+        """Return the mean cross-entropy of the labelled keypoints that lie inside their RoI."""
         if targets.keypoints is None or targets.keypoints.shape[2:] != (len(self.names), 3):
             raise ValueError(
                 f"This Keypoint R-CNN needs `targets.keypoints` of [B, G, {len(self.names)}, 3]."
             )
         points = gather_rows(targets.keypoints.flatten(2), foreground.objects).unflatten(2, (-1, 3))
         start, end = foreground.boxes[:, :, None].split(2, dim=3)
-        place = (points[..., :2] - start) / (end - start)  # [B, F, K, 2], from 0 to 1 inside
-        is_inside = ((place >= 0) & (place <= 1)).all(3)
+        position = (points[..., :2] - start) / (end - start)  # [B, F, K, 2], from 0 to 1 inside
+        is_inside = ((position >= 0) & (position <= 1)).all(3)
         labelled = is_inside & (points[..., 2] > 0) & foreground.valid[:, :, None]
         cell = (
-            (torch.where(labelled[..., None], place, 0) * self.side).long().clamp(max=self.side - 1)
+            (torch.where(labelled[..., None], position, 0) * self.side)
+            .long()
+            .clamp(max=self.side - 1)
         )
 
         rows = pack_rows(labelled.any(2)) if foreground.budgeted is None else foreground.budgeted
@@ -84,13 +92,14 @@ class KeypointHead(Sealed):
         return {"loss_keypoint": weighted(loss, self.loss_weight)}
 
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
+        """Return `detections` with `keypoints` [B, D, K, 3]; zeros for those a class lacks."""
         rows = pack_rows(detections.valid)
         logits = self(features, detections.boxes, rows)
         device = logits.device.type
-        is_reduced = torch.is_autocast_enabled(device)  # half precision cannot tell pixels apart
-        with torch.autocast(device, enabled=False) if is_reduced else contextlib.nullcontext():
+        is_autocast = torch.is_autocast_enabled(device)  # half precision cannot tell pixels apart
+        with torch.autocast(device, enabled=False) if is_autocast else contextlib.nullcontext():
             found = heatmaps_to_keypoints(logits, detections.boxes.flatten(0, 1)[rows])
         points = found.new_zeros((detections.valid.numel(), *found.shape[1:]))
         points = points.index_copy(0, rows, found).unflatten(0, detections.valid.shape)
-        shown = self.has_point[detections.labels] & detections.valid[:, :, None]
-        return detections._replace(keypoints=torch.where(shown[..., None], points, 0))
+        is_present = self.has_point[detections.labels] & detections.valid[:, :, None]
+        return detections._replace(keypoints=torch.where(is_present[..., None], points, 0))

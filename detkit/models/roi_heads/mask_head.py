@@ -1,4 +1,4 @@
-"""The mask head (He et al., 2017): a small mask inside each box."""
+"""The mask head (He et al., 2017): predicts a low-resolution mask inside each box."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,7 +19,11 @@ from detkit.structures import Detections, FeatureSpec, Foreground, Targets
 
 
 class MaskHead(Sealed):
-    """Runs on packed rows, because a row here costs 40 times what it costs the box head."""
+    """Mask R-CNN head: RoIAlign, convolutions, 2x upsampling and per-class mask logits.
+
+    It runs on packed rows (see `pack_rows`), because a RoI costs 40 times what it does in the box
+    head.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,10 @@ class MaskHead(Sealed):
         labels: Tensor,
         valid: Tensor | None = None,
     ) -> Tensor:
-        """Logits [R, M, M] for the flat `rows` [R] of `boxes`, of the classes `labels` [R]."""
+        """Return mask logits [R, M, M] for `rows` [R] of the flattened `boxes` [B, N, 4].
+
+        `labels` [R] selects each RoI's class. `valid` [R] keeps padding out of BatchNorm.
+        """
         x = self.pooler(features, boxes, rows)
         for conv in self.convs:
             x = conv(x, valid).relu_()
@@ -56,10 +63,10 @@ class MaskHead(Sealed):
         if not (is_plain(self.upsample) and is_plain(self.classes)):
             logits = self.classes(self.upsample(x).relu().permute(0, 2, 3, 1))  # [R, M, M, K]
             return logits[torch.arange(len(labels), device=x.device), :, :, labels].to(boxes.dtype)
-        # The 2x2 upsampling is one matrix product, and only its logits are put into their places.
+        # The 2x2 transposed convolution is one matrix product; only the logits are pixel-shuffled.
         side, channels = x.shape[-1], self.upsample.out_channels
-        spread = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), spread, self.upsample.bias.repeat(4))  # type: ignore[union-attr]
+        weight = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), weight, self.upsample.bias.repeat(4))  # type: ignore[union-attr]
         x = x.relu_().reshape(-1, 4 * side * side, channels)
         # No other class's mask is ever read, so none is computed.
         logits = (x @ self.classes.weight.index_select(0, labels)[:, :, None]).to(boxes.dtype)
@@ -71,6 +78,7 @@ class MaskHead(Sealed):
     def losses(
         self, features: Sequence[Tensor], foreground: Foreground, targets: Targets
     ) -> dict[str, Tensor]:
+        """Return the mean binary cross-entropy of the foreground RoIs whose object has a mask."""
         if targets.masks is None:
             raise ValueError("A Mask R-CNN needs `targets.masks`; see model.mask_head.enabled.")
         valid = foreground.valid
@@ -94,6 +102,7 @@ class MaskHead(Sealed):
         return {"loss_mask": weighted(loss, self.loss_weight)}
 
     def extend(self, features: Sequence[Tensor], detections: Detections) -> Detections:
+        """Return `detections` with `masks` [B, D, M, M], as probabilities inside each box."""
         rows = pack_rows(detections.valid)
         logits = self(features, detections.boxes, rows, detections.labels.flatten()[rows])
         masks = logits.new_zeros((detections.valid.numel(), *logits.shape[1:]))

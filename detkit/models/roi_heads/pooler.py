@@ -1,4 +1,4 @@
-"""Pools regions from the pyramid level that suits their size."""
+"""Multi-level RoIAlign: pools each RoI from the pyramid level that suits its size."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from detkit.structures import FeatureSpec
 
 
 class RoIPooler:
-    """Reads the first `len(specs)` feature maps that it is given."""
+    """Pools RoIs to `size` x `size` from the first `len(specs)` feature maps that it is given."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class RoIPooler:
     def __call__(
         self, features: Sequence[Tensor], boxes: Tensor, rows: Tensor | None = None
     ) -> Tensor:
-        """[R, C, size, size] for the flat `rows` [R] of `boxes` [B, N, 4], or for all of them."""
+        """Pool `rows` [R] of the flattened `boxes` [B, N, 4], or all, into [R, C, size, size]."""
         image = torch.arange(boxes.shape[0], device=boxes.device, dtype=boxes.dtype)
         rois = torch.cat([image[:, None, None].expand(-1, boxes.shape[1], 1), boxes], dim=2)
         rois = rois.flatten(0, 1) if rows is None else rois.flatten(0, 1)[rows]
@@ -46,8 +46,11 @@ class RoIPooler:
 
 
 def replace_padding(valid: Tensor) -> Tensor:
-    """Return rows [R] in which a valid one stands in for each padded one, for BatchNorm's sake."""
+    """Return indices [R] that replace each padded row of `valid` [R] with a valid one.
+
+    This keeps padding out of the statistics of a BatchNorm that takes no validity mask.
+    """
     rows = torch.arange(len(valid), device=valid.device)
     valid_first = valid.int().argsort(descending=True, stable=True)
-    in_turn = (~valid).cumsum(0) % valid.sum().clamp(min=1)
-    return torch.where(valid, rows, valid_first[in_turn])
+    round_robin = (~valid).cumsum(0) % valid.sum().clamp(min=1)
+    return torch.where(valid, rows, valid_first[round_robin])

@@ -1,4 +1,4 @@
-"""From the box head's outputs to the final detections."""
+"""Post-processing: turns the box head's outputs into the final detections."""
 
 import torch
 from torch import Tensor
@@ -19,13 +19,13 @@ def select_detections(
     coder: BoxCoder,
     settings: DetectionSettings,
 ) -> Detections:
-    """Thresholds `probabilities` [B, P, K], decodes `deltas` [B, P, K, 4] and runs NMS by class."""
+    """Threshold `probabilities` [B, P, K], decode `deltas` [B, P, K, 4] and run per-class NMS."""
     _, count, classes = probabilities.shape
     threshold = settings.score_threshold
-    # A proposal's probabilities sum to 1, so few can pass; taking that many loses nothing.
-    passing = classes if classes * threshold <= 1 else int(1 / threshold)
+    # A proposal's probabilities sum to 1, so at most 1 / threshold of its classes can pass.
+    max_passing = classes if classes * threshold <= 1 else int(1 / threshold)
     scores = torch.where(proposals.valid[:, :, None], probabilities, 0).flatten(1)
-    pairs = stable_topk(scores, count * passing)
+    pairs = stable_topk(scores, count * max_passing)
     scores = scores.gather(1, pairs)
     labels = pairs % classes
     references = gather_rows(proposals.boxes, pairs // classes)
@@ -42,9 +42,9 @@ def select_detections(
 
 
 def rescale_detections(detections: Detections, factors: Tensor, sizes: Tensor) -> Detections:
-    """In the pixels of images of `sizes` [B, 2], which are `factors` [B, 4] times as large.
+    """Scale boxes and keypoints by `factors` [B, 4], and clip the boxes to `sizes` [B, 2].
 
-    A box that rounding has emptied is no longer valid, but keeps its place.
+    A box that rounding has emptied becomes invalid, but keeps its row.
     """
     boxes = clip_boxes(detections.boxes * factors[:, None], sizes)
     if detections.keypoints is not None:

@@ -21,7 +21,10 @@ from detkit.structures import FeatureSpec, Proposals, Targets
 
 
 class RPN(Sealed):
-    """Makes its anchors and its head itself, because the one decides the shape of the other."""
+    """Region proposal network: scores and regresses anchors, and keeps the best as proposals.
+
+    It builds its own anchor generator and head, because the anchors decide the head's shape.
+    """
 
     def __init__(
         self, specs: Sequence[FeatureSpec], anchors: AnchorSettings, settings: RpnSettings
@@ -39,10 +42,13 @@ class RPN(Sealed):
         )
 
     def losses(
-        self, features: Sequence[Tensor], targets: Targets, by_level: list[Tensor] | None = None
+        self,
+        features: Sequence[Tensor],
+        targets: Targets,
+        level_anchors: list[Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """The objectness and box losses. `by_level` are the anchors, if the caller has them."""
-        anchors = torch.cat(by_level or self.anchor_generator(features))  # [A, 4]
+        """Return the objectness and box losses. `level_anchors` saves generating them again."""
+        anchors = torch.cat(level_anchors or self.anchor_generator(features))  # [A, 4]
         matches = self.matcher(anchors[None], targets)
         sample = self.sampler(matches.positive, matches.negative)
         logits, deltas = self.head.at(features, self.anchor_generator.locate(sample.rows, features))
@@ -51,22 +57,24 @@ class RPN(Sealed):
             logits.to(anchors.dtype), sample.positive.to(anchors.dtype), reduction="none"
         )
         boxes = gather_rows(targets.boxes, matches.objects.gather(1, sample.rows))
-        distance = self.coder.loss(deltas, anchors[sample.rows], boxes, sample.positive)
+        box_loss = self.coder.loss(deltas, anchors[sample.rows], boxes, sample.positive)
         count = sample.valid.sum().clamp(min=1)
         objectness = (objectness * sample.valid).sum() / count
         return {
             "loss_rpn_objectness": weighted(objectness, self.settings.objectness_loss_weight),
-            "loss_rpn_box": distance / count,
+            "loss_rpn_box": box_loss / count,
         }
 
     def train_proposals(
-        self, features: Sequence[Tensor], sizes: Tensor, by_level: list[Tensor] | None = None
+        self, features: Sequence[Tensor], sizes: Tensor, level_anchors: list[Tensor] | None = None
     ) -> Proposals:
+        """Return proposals for images of `sizes` [B, 2], at the training limits and detached."""
         candidates, limit = self.settings.train_candidates, self.settings.train_proposals
         with torch.no_grad():
-            return self._propose(features, sizes, candidates, limit, by_level)
+            return self._propose(features, sizes, candidates, limit, level_anchors)
 
     def test_proposals(self, features: Sequence[Tensor], sizes: Tensor) -> Proposals:
+        """Return proposals for images of `sizes` [B, 2], at the test-time limits."""
         return self._propose(
             features, sizes, self.settings.test_candidates, self.settings.test_proposals
         )
@@ -77,11 +85,13 @@ class RPN(Sealed):
         sizes: Tensor,
         candidates: int,
         limit: int,
-        by_level: list[Tensor] | None = None,
+        level_anchors: list[Tensor] | None = None,
     ) -> Proposals:
-        """The best `limit` boxes an image, from the best `candidates` anchors of each level."""
+        """Return up to `limit` boxes per image, by NMS on each level's top `candidates` anchors."""
         parts = []
-        outputs = zip(self.head(features), by_level or self.anchor_generator(features), strict=True)
+        outputs = zip(
+            self.head(features), level_anchors or self.anchor_generator(features), strict=True
+        )
         for level, ((logits, deltas), anchors) in enumerate(outputs):
             rows = stable_topk(logits, at_most(max(candidates, limit), logits.shape[1]))
             logits = logits.gather(1, rows)

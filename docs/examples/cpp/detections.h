@@ -1,4 +1,4 @@
-// What both C++ examples share: arguments, images, pasting masks and printing.
+// Shared by both C++ examples: argument parsing, image reading, mask pasting and printing.
 #pragma once
 
 #include <algorithm>
@@ -28,10 +28,10 @@ inline Arguments parse_arguments(int count, char** words) {
 
 struct Image {
   int64_t height = 0, width = 0;
-  std::vector<uint8_t> pixels;  // [height, width, 3], red first
+  std::vector<uint8_t> pixels;  // [height, width, 3], RGB
 };
 
-// Binary PPM needs no library. Any decoder will do that gives rows of RGB bytes.
+// Reads a binary PPM image, which needs no library. Any decoder that gives RGB bytes will do.
 inline Image read_ppm(const std::filesystem::path& path) {
   constexpr int64_t kLongestSide = 1 << 15;
   std::ifstream file(path, std::ios::binary);
@@ -63,11 +63,11 @@ struct Detections {
 
 using Box = std::array<float, 4>;
 
-// The part of the image that a mask spans, by the `paste` rule in the model's metadata.
+// Returns the part of the image that a mask spans, by the `paste` rule in the model's metadata.
 inline Box mask_frame(const float* box, int64_t side, const std::string& rule) {
   Box frame{box[0], box[1], box[2], box[3]};
   if (rule == "exact") return frame;
-  // whole_pixels: the box grows by one cell, is cut to whole pixels, and loses that cell again.
+  // whole_pixels: the box grows by one cell, is truncated to whole pixels, and shrinks again.
   for (int axis = 0; axis < 2; ++axis) {
     const float centre = (box[axis + 2] + box[axis]) / 2;
     const float half = (box[axis + 2] - box[axis]) / 2 * ((side + 2.0f) / side);
@@ -79,7 +79,7 @@ inline Box mask_frame(const float* box, int64_t side, const std::string& rule) {
   return frame;
 }
 
-// [height, width] of 0 and 255: the mask, sampled bilinearly at the pixels' centres.
+// Returns the mask as [height, width] of 0 and 255, sampled bilinearly at the pixels' centres.
 inline std::vector<uint8_t> paste(const float* mask, int64_t side, const Box& frame,
                                   int64_t height, int64_t width) {
   const auto cell = [&](int64_t row, int64_t column) {

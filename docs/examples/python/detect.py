@@ -15,10 +15,10 @@ from PIL import Image, ImageOps
 
 
 def mask_frame(box: np.ndarray, side: int, rule: str) -> np.ndarray:
-    """The part of the image that a mask of `side` cells spans."""
+    """Return the part of the image that a mask of `side` cells spans."""
     if rule == "exact":
         return box
-    # `whole_pixels`: the box grows by one cell, is cut to whole pixels, and loses that cell again.
+    # `whole_pixels`: the box grows by one cell, is truncated to whole pixels, and shrinks again.
     centre, half = (box[2:] + box[:2]) / 2, (box[2:] - box[:2]) / 2 * ((side + 2) / side)
     low, high = np.trunc(centre - half), np.trunc(centre + half) + 1
     border = (high - low) / (side + 2)
@@ -26,7 +26,7 @@ def mask_frame(box: np.ndarray, side: int, rule: str) -> np.ndarray:
 
 
 def paste(mask: np.ndarray, frame: np.ndarray, height: int, width: int) -> np.ndarray:
-    """bool [height, width]: `mask` [M, M], sampled bilinearly at the pixels' centres."""
+    """Return `mask` [M, M] as bool [height, width], sampled bilinearly at the pixels' centres."""
     side = len(mask)
 
     def weights(low: float, high: float, size: int) -> np.ndarray:

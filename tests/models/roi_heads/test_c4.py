@@ -14,7 +14,7 @@ from tests.models.cases import make_batch, make_model, take_step
 C4 = {"model.fpn.enabled": False, "model.anchors.sizes": [[16, 32, 64]]}
 
 
-def test_a_region_goes_through_the_last_stage_of_the_pretrained_network(tmp_path):
+def test_a_roi_goes_through_the_last_stage_of_the_pretrained_network(tmp_path):
     theirs = scramble_norms(timm.create_model("test_resnet")).eval()
     torch.save(theirs.state_dict(), tmp_path / "w.pth")
     model = make_model(C4 | {"model.backbone.pretrained": str(tmp_path / "w.pth")})
@@ -24,11 +24,11 @@ def test_a_region_goes_through_the_last_stage_of_the_pretrained_network(tmp_path
 
     x = theirs.forward_intermediates(model.normalize(images), [3], intermediates_only=True)[0]
     x = roi_align(x, list(targets.boxes), 7, 1 / 16, aligned=True)
-    found, wanted = (
+    found, expected = (
         model.roi_heads.box.embed(features, targets.boxes),
         theirs.layer4(x).mean((2, 3)),
     )
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert not any("layer4" in key for key in model.backbone.state_dict())
 
 
@@ -59,8 +59,8 @@ def test_other_backbones_and_heads(changes, stage_heads, stride):
     take_step(model, make_batch(counts=(0, 0)))
 
 
-def test_a_stage_that_cannot_take_the_regions_is_refused():
-    with pytest.raises(InputError, match=r"cannot run on regions of model\.box_head\.pool_size=1"):
+def test_a_stage_that_cannot_take_the_rois_is_refused():
+    with pytest.raises(InputError, match=r"cannot run on RoIs of model\.box_head\.pool_size=1"):
         make_model(C4 | {"model.backbone.name": "test_convnext", "model.box_head.pool_size": 1})
 
 

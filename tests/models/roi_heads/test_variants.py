@@ -34,12 +34,12 @@ VARIANTS = {
 
 
 def with_points(*arguments, **options):
-    """Some points lie outside their box, and some are not labelled."""
+    """Return a batch with keypoints, of which some lie outside their box or are not labelled."""
     images, targets = make_batch(*arguments, **options)
     draws = torch.rand(*targets.valid.shape, 3, 3, generator=torch.Generator().manual_seed(2))
     start, end = targets.boxes[:, :, None].split(2, dim=3)
-    places = start + (end - start) * (1.2 * draws[..., :2] - 0.1)
-    return images, targets._replace(keypoints=torch.cat([places, draws[..., 2:] > 0.25], dim=3))
+    positions = start + (end - start) * (1.2 * draws[..., :2] - 0.1)
+    return images, targets._replace(keypoints=torch.cat([positions, draws[..., 2:] > 0.25], dim=3))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -63,13 +63,13 @@ def test_padded_objects_may_hold_anything(variant):
 
 def test_each_stage_matches_the_boxes_of_the_one_before_at_its_own_iou(monkeypatch):
     model, (images, targets) = make_model(CASCADE | {"model.box_head.samples": 64}), make_batch()
-    seen, region_losses = [], cascade.BoxHead.region_losses
+    seen, roi_losses = [], cascade.BoxHead.roi_losses
 
-    def record(stage, features, regions, targets):
-        seen.append(regions)
-        return region_losses(stage, features, regions, targets)
+    def record(stage, features, rois, targets):
+        seen.append(rois)
+        return roi_losses(stage, features, rois, targets)
 
-    monkeypatch.setattr(cascade.BoxHead, "region_losses", record)
+    monkeypatch.setattr(cascade.BoxHead, "roi_losses", record)
     for stage in model.roi_heads.box.stages:
         stage.deltas.weight.data.zero_()
         stage.deltas.bias.data[0] = 2  # a fifth of the width to the right, then a tenth
@@ -77,9 +77,9 @@ def test_each_stage_matches_the_boxes_of_the_one_before_at_its_own_iou(monkeypat
     first = seen[0].boxes[0, 0]
     assert seen[1].boxes[0, 0, 0].item() == pytest.approx(first[0] + (first[2] - first[0]) / 5)
     assert seen[2].boxes[0, 0, 0].item() == pytest.approx(first[0] + (first[2] - first[0]) * 0.3)
-    for regions, iou in zip(seen, (0.5, 0.6, 0.7), strict=True):
-        best = box_iou(regions.boxes[0], targets.boxes[0]).amax(1)
-        assert regions.positive[0].equal((best >= iou) & regions.valid[0])
+    for rois, iou in zip(seen, (0.5, 0.6, 0.7), strict=True):
+        best = box_iou(rois.boxes[0], targets.boxes[0]).amax(1)
+        assert rois.positive[0].equal((best >= iou) & rois.valid[0])
     assert seen[1].positive.any() and seen[2].positive.sum() < seen[0].positive.sum()
 
 
@@ -94,7 +94,7 @@ def test_a_cascade_sends_a_third_of_its_gradient_to_the_features(monkeypatch):
 
 
 def gradients(model):
-    """Of a layer before the box heads, and of one inside them."""
+    """Return the gradients of a layer before the box heads, and of one inside them."""
     torch.manual_seed(0)
     layers = [model.neck.outputs[0], model.roi_heads.box.stages[1].fcs[0]]
     loss = sum(model.losses(*make_batch()).values())
@@ -134,7 +134,7 @@ def test_the_keypoint_loss_is_torchvisions(packed, monkeypatch):
     torch.testing.assert_close(ours["loss_keypoint"], keypointrcnn_loss(logits, *per_image))
 
 
-def test_the_search_finds_the_peaks_of_whole_enlarged_maps():
+def test_the_search_finds_the_peaks_of_fully_upsampled_heatmaps():
     """Noise has many peaks of nearly one height, which makes it the hardest case."""
     torch.manual_seed(0)
     logits = F.interpolate(torch.randn(40, 17, 28, 28), scale_factor=2.0, mode="bilinear")

@@ -61,7 +61,7 @@ def test_the_sparse_gradient_is_the_dense_one(convs, anchors, monkeypatch):
     assert worst < 1e-5
 
 
-def test_proposals_lie_in_their_own_image_and_keep_the_least_size():
+def test_proposals_lie_in_their_own_image_and_keep_the_minimum_size():
     model, (images, _) = make_model({"model.rpn.min_size": 14}), make_batch()
     boxes, valid = model.rpn.train_proposals(model.features(images), images.sizes)
     assert valid.all() and not boxes.requires_grad
