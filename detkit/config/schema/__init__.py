@@ -5,6 +5,7 @@ and a new key's default must be what detkit did before the key existed.
 """
 
 from detkit.config.schema.attributes import AttributeTable
+from detkit.config.schema.data import DataSettings, SplitSettings
 from detkit.config.schema.dotted import (
     AUTO,
     Key,
@@ -41,11 +42,9 @@ from detkit.config.schema.model import (
 from detkit.config.schema.run import (
     AugmentSettings,
     AutoSettings,
-    DataSettings,
     ExportSettings,
     OptimSettings,
     PredictSettings,
-    SplitSettings,
     TrainSettings,
 )
 from detkit.config.schema.settings import Settings

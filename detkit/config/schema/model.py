@@ -236,6 +236,8 @@ class MaskHeadSettings:
     """Predict one mask for all classes instead of one per class."""
     loss_weight: NonNegativeFloat = 1.0
     """The weight of the mask loss."""
+    box_only_labels: Adjustable[Auto[list[NonNegativeInt]]] = default_list()
+    """The classes, by label from 0, that get no mask. `auto`: those with none in training."""
 
 
 @section
@@ -249,7 +251,7 @@ class DetectionSettings:
     min_size: NonNegativeFloat = 0.0
     """Both sides of a detection must be longer than this, in resized pixels."""
     limit: Auto[PositiveInt] = 100
-    """Maximum detections per image. `auto`: 1.5 times the most objects in one, at least 100."""
+    """Maximum detections per image; raising it raises the proposals too. `auto`: by the data."""
 
 
 @section

@@ -1,4 +1,4 @@
-"""The keys of a run: its data, augmentation, optimiser and length; also prediction and export."""
+"""The keys of a run: its augmentation, optimiser and length; also prediction and export."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,46 +12,7 @@ from detkit.config.schema.fields import (
     default_list,
     section,
 )
-from detkit.config.schema.traits import Auto, Code, DataPath, FixedOnResume, InCheckpoint, RunLength
-
-
-@section
-class SplitSettings:
-    """`data.train`, `data.val` and `data.test`: where one split's files are."""
-
-    annotations: str | None = None
-    """The split's COCO file, if it is not found under `data.root`."""
-    images: str | None = None
-    """The folder that the split's file names are relative to, if it is not found."""
-
-
-@section
-class DataSettings:
-    """`data`: the data set, and how it is loaded."""
-
-    root: DataPath[str | None] = None
-    """The folder that your labelling tool saved, or one COCO file."""
-    train: DataPath[SplitSettings] = SplitSettings()
-    val: DataPath[SplitSettings] = SplitSettings()
-    test: DataPath[SplitSettings] = SplitSettings()
-    split: Literal["train", "val", "test"] = "val"
-    """The split that `eval` scores."""
-    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The fraction of the images that is held out if there is no validation split."""
-    generate_shapes: bool = False
-    """If no data is given, generate synthetic shapes in `output_dir/shapes` and train on them."""
-    keep_empty: bool = True
-    """Train on images without objects too."""
-    crowds: Literal["ignore", "drop"] = "ignore"
-    """`ignore` samples no background inside crowd regions; `drop` treats them as background."""
-    crop_size: Annotated[int, Field(ge=32)] | None = None
-    """Train on square crops of this size: at full resolution, unless you set a `short_side`."""
-    repeat_threshold: Fraction = 0.0
-    """Repeat-factor sampling: oversample classes that are in under this fraction of images."""
-    workers: NonNegativeInt | Literal["auto"] = "auto"
-    """Loader workers. `auto`: one per core, up to 16, for a GPU; one per 8 cores on a CPU."""
-    cache_megabytes: NonNegativeInt = 1024
-    """Cache the decoded training images if they all fit into this much memory."""
+from detkit.config.schema.traits import Auto, Code, FixedOnResume, InCheckpoint, RunLength
 
 
 @section
@@ -166,6 +127,8 @@ class PredictSettings:
 
     score_threshold: Fraction = 0.5
     """Only detections that score above this are drawn and written."""
+    empty_masks: Literal["drop", "keep"] = "drop"
+    """Whether a detection whose mask has no pixel is returned. `eval` always scores it."""
     pictures: bool = True
     """Draw the detections on a copy of each image."""
     tile_size: InCheckpoint[Annotated[int, Field(ge=32)] | None] = None

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from detkit.config.schema.data import DataSettings
 from detkit.config.schema.fields import NonEmpty, section
 from detkit.config.schema.model import (
     ModelSettings,
@@ -12,7 +13,6 @@ from detkit.config.schema.model import (
 from detkit.config.schema.run import (
     AugmentSettings,
     AutoSettings,
-    DataSettings,
     ExportSettings,
     OptimSettings,
     PredictSettings,

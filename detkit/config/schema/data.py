@@ -1,0 +1,47 @@
+"""The keys of `data`: where the data set is, and how it is read and loaded."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from detkit.config.schema.fields import Fraction, section
+from detkit.config.schema.traits import DataPath
+
+
+@section
+class SplitSettings:
+    """`data.train`, `data.val` and `data.test`: where one split's files are."""
+
+    annotations: str | None = None
+    """The split's COCO file, if it is not found under `data.root`."""
+    images: str | None = None
+    """The folder that the split's file names are relative to, if it is not found."""
+
+
+@section
+class DataSettings:
+    """`data`: the data set, and how it is loaded."""
+
+    root: DataPath[str | None] = None
+    """The folder that your labelling tool saved, or one COCO file."""
+    train: DataPath[SplitSettings] = SplitSettings()
+    val: DataPath[SplitSettings] = SplitSettings()
+    test: DataPath[SplitSettings] = SplitSettings()
+    split: Literal["train", "val", "test"] = "val"
+    """The split that `eval` scores."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The fraction of the images that is held out if there is no validation split."""
+    generate_shapes: bool = False
+    """If no data is given, generate synthetic shapes in `output_dir/shapes` and train on them."""
+    keep_empty: bool = True
+    """Train on images without objects too."""
+    crowds: Literal["ignore", "drop"] = "ignore"
+    """`ignore` samples no background inside crowd regions; `drop` treats them as background."""
+    crop_size: Annotated[int, Field(ge=32)] | None = None
+    """Train on square crops of this size: at full resolution, unless you set a `short_side`."""
+    repeat_threshold: Fraction = 0.0
+    """Repeat-factor sampling: oversample classes that are in under this fraction of images."""
+    workers: NonNegativeInt | Literal["auto"] = "auto"
+    """Loader workers. `auto`: one per core, up to 16, for a GPU; one per 8 cores on a CPU."""
+    cache_megabytes: NonNegativeInt = 1024
+    """Cache the decoded training images if they all fit into this much memory."""
