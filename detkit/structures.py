@@ -159,6 +159,13 @@ class Detections(_DetectionFields):
         return replaced
 
 
+class MaskFragments(NamedTuple):
+    """The mask of an object that was joined from several tiles: the union of F masks."""
+
+    masks: Tensor  # [F, M, M]: probabilities inside each box
+    boxes: Tensor  # [F, 4]
+
+
 class Instances(NamedTuple):
     """The detections of one image, on the CPU, without padding and in the original's pixels."""
 
@@ -169,23 +176,35 @@ class Instances(NamedTuple):
     mask_frames: Tensor | None = None  # [N, 4]: what the masks span, if that is not their boxes
     keypoints: Tensor | None = None  # [N, K, 3]: x, y and score
     extras: Mapping[str, Tensor] = MappingProxyType({})  # [N, ...]: the extra heads' outputs
+    # By row: the masks of joined objects. Such a row of `masks` is only a coarse preview.
+    fragments: Mapping[int, MaskFragments] = MappingProxyType({})
 
     @classmethod
     def from_outputs(cls, outputs: Mapping[str, Tensor]) -> "Instances":
         """Undo `named_outputs`."""
         own = {k: v for k, v in outputs.items() if not k.startswith(EXTRA_PREFIX)}
         extras = {k.removeprefix(EXTRA_PREFIX): v for k, v in outputs.items() if k not in own}
-        return cls(**own, extras=extras)
+        return cls(**own, extras=extras, fragments={})
 
     @classmethod
     def concatenate(cls, parts: Sequence["Instances"]) -> "Instances":
         """Join the rows of `parts`, which have the same outputs."""
         outputs = [named_outputs(part) for part in parts]
-        return cls.from_outputs({k: torch.cat([own[k] for own in outputs]) for k in outputs[0]})
+        joined = cls.from_outputs({k: torch.cat([own[k] for own in outputs]) for k in outputs[0]})
+        fragments, first = {}, 0
+        for part in parts:
+            fragments |= {first + row: own for row, own in part.fragments.items()}
+            first += len(part.boxes)
+        return joined._replace(fragments=fragments)
 
     def select(self, rows: Tensor) -> "Instances":
         """Return the detections that `rows`, indices or a mask, picks."""
-        return self.from_outputs({k: v[rows] for k, v in named_outputs(self).items()})
+        picked = self.from_outputs({k: v[rows] for k, v in named_outputs(self).items()})
+        if not self.fragments:
+            return picked
+        old_rows = enumerate(torch.arange(len(self.boxes))[rows].tolist())
+        fragments = {new: self.fragments[old] for new, old in old_rows if old in self.fragments}
+        return picked._replace(fragments=fragments)
 
 
 def named_outputs(found: Detections | Instances) -> dict[str, Tensor]:

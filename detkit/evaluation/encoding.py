@@ -15,7 +15,7 @@ import torch
 from detkit.config.schema import AttributeTable
 from detkit.data.pipeline.loader import ignore_stop_signals
 from detkit.inference.results import make_prediction, to_results
-from detkit.structures import Category, Instances, Size, named_outputs
+from detkit.structures import Category, Instances, MaskFragments, Size, named_outputs
 
 Results = list[dict[str, Any]]
 
@@ -42,8 +42,9 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
         """Queue the detections of one image, whose height and width are `size`."""
         # As arrays, because each tensor would take a shared-memory file of its own.
         arrays = {name: value.numpy() for name, value in named_outputs(objects).items()}
+        joined = {row: [part.numpy() for part in own] for row, own in objects.fragments.items()}
         self._waiting.append(
-            self._pool.submit(_encode, arrays, self._classes, self._table, image_id, size)
+            self._pool.submit(_encode, arrays, joined, self._classes, self._table, image_id, size)
         )
         if len(self._waiting) > self._max_waiting:
             self._results += self._waiting.popleft().result()
@@ -60,13 +61,15 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
 
 def _encode(
     arrays: dict[str, np.ndarray],
+    joined: dict[int, list[np.ndarray]],
     classes: Sequence[Category],
     table: AttributeTable | None,
     image_id: int,
     size: Size,
 ) -> Results:
     objects = Instances.from_outputs({k: torch.from_numpy(v) for k, v in arrays.items()})
-    found = make_prediction(objects, classes, size, table)
+    fragments = {row: MaskFragments(*map(torch.from_numpy, own)) for row, own in joined.items()}
+    found = make_prediction(objects._replace(fragments=fragments), classes, size, table)
     return to_results(found, image_id, range(1, len(classes) + 1))
 
 

@@ -1,7 +1,7 @@
 """`Prediction`, the detections of one image, and its conversion to COCO results."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from detkit.config.schema import AttributeTable
 from detkit.config.schema.attributes import FLAG_VALUES
-from detkit.ops.masks import MaskPatch, paste_mask
-from detkit.structures import PIXEL_CENTRE, Category, Instances, Size
+from detkit.ops.masks import MaskPatch, MaskRuns, paste_mask
+from detkit.structures import PIXEL_CENTRE, Category, Instances, MaskFragments, Size
 
 
 class Masks(Sequence[Tensor]):
@@ -20,8 +20,15 @@ class Masks(Sequence[Tensor]):
     Each is pasted when it is read, so no [N, H, W] tensor exists unless you stack them.
     """
 
-    def __init__(self, grids: Tensor, boxes: Tensor, size: Size) -> None:
+    def __init__(
+        self,
+        grids: Tensor,
+        boxes: Tensor,
+        size: Size,
+        fragments: Mapping[int, MaskFragments] | None = None,
+    ) -> None:
         self._grids, self._boxes, self._size = grids, boxes, size
+        self._fragments = dict(fragments or {})  # by row; they stand in for its grid
 
     def __len__(self) -> int:
         return len(self._grids)
@@ -32,12 +39,26 @@ class Masks(Sequence[Tensor]):
     def __getitem__(self, index: slice) -> "Masks": ...
     def __getitem__(self, index: int | slice) -> "Tensor | Masks":
         if isinstance(index, slice):
-            return Masks(self._grids[index], self._boxes[index], self._size)
+            rows, own = enumerate(range(len(self))[index]), self._fragments
+            fragments = {new: own[old] for new, old in rows if old in own}
+            return Masks(self._grids[index], self._boxes[index], self._size, fragments)
         return torch.from_numpy(self.patch(index).to_full(*self._size))
 
     def patch(self, index: int) -> MaskPatch:
         """Return the mask cropped to its box, as `pixels`, `top` and `left`."""
+        if fragments := self._fragments.get(range(len(self))[index]):
+            return MaskPatch.union(self._paste(fragments))
         return paste_mask(self._grids[index], self._boxes[index], *self._size)
+
+    def _rle(self, index: int) -> dict[str, Any]:
+        """Return the mask as COCO's RLE. A joined one is never pasted whole."""
+        if fragments := self._fragments.get(index):
+            runs = [patch.to_runs(self._size[0]) for patch in self._paste(fragments)]
+            return MaskRuns.union(runs).to_rle(*self._size)
+        return self.patch(index).to_rle(*self._size)
+
+    def _paste(self, fragments: MaskFragments) -> list[MaskPatch]:
+        return [paste_mask(mask, box, *self._size) for mask, box in zip(*fragments, strict=True)]
 
     def __repr__(self) -> str:
         return f"Masks({len(self)} of {self._size[0]} x {self._size[1]})"
@@ -100,7 +121,7 @@ def make_prediction(
     `classes` names the labels, and `table` the values of the attributes.
     """
     frames = objects.boxes if objects.mask_frames is None else objects.mask_frames
-    masks = None if objects.masks is None else Masks(objects.masks, frames, size)
+    masks = None if objects.masks is None else Masks(objects.masks, frames, size, objects.fragments)
     names = [classes[label].name for label in objects.labels.tolist()]
     columns = {k: _plain_values(v, (table or {}).get(k)) for k, v in objects.extras.items()}
     attributes = [{k: column[row] for k, column in columns.items()} for row in range(len(names))]
@@ -135,7 +156,7 @@ def to_results(
             "score": score,
         }
         if found.masks is not None:
-            entry["segmentation"] = found.masks.patch(index).to_rle(*found.size)
+            entry["segmentation"] = found.masks._rle(index)
         if found.keypoints is not None:
             entry["keypoints"] = _to_coco_keypoints(found.keypoints[index].tolist())
         if found.extras:

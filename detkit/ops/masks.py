@@ -1,6 +1,7 @@
 """Box-relative masks: resampling, pasting into the image and COCO run-length encoding (RLE)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,30 @@ def reframe_masks(masks: Tensor, frames: Tensor, boxes: Tensor, size: int) -> Te
         return weights[:, 1] @ masks.to(boxes.dtype) @ weights[:, 0].transpose(1, 2)
 
 
+class MaskRuns(NamedTuple):
+    """The foreground runs of a binary mask. As in COCO's RLE, pixel x, y is at x * height + y."""
+
+    starts: np.ndarray  # int64 [R], ascending
+    ends: np.ndarray  # int64 [R], exclusive
+
+    @property
+    def area(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    @classmethod
+    def union(cls, parts: Sequence["MaskRuns"]) -> "MaskRuns":
+        """Return the union of `parts`, in which no two runs overlap or touch."""
+        starts, ends = (np.sort(np.concatenate(side)) for side in zip(*parts, strict=True))
+        gaps = np.flatnonzero(starts[1:] > ends[:-1])
+        return cls(np.append(starts[:1], starts[gaps + 1]), np.append(ends[gaps], ends[-1:]))
+
+    def to_rle(self, height: int, width: int) -> dict[str, Any]:
+        """Return the mask as COCO's compressed RLE."""
+        changes = np.stack(self, axis=1).ravel()
+        changes = changes[changes < height * width]
+        return encode_rle(np.diff(changes, prepend=0, append=height * width), height, width)
+
+
 class MaskPatch(NamedTuple):
     """A crop of an image-sized binary mask, which is False outside the crop."""
 
@@ -42,16 +67,27 @@ class MaskPatch(NamedTuple):
         full[self.top : self.top + rows, self.left : self.left + columns] = self.pixels
         return full
 
-    def to_rle(self, height: int, width: int) -> dict[str, Any]:
-        """Return the mask as COCO's compressed RLE, without allocating an image-sized array."""
-        # RLE is column-major. A zero above and below each column closes its last run.
+    def to_runs(self, height: int) -> MaskRuns:
+        """Return the mask's runs in an image of this height."""
+        # A zero above and below each column closes its last run.
         padded = np.pad(self.pixels.T, ((0, 0), (1, 1)))
         column, row = np.nonzero(padded[:, 1:] != padded[:, :-1])
         changes = (column + self.left) * height + row + self.top
-        # Merge a run that reaches the bottom of a column with one at the top of the next.
-        changes, repeats = np.unique(changes, return_counts=True)
-        changes = changes[(repeats == 1) & (changes < height * width)]
-        return encode_rle(np.diff(changes, prepend=0, append=height * width), height, width)
+        return MaskRuns.union([MaskRuns(changes[0::2], changes[1::2])])
+
+    def to_rle(self, height: int, width: int) -> dict[str, Any]:
+        """Return the mask as COCO's compressed RLE, without allocating an image-sized array."""
+        return self.to_runs(height).to_rle(height, width)
+
+    @classmethod
+    def union(cls, patches: Sequence["MaskPatch"]) -> "MaskPatch":
+        """Return the smallest patch that holds all of `patches`."""
+        corners = np.array([(patch.top, patch.left) for patch in patches])
+        origin, ends = corners.min(0), corners + [patch.pixels.shape for patch in patches]
+        pixels = np.zeros(ends.max(0) - origin, bool)
+        for patch, low, high in zip(patches, corners - origin, ends - origin, strict=True):
+            pixels[low[0] : high[0], low[1] : high[1]] |= patch.pixels
+        return cls(pixels, *origin.tolist())
 
 
 def encode_rle(runs: np.ndarray, height: int, width: int) -> dict[str, Any]:
