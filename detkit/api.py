@@ -84,7 +84,10 @@ def build_model(
     start_logging()
     composed = Config(config, overrides)
     start = find_starting_weights(composed)
-    settings, _ = resolve(composed, None, start.settings if start else None)
+    inherited = dict(start.settings) if start else {}
+    if start and composed.settings().model.extra_heads:  # there is no data to take them from
+        inherited["model.attributes"] = start.checkpoint.settings["model.attributes"]
+    settings, _ = resolve(composed, None, inherited)
     classes = [Category(id, f"new class {id}") for id in range(1, num_classes + 1)]
     if start and len(start.checkpoint.classes) == num_classes:
         classes = start.checkpoint.classes

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 ANCHOR_KEYS = ("model.anchors.sizes", "model.anchors.aspect_ratios")
 
+_MAX_SHOWN = 400  # characters of a value in a reason
 _MAX_UPSCALE = 2
 _MIN_OBJECT_SIDE = 8  # a smaller object can fall between the anchors of the finest level
 _LONG_OVER_SHORT = 1333 / 800
@@ -57,7 +58,9 @@ class _Resolver:
     def set(self, key: str, value: Any, reason: str = "") -> None:
         self.settings = schema.update(self.settings, {key: value})
         if reason:
-            self.reasons.append(f"{key}={schema.show(value)}: {reason}")
+            shown = schema.show(value)
+            shown = shown if len(shown) <= _MAX_SHOWN else f"{shown[:_MAX_SHOWN]}..."
+            self.reasons.append(f"{key}={shown}: {reason}")
 
     def backbone(self, is_pretrained: bool) -> None:
         self.set_if_auto("model.backbone.norm", "frozen" if is_pretrained else "batch")

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from detkit.checkpoint.format import Checkpoint, describe_model
 from detkit.config import schema
 from detkit.config.schema import Settings, Trait
-from detkit.config.user_code import refuse_stored_code
+from detkit.config.user_code import refuse_stored_code, without_paths
 from detkit.errors import InputError, abridge
 from detkit.models.builder import build_rcnn
 from detkit.models.rcnn import RCNN
+from detkit.structures import EXTRA_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +34,24 @@ def prediction_settings(
     changeable = Trait.ADJUSTABLE | Trait.ASSUMED if checkpoint.is_imported else Trait.ADJUSTABLE
     for key, value in describe_model(settings).items():
         stored = checkpoint.settings.get(key, value)
-        if value != stored and not schema.has_trait(key, changeable):
+        if not schema.has_trait(key, changeable) and not _builds_the_same(key, value, stored):
             raise InputError(
                 f"{key}={schema.show(value)} cannot be set: {name} was trained with "
                 f"{schema.show(stored)}. To change it, retrain with weights={name}."
             )
     return settings
+
+
+def _builds_the_same(key: str, value: Any, stored: Any) -> bool:
+    """Whether `value` predicts as `stored` does: code may have moved, and heads be left out."""
+    if key == "model.extra_heads":
+        value, stored = (
+            {name: entry | {"loss_weight": 1} for name, entry in heads.items() if name in value}
+            for heads in (value, stored)
+        )
+    if schema.has_trait(key, Trait.CODE):
+        return without_paths(value) == without_paths(stored)
+    return value == stored
 
 
 def restore_model(checkpoint: Checkpoint, settings: Settings, name: str) -> RCNN:
@@ -52,7 +65,12 @@ def restore_model(checkpoint: Checkpoint, settings: Settings, name: str) -> RCNN
             f"model.anchors.aspect_ratios give {expected.numel()}. "
             "Set those that it was trained with."
         )
-    load_weights(model, checkpoint.weights, name)
+    left_out = set(checkpoint.settings.get("model.extra_heads", ())) - set(
+        settings.model.extra_heads
+    )
+    heads = [f"roi_heads.branches.{EXTRA_PREFIX}{head}" for head in left_out]
+    weights = {k: v for k, v in checkpoint.weights.items() if not schema.is_under(k, heads)}
+    load_weights(model, weights, name)
     return model.eval()
 
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from detkit.data.classes import match_classes, normalize_name
 from detkit.errors import abridge
 from detkit.models.necks.custom import CustomNeck
 from detkit.models.rcnn import RCNN
+from detkit.models.roi_heads.extra_head import ExtraHead
 from detkit.structures import EXTRA_PREFIX, Category
 
 log = logging.getLogger(__name__)
@@ -161,6 +162,11 @@ def _mismatched_modules(model: RCNN, weights: Weights, checkpoint: Checkpoint) -
             log.info(
                 "The %s head is initialised at random, as its layers differ from the file's.", head
             )
+        elif is_extra and (changed := _changed_attributes(model, section, checkpoint)):
+            log.info(
+                "The %s head is initialised at random, as the file has other values for %s.",
+                *(head, abridge(changed)),
+            )
         else:
             continue
         yield section
@@ -171,3 +177,10 @@ def _mismatched_modules(model: RCNN, weights: Weights, checkpoint: Checkpoint) -
     if OBJECTNESS in weights and shapes(initial, OBJECTNESS) != shapes(weights, OBJECTNESS):
         log.info("The RPN's output layers are initialised at random, as the anchor count differs.")
         yield from ("rpn.head.objectness", "rpn.head.deltas")
+
+
+def _changed_attributes(model: RCNN, head: str, checkpoint: Checkpoint) -> list[str]:
+    """Return the attributes whose indices mean other values to `head` than in the checkpoint."""
+    table = cast(ExtraHead, model.get_submodule(head)).attributes
+    stored = checkpoint.settings["model.attributes"] or {}
+    return [name for name, values in table.items() if stored.get(name, values) != values]

@@ -1,5 +1,7 @@
 """Reads a wrapped or adapted model's weights under the names that it was built with."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -7,8 +9,21 @@ from torch.nn.utils import parametrize
 from detkit.errors import InputError, abridge
 from detkit.models.layers.trial import trial_run
 from detkit.models.rcnn import RCNN, Origin
+from detkit.utils import torch_private
 
 _PROBE_ROWS = 1024  # of an identity matrix, at a time
+# PyTorch's wrappers, which compute what they wrap.
+_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.")
+
+
+def describe_behaviour(module: nn.Module) -> str:
+    """Return text that differs for two modules if their code or their hyperparameters do."""
+    if isinstance(module, torch_private.BatchNormBase):  # so that SyncBatchNorm may replace one
+        return f"BatchNorm({module.eps})"
+    options = "" if isinstance(module, nn.Dropout) else module.extra_repr()
+    children = [name for name, _ in module.named_children() if name != "parametrizations"]
+    forward = type(module).forward.__qualname__
+    return f"{forward}({options.replace('inplace=True', '')}) of {children}"
 
 
 def find_model(wrapped: nn.Module) -> tuple[RCNN, Origin]:
@@ -55,7 +70,31 @@ def built_weights(model: RCNN, origin: Origin) -> dict[str, Tensor]:
             "adapters first, as peft's merge_and_unload() does. A part of your own can be saved "
             "if it is built from model.extra_heads, model.fpn.custom or model.backbone.custom."
         )
+    if changed := list(_changed_modules(model, "", origin)):
+        raise InputError(
+            f"These modules no longer compute what they were built to: {abridge(changed)}. A "
+            "checkpoint holds settings and weights alone, so it would open as another model. Make "
+            "the change in model.backbone.custom, model.fpn.custom or model.extra_heads."
+        )
     return weights
+
+
+def _changed_modules(module: nn.Module, path: str, origin: Origin) -> Iterator[str]:
+    """Yield the paths of the outermost modules whose behaviour is not the built one."""
+    if path in origin.linear_layers:  # measured by `_merge_linear`
+        return
+    while type(module).forward.__module__.startswith(_WRAPPERS) or _is_compiled(module):
+        module = next(module.children())
+    if describe_behaviour(module) != origin.behaviours.get(path):
+        yield path
+        return
+    for name, child in module.named_children():
+        if name != "parametrizations":
+            yield from _changed_modules(child, f"{path}.{name}".lstrip("."), origin)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
 
 
 def _merge_linear(layer: nn.Module, path: str, origin: Origin) -> dict[str, Tensor]:

@@ -1,12 +1,18 @@
 """Users' code in a config: building each `_target_`, and refusing one from a stored file."""
 
+import functools
 import inspect
+import sys
+import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from detkit.config import schema
 from detkit.config.schema import Trait
 from detkit.errors import InputError, first_line
+
+_HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 
 
 def instantiate(entry: Mapping[str, Any], key: str, **offered: Any) -> Any:
@@ -23,7 +29,7 @@ def instantiate(entry: Mapping[str, Any], key: str, **offered: Any) -> Any:
     if typed := sorted(entry.keys() & offered.keys()):
         raise InputError(f"{where}: '{typed[0]}' cannot be set; the model's builder passes it.")
     try:
-        make = hydra.utils.instantiate(_for_hydra(entry), _convert_="all", _partial_=True)
+        make = _bind(entry)
         if offered:
             names = inspect.signature(make.func).parameters
             offered = {name: value for name, value in offered.items() if name in names}
@@ -36,24 +42,55 @@ def instantiate(entry: Mapping[str, Any], key: str, **offered: Any) -> Any:
                 f"{where} cannot be imported: {first_line(cause.__cause__ or cause)}. "
                 "Its module must be installed, or on PYTHONPATH."
             ) from error
-        raise InputError(
-            f"{where} cannot be built: {type(cause).__name__}: {first_line(cause)}"
-        ) from error
+        raise InputError(f"{where} cannot be built: {describe_failure(cause)}") from error
 
 
-def _for_hydra(value: Any, name: str = "") -> Any:
-    """Escape text, whose interpolations are already resolved, and allow `module:Class`."""
+def _bind(entry: Mapping[str, Any]) -> functools.partial[Any]:
+    """Import an entry's target, and bind its arguments.
+
+    Hydra gets only its own keys: it would interpolate the others again, and turn tuples into lists.
+    """
+    import hydra
+
+    own = {name: value for name, value in entry.items() if name in _HYDRA_KEYS}
+    if isinstance(target := own["_target_"], str):
+        own["_target_"] = target.replace(":", ".")
+    build = _build_argument if entry.get("_recursive_", True) else lambda value: value
+    arguments = {name: build(value) for name, value in entry.items() if name not in own}
+    positional = build(own.pop("_args_", []))
+    make = hydra.utils.instantiate(own, _partial_=True)
+    return functools.partial(make, *positional, **arguments)
+
+
+def _build_argument(value: Any) -> Any:
+    if isinstance(value, Mapping) and "_target_" in value:
+        return _bind(value) if value.get("_partial_") else _bind(value)()
     if isinstance(value, Mapping):
-        return {name: _for_hydra(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_for_hydra(item) for item in value]
-    if isinstance(value, str):
-        return value.replace(":", ".") if name == "_target_" else value.replace("${", "\\${")
-    return value
+        return {name: _build_argument(item) for name, item in value.items()}
+    return [_build_argument(item) for item in value] if isinstance(value, list) else value
+
+
+def describe_failure(error: BaseException) -> str:
+    """Return an error's type and message, with the innermost line of the user's code, if any."""
+    libraries = (Path(__file__).parents[1], sys.prefix, sys.base_prefix)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {first_line(error)}{where}"
+
+
+def without_paths(value: Any) -> Any:
+    """Return a key's value without its import paths, which change when a user moves their code."""
+    if isinstance(value, Mapping):
+        return {name: without_paths(item) for name, item in value.items() if name != "_target_"}
+    return [without_paths(item) for item in value] if isinstance(value, list) else value
 
 
 def refuse_stored_code(
-    stored: Mapping[str, Any], overrides: Mapping[str, Any], source: str
+    stored: Mapping[str, Any], overrides: Mapping[str, Any], source: str, hint: str = ""
 ) -> None:
     """Refuse each key that names code in `stored`, from the file `source`, unless it is overridden.
 
@@ -65,5 +102,5 @@ def refuse_stored_code(
         raise InputError(
             f"{source} uses code from outside detkit, which a checkpoint alone may not import. "
             f"If you trust that code, add {words}, or a config= file that holds it, such as the "
-            "run's config.yaml. Predictor takes those keys in `settings`."
+            "run's config.yaml. Predictor takes those keys in `settings`." + hint
         )

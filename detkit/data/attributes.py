@@ -69,13 +69,22 @@ def infer_table(columns: Mapping[str, Column]) -> tuple[AttributeTable, list[str
     for name, column in sorted(columns.items()):
         if len(table) == MAX_ATTRIBUTES:
             break
-        if column.has_numbers and not np.isnan(encode_values(column.values, None)).all():
+        if _is_numeric(column):
             table[name] = None
         elif set(column.values) <= set(FLAG_VALUES):
             table[name] = list(FLAG_VALUES)
         elif len(column.values) <= MAX_VALUES:
             table[name] = sorted(column.values)
     return table, sorted(columns.keys() - table.keys())
+
+
+def _is_numeric(column: Column) -> bool:
+    """Whether a column holds measurements. Whole numbers that are written as text are names."""
+    numbers = encode_values(column.values, None)
+    is_number = ~np.isnan(numbers)
+    if column.has_numbers:
+        return bool(is_number.any())
+    return bool(is_number[column.codes].mean() > 0.9 and (numbers[is_number] % 1).any())
 
 
 def encode_values(texts: list[str], listed: list[str] | None) -> np.ndarray:

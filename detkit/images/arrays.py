@@ -42,8 +42,18 @@ def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.
             f"An image must be a numeric [H, W], [H, W, C] or [C, H, W] with 1, 3 or 4 channels, "
             f"not {image.dtype} {list(image.shape)}."
         )
+    if pixels.dtype.kind == "f" and white_level is None and _is_standardised(pixels):
+        raise InputError(
+            f"The image's values go down to {np.nanmin(pixels):.2f}, so it seems to be normalised "
+            "already. Give floats from 0 to 1; the model normalises them itself."
+        )
     pixels = np.moveaxis(pixels, axis, 2)
     pixels = pixels if pixels.dtype == np.uint8 else to_uint8(pixels, white_level)
     return Image.fromarray(
         np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     )
+
+
+def _is_standardised(pixels: np.ndarray) -> bool:
+    """Whether floats look as if a mean had been subtracted, and a deviation divided out."""
+    return bool((pixels < -0.25).mean() > 0.05 and not (np.abs(pixels) > 10).any())

@@ -50,6 +50,8 @@ class Predictor:
         overrides = {"device": str(device), "predict.score_threshold": score_threshold}
         if tile_size is not None:
             overrides["predict.tile_size"] = tile_size
+        if "config" in (settings or {}):
+            raise InputError("Predictor reads no config file. Give its keys in `settings`.")
         for key, value in schema.flatten(settings or {}).items():
             schema.check_key(key, "Predictor")
             overrides[key] = value

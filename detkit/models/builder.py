@@ -75,13 +75,29 @@ def build_rcnn(
     for head_name, extra in _build_extra_heads(pooled, settings, num_classes).items():
         branches[EXTRA_PREFIX + head_name] = extra
     model = RCNN(normalize, backbone, neck, rpn, RoIHeads(box, branches, settings.detections))
-    use_fast_convolutions(model)
+    _speed_up(model)
     if settings.sync_batch_norm:
         convert_sync_batch_norm(model)
     for module in model.modules():
         if isinstance(module, Sealed):
             module.seal()
-    return model.to(memory_format=torch.channels_last)
+    return model
+
+
+def _speed_up(module: nn.Module) -> None:
+    """Give convolutions fast kernels and channels-last weights, except in a user's head or neck.
+
+    There, a channels-last output would break `Tensor.view`.
+    """
+    if isinstance(module, ExtraHead | CustomNeck):
+        return
+    if isinstance(module, nn.Conv2d):
+        use_fast_convolutions(module)
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        if tensor.ndim == 4:
+            tensor.data = tensor.data.to(memory_format=torch.channels_last)
+    for child in module.children():
+        _speed_up(child)
 
 
 def _build_extra_heads(

@@ -25,6 +25,7 @@ class Origin(NamedTuple):
     classes: list[Category]
     shapes: dict[str, torch.Size]  # of its state dict, before anything was wrapped
     linear_layers: frozenset[str]
+    behaviours: dict[str, str]  # by module: what it computes, apart from its weights
     licence: str | None  # of the weights that it started from
     held_out: list[str] | None = None  # the validation images, if detkit chose them
 

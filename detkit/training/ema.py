@@ -23,6 +23,7 @@ class ModelEMA(Generic[Model]):
         self.model = copy.deepcopy(model).eval()
         self._decay = decay
         self._averaged, self._source = _trained_tensors(self.model), _trained_tensors(model)
+        self._original = model
 
     @torch.no_grad()
     def update(self, step: int) -> None:
@@ -37,6 +38,13 @@ class ModelEMA(Generic[Model]):
         changes = torch_private.foreach_sub(self._source, self._averaged)
         torch_private.foreach_mul_(changes, send_scalars([1 - decay], device)[0])
         torch_private.foreach_add_(self._averaged, changes)
+
+    def current(self) -> Model:
+        """Return the average, with the model's present values of all that is not averaged."""
+        ours, averaged = self.model.state_dict(keep_vars=True), set(self._averaged)
+        others = {k: v for k, v in self._original.state_dict().items() if ours[k] not in averaged}
+        self.model.load_state_dict(others, strict=False)
+        return self.model
 
 
 def _trained_tensors(model: nn.Module) -> list[Tensor]:

@@ -45,7 +45,7 @@ class Data:
         self.class_names = [category.name for category in data.train.classes]
 
     def build_model(self) -> RCNN:
-        """Build the model that `train` would start from.
+        """Build the model that `train` would. Its new layers draw on PyTorch's global seed.
 
         Returns:
             A new model on the CPU, with the classes, anchors and image size chosen for this data.

@@ -10,7 +10,7 @@ from detkit.checkpoint.restore import restore_model
 from detkit.config import schema
 from detkit.config.compose import LENGTH_KEYS, Config
 from detkit.config.schema import Settings, Trait
-from detkit.config.user_code import refuse_stored_code
+from detkit.config.user_code import refuse_stored_code, without_paths
 from detkit.data.loading import with_attribute_targets
 from detkit.errors import InputError, abridge
 from detkit.training.run_folder import RunFolder, stored_settings
@@ -26,7 +26,8 @@ def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> 
         if value != before[key]:
             change = f"{key} from {schema.show(before[key])} to {schema.show(value)}"
             is_fixed = schema.has_trait(key, Trait.FIXED_ON_RESUME)
-            if is_fixed and not schema.has_trait(key, Trait.ADJUSTABLE):
+            has_moved = without_paths(value) == without_paths(before[key])
+            if is_fixed and not has_moved and not schema.has_trait(key, Trait.ADJUSTABLE):
                 refused.append(change)
             else:
                 log.info("Resuming changes %s.", change)

@@ -9,6 +9,7 @@ from torch import nn
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.reading import locate, read_checkpoint
 from detkit.checkpoint.transfer import inherited_settings, transfer_weights
+from detkit.checkpoint.unwrapping import describe_behaviour
 from detkit.checkpoint.zoo.download import DownloadError
 from detkit.config import schema
 from detkit.config.compose import Config
@@ -59,7 +60,8 @@ def find_starting_weights(
         config.preset["weights"] = None
         return None
     settings = inherited_settings(checkpoint)
-    refuse_stored_code(settings, config.user, name)
+    hint = " To start with a new FPN instead, add model.fpn.custom=null."
+    refuse_stored_code(settings, config.user, name, hint if settings["model.fpn.custom"] else "")
     processes = 1 if requested.model.sync_batch_norm else group.world_size
     images = requested.train.batch_size // (processes * requested.train.accumulate)
     return StartingWeights(name, checkpoint, settings | _head_norms(config, settings, images))
@@ -77,6 +79,10 @@ def build_initial_model(
         list(classes),
         {key: value.shape for key, value in model.state_dict().items()},
         frozenset(name for name, layer in model.named_modules() if type(layer) is nn.Linear),
+        {
+            name: describe_behaviour(module)
+            for name, module in model.named_modules(remove_duplicate=False)
+        },
         start.checkpoint.licence if start else None,
     )
     return model

@@ -174,10 +174,11 @@ class Trainer:
         state, start = self.state, time.monotonic()
         self._save()  # first, so that a validation that fails or is killed costs no training
         self._log_dropped_rois()
+        model = self._eval_model
         if self.group.world_size > 1:
-            for buffer in self._eval_model.buffers():
+            for buffer in model.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        metrics, losses, pictures = self.validator(self._eval_model)
+        metrics, losses, pictures = self.validator(model)
         for hook in self._hooks:
             hook.on_validation(state.step, metrics, losses)
         if self.group.is_main:
@@ -194,7 +195,7 @@ class Trainer:
 
     @property
     def _eval_model(self) -> RCNN:
-        return self.average.model if self.average else self.model
+        return self.average.current() if self.average else self.model
 
     def _checkpoint(self) -> Checkpoint:
         weights, classes = self._eval_model.state_dict(), self.data.train.classes

@@ -58,6 +58,8 @@ class Faulty(nn.Module):
         if self.fault == "reduced":
             rois.mean(rois.boxes.mean())
         loss = rois.boxes if self.fault == "vector" else rois.boxes.sum()
+        if self.fault == "taken in training" and self.training:
+            return {"box": loss}
         return {"mask" if self.fault == "taken" else "own": loss}
 
     def predict(self, rois):
@@ -99,3 +101,42 @@ class LoRA(nn.Module):
 
     def forward(self, x):
         return self.base(x) + self.update(x)
+
+
+class Viewing(nn.Module):
+    """A head and a neck that need PyTorch's default memory layout."""
+
+    def __init__(self, specs, channels=16):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(s.channels, channels, 3, padding=1) for s in specs)
+        self.volume = nn.Conv3d(1, 1, 1)
+
+    def forward(self, features):
+        levels = (conv(x) for conv, x in zip(self.convs, features, strict=False))
+        return [self.volume(x.view(len(x), -1).view_as(x)[:, None])[:, 0] for x in levels]
+
+    def losses(self, rois, targets):
+        return rois.mean(self.predict(rois))
+
+    def predict(self, rois):
+        return self([rois.pool(4)])[0]
+
+
+class Counting(Echo):
+    """Changes a buffer at each step, as a head with prototypes does."""
+
+    def __init__(self, specs, num_classes, attributes):
+        super().__init__(specs, num_classes, attributes)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def losses(self, rois, targets):
+        self.steps += self.training
+        return {"count": rois.mean(rois.pool(1) * self.scale).square()}
+
+
+class Keywords(nn.Module):
+    def __init__(self, **given):
+        self.specs = given["specs"]
+
+
+Moved = Tint

@@ -39,6 +39,7 @@ def cycle(*values):
         ([True, "False", "TRUE"], ["false", "true"], [1, 0, 1]),
         ([False], ["false", "true"], [0]),
         ([1.5, 2, "3"], None, [1.5, 2, 3]),
+        (["12.5", "3"], None, [12.5, 3]),
         (["2", "1"], ["1", "2"], [1, 0]),
         (["x", "", None, "__undefined__"], ["x"], [0, math.nan, math.nan, math.nan]),
         ([4, math.nan], None, [4, math.nan]),

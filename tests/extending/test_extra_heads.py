@@ -117,7 +117,9 @@ def test_the_order_of_the_heads_in_the_config_does_not_matter():
         ({"a": {"_target_": "torch.nn.ReLU"}}, "no attribute 'losses'"),
         ({"a": entry("Tint", depth=3)}, "unexpected keyword argument 'depth'"),
         ({"a": entry("Tint", specs=[[3, 4]])}, "'specs' cannot be set"),
-        ({"a": entry("Tint", attribute="tnit")}, "'tnit'. model.attributes has: weight, tint"),
+        ({"a": entry("Tint", attribute="tnit")}, r"'tnit' \(parts.py, line.* has: weight, tint"),
+        ({"a": entry("Tint", attribute="weight")}, "are numbers, and have no list of values"),
+        ({"a": entry("Keywords")}, "only to a constructor that names it"),
         ({"a": entry("Tint", loss_weight=-1)}, "loss_weight is a number"),
         ({"a": entry("Tint", loss_weight={"b": 1})}, "names loss_b, but .* loss_a"),
         ({"a": entry("Faulty", fault="attribute")}, "no attribute 'tnit'"),
@@ -132,6 +134,18 @@ def test_the_order_of_the_heads_in_the_config_does_not_matter():
 def test_a_mistake_is_named_when_the_model_is_built(heads, words):
     with pytest.raises(InputError, match=f"model.extra_heads.*{words}"):
         make_model(TINT | {"model.extra_heads": heads})
+
+
+def test_a_loss_name_that_clashes_only_in_training_is_refused():
+    model = make_model({"model.extra_heads": {"a": entry("Faulty", fault="taken in training")}})
+    with pytest.raises(InputError, match="two heads give 'loss_box'"):
+        model.train().losses(*make_batch())
+
+
+def test_users_modules_keep_the_default_memory_layout():
+    own = {"model.extra_heads": {"a": entry("Viewing")}, "model.fpn.custom": entry("Viewing")}
+    model = make_model(own | {"model.fpn.channels": 16, "model.anchors.sizes": [[16]] * 4})
+    assert model.losses(*make_batch())["loss_a"].isfinite()
 
 
 def micro_batch():

@@ -109,13 +109,21 @@ def test_make_batch_takes_an_image_without_objects_and_a_box_past_the_edge():
         ({"masks": np.ones((1, 50, 40))}, r"must be \[1, 40, 50\]"),
         ({"masks": None}, "model.mask_head.enabled=false"),
         ({"attributes": {"tint": ["red"]}}, "tint=red is not one of warm"),
+        ({"attributes": ...}, "'attributes' is missing"),
         ({"attributes": {"tnit": ["warm"]}}, "Did you mean 'tint'"),
     ],
 )
 def test_make_batch_names_a_mistake(change, words):
     model = build(**{"model.attributes": {"tint": ["warm"]}})
+    good = GOOD | {"attributes": {}}
+    bad = {name: value for name, value in (good | change).items() if value is not ...}
     with pytest.raises(InputError, match=f"in image 1, .*{words}"):
-        detkit.make_batch(model, [torch.rand(3, 40, 50)] * 2, [GOOD, GOOD | change])
+        detkit.make_batch(model, [torch.rand(3, 40, 50)] * 2, [good, bad])
+
+
+def test_a_normalised_image_is_refused():
+    with pytest.raises(InputError, match="normalised already"):
+        detkit.make_batch(build(), [(torch.rand(3, 40, 50) - 0.45) / 0.22], [GOOD])
 
 
 def replace(model, path, change):
@@ -174,12 +182,35 @@ def test_a_layer_whose_weight_is_read_directly_is_called_once_it_is_wrapped(path
     assert any(calls)
 
 
+def dilate(conv):
+    conv.dilation = conv.padding = (2, 2)
+    return conv
+
+
+class Doubling(nn.Module):
+    """A wrapper that passes attributes on, and changes the result."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        inner = super().__getattr__("inner")
+        return inner if name == "inner" else getattr(inner, name)
+
+    def forward(self, features):
+        return [2 * level for level in self.inner(features)]
+
+
 @pytest.mark.parametrize(
     ("path", "change", "words"),
     [
         ("rpn.head.objectness", LoRA, "rpn.head.objectness.update.*Merge adapters"),
         ("roi_heads.box.classes", lambda own: nn.Sequential(own, nn.ReLU()), "is not linear"),
         ("neck", nn.Sequential, "no longer describe these weights: neck.laterals"),
+        ("rpn.head.convs.0", dilate, "no longer compute what they were built to: rpn.head.convs.0"),
+        ("backbone.body.act1", lambda own: nn.GELU(), "built to: backbone.body.act1"),
+        ("neck", Doubling, "built to: neck"),
     ],
 )
 def test_what_a_checkpoint_cannot_hold_is_refused(path, change, words, tmp_path):
@@ -218,6 +249,14 @@ def test_a_swap_that_cannot_fit_is_refused(path, change, words):
         change = lambda own: other  # noqa: E731
     with pytest.raises(AttributeError, match=f"cannot be replaced: .*{words}"):
         replace(build(), path, change)
+
+
+def test_a_swap_inside_a_container_is_refused():
+    model, other = build(**{"model.cascade.enabled": True}), build(**{"model.mask_head.convs": 2})
+    with pytest.raises(AttributeError, match="mask cannot be replaced"):
+        model.roi_heads.branches["mask"] = other.roi_heads.branches["mask"]
+    with pytest.raises(AttributeError, match="1 cannot be replaced"):
+        model.roi_heads.box.stages[1] = other.roi_heads.box
 
 
 @pytest.mark.parametrize("names", [["a", "b"], ["a", "a", "b"], "abc", ["background", *NAMES]])

@@ -15,6 +15,7 @@ from detkit.errors import InputError
 from tests import runs
 from tests.extending import parts
 from tests.extending.parts import entry
+from tests.tiny import TINY
 
 HEADS = {"tint": entry("Tint"), "echo": entry("Echo")}
 CODE = {"model.extra_heads": HEADS, "model.fpn.custom": entry("Neck", extra=1)}
@@ -136,12 +137,40 @@ def test_what_fits_carries_over_to_a_new_run(run, trained, shapes, tmp_path, mes
     assert carried(tint) and carried("neck.body.convs.0.weight")
     assert not start(run, **CODE, model__attributes={"tint": ["a", "cool", "warm"]})(tint)
     assert "The tint head is initialised at random, as its layers differ" in messages()
+    assert not start(run, **CODE, model__attributes={"tint": ["warm", "cool"]})(tint)
+    assert "as the file has other values for tint" in messages()
     assert start(run, model__fpn__custom=None)("roi_heads.box.fcs.0.weight")
     assert "The tint head is not needed" in messages()
     assert start(trained, **CODE)("roi_heads.box.fcs.0.weight")
     assert messages().count("The neck is initialised at random") == 2
-    with pytest.raises(InputError, match=r"alone may not import.*'model\.fpn\.custom="):
+    with pytest.raises(InputError, match=r"alone may not import.*'model\.fpn\.custom=.*=null"):
         start(run)
+
+
+def test_build_model_takes_the_attributes_of_its_weights(run):
+    overrides = {**TINY, **CODE, "weights": str(run.best_checkpoint)}
+    model = detkit.build_model("quickstart", overrides, num_classes=3)
+    assert model.roi_heads.branches["extra_tint"].attributes == {"tint": ["cool", "warm"]}
+
+
+def test_code_may_move_and_heads_be_left_out_for_prediction(run, shapes):
+    def predict(heads):
+        settings = CODE | {"model.extra_heads": heads}
+        return detkit.Predictor(run.best_checkpoint, 0, settings=settings)(image)
+
+    image = shapes / "images/val_001.jpg"
+    whole, moved = predict(HEADS), predict({"tint": entry("Moved", loss_weight=3)})
+    assert list(moved.extras) == ["tint", "odds"]
+    assert torch.equal(moved.extras["odds"], whole.extras["odds"])
+    assert torch.equal(predict({}).boxes, whole.boxes)
+    with pytest.raises(InputError, match="cannot be set"):
+        predict({"tint": entry("Tint", attribute="other")})
+
+
+def test_the_moving_average_keeps_up_with_a_heads_buffers(shapes, tmp_path):
+    heads = {"a": entry("Counting")}
+    best = runs.train(shapes, tmp_path, model__extra_heads=heads, train__ema=0.9).best_checkpoint
+    assert read_checkpoint(best).weights["roi_heads.branches.extra_a.head.steps"] == 4
 
 
 @pytest.mark.slow

@@ -45,6 +45,8 @@ def make_example(
         points = _field(objects, "keypoints", shape, "model.keypoint_head")
         example = example._replace(keypoints=points.astype(np.float32))
     if model.attributes:
+        if count and "attributes" not in objects:
+            raise ValueError("'attributes' is missing. Give {} if the image has none labelled")
         encoded = _encode(objects.get("attributes", {}), model.attributes, count)
         example = example._replace(attributes=encoded)
     return example

@@ -36,6 +36,9 @@ class Sealed(nn.Module):
             raise self.refusal(name, reason)
         super().__setattr__(name, value)
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        setattr(self, name, module)
+
     def refusal(self, name: str, reason: str = "") -> AttributeError:
         """Return the error for replacing the part `name`."""
         return AttributeError(
@@ -46,6 +49,14 @@ class Sealed(nn.Module):
             "model.backbone.custom take parts of your own, and weights=CHECKPOINT keeps trained "
             "weights."
         )
+
+
+class SealedDict(Sealed, nn.ModuleDict):
+    """A `ModuleDict` whose entries are sealed."""
+
+
+class SealedList(Sealed, nn.ModuleList):
+    """A `ModuleList` whose entries are sealed."""
 
 
 def _find_mismatch(built: nn.Module | None, new: Any) -> str:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from detkit.config.schema import FpnSettings
-from detkit.config.user_code import instantiate
-from detkit.errors import InputError, first_line
+from detkit.config.user_code import describe_failure, instantiate
+from detkit.errors import InputError
 from detkit.models.layers.trial import trial_run
 from detkit.models.necks.neck import Neck
 from detkit.structures import FeatureSpec
@@ -31,14 +31,17 @@ class CustomNeck(Neck):
         try:
             self.specs = self._measure(inputs, 8 * coarsest, 16 * coarsest)
         except Exception as error:  # the user's code may raise anything
-            raise InputError(f"{where} cannot be a neck: {first_line(error)}") from error
+            raise InputError(f"{where} cannot be a neck: {describe_failure(error)}") from error
         self.pooled = [spec for spec in self.specs if spec.stride <= coarsest] or self.specs[:1]
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
-        levels = self.body(list(features))
-        if isinstance(levels, Tensor):
-            return [levels]
-        return list(levels.values() if isinstance(levels, Mapping) else levels)
+        # The user's code gets PyTorch's default layout, which `Tensor.view` needs.
+        levels = self.body([level.contiguous() for level in features])
+        levels = [levels] if isinstance(levels, Tensor) else levels
+        return [
+            level.contiguous(memory_format=torch.channels_last) if level.ndim == 4 else level
+            for level in (levels.values() if isinstance(levels, Mapping) else levels)
+        ]
 
     def _measure(self, inputs: Sequence[FeatureSpec], height: int, width: int) -> list[FeatureSpec]:
         with trial_run(self):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from detkit.config.schema import BoxHeadSettings, CascadeSettings
-from detkit.models.layers.sealed import Sealed
+from detkit.models.layers.sealed import Sealed, SealedList
 from detkit.models.roi_heads.box_head import BoxHead, SampledRoIs
 from detkit.models.targets.losses import weighted
 from detkit.ops.boxes import clip_boxes, sides_above
@@ -34,7 +34,7 @@ class CascadeBoxHead(Sealed):
             stage = make_stage(dataclasses.replace(head, foreground_iou=iou, class_agnostic=True))
             stage.coder = stage.coder.scaled(number)  # later stages make smaller corrections
             stages.append(stage)
-        self.stages = cast(Sequence[BoxHead], nn.ModuleList(stages))
+        self.stages = cast(Sequence[BoxHead], SealedList(stages))
         self.coder = stages[-1].coder
         self.loss_weights = settings.loss_weights or [1.0] * len(stages)
 

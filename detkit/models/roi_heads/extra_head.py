@@ -9,8 +9,8 @@ from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from detkit.config.schema import ModelSettings
-from detkit.config.user_code import instantiate
-from detkit.errors import InputError, abridge, first_line
+from detkit.config.user_code import describe_failure, instantiate
+from detkit.errors import InputError, abridge
 from detkit.models.layers.sealed import Sealed
 from detkit.models.layers.trial import trial_run
 from detkit.models.roi_heads.pooler import replace_padding
@@ -22,6 +22,7 @@ from detkit.structures import MASK_SIDE, Detections, FeatureSpec, Foreground, Ta
 _LOSS_WEIGHTS: TypeAdapter[Any] = TypeAdapter(NonNegativeFloat | dict[str, NonNegativeFloat])
 _MIN_TRAINING_ROWS = 2  # BatchNorm refuses fewer
 _TRIAL_ROWS = 3
+_SIZES = ("specs", "num_classes", "attributes")
 
 
 class ExtraHead(Sealed):
@@ -52,10 +53,8 @@ class ExtraHead(Sealed):
         try:
             self.loss_names, self.output_names = self._try(settings)
         except Exception as error:  # the user's code may raise anything
-            raise InputError(
-                f"{where} fails on {_TRIAL_ROWS} trial RoIs: {type(error).__name__}: "
-                f"{first_line(error)}"
-            ) from error
+            failure = describe_failure(error)
+            raise InputError(f"{where} fails on {_TRIAL_ROWS} trial RoIs: {failure}") from error
         if not isinstance(weights, dict):
             weights = dict.fromkeys(self.loss_names, weights)
         self.loss_weights = {_loss_name(term): weight for term, weight in weights.items()}
@@ -102,10 +101,23 @@ class ExtraHead(Sealed):
         try:
             return instantiate(entry, key, **sizes, attributes=copy.deepcopy(self.attributes))
         except InputError as error:
-            if not isinstance(error.__cause__, KeyError):
+            if not (hint := self._hint(error.__cause__)):
                 raise
-            known = abridge(self.attributes, 12) or "none"
-            raise InputError(f"{error}. model.attributes has: {known}.") from error.__cause__
+            raise InputError(f"{error}. {hint}") from error.__cause__
+
+    def _hint(self, error: BaseException | None) -> str:
+        """Return the likely cause of an error in the head's constructor, or an empty string."""
+        if isinstance(error, KeyError) and str(error).strip("'") in _SIZES:
+            return f"The builder passes {error} only to a constructor that names it."
+        if isinstance(error, KeyError):
+            return f"model.attributes has: {abridge(self.attributes, 12) or 'none'}."
+        numeric = [name for name, values in self.attributes.items() if values is None]
+        if numeric and isinstance(error, TypeError) and "NoneType" in str(error):
+            return (
+                f"These attributes are numbers, and have no list of values: {abridge(numeric)}. "
+                f"To classify one, list them, as in model.attributes={{{numeric[0]}:[1,2,3]}}."
+            )
+        return ""
 
     def _by_name(self, result: Any) -> Mapping[str, Tensor]:
         named = result if isinstance(result, Mapping) else {self.name: result}

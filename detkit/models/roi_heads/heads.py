@@ -6,7 +6,8 @@ from typing import Protocol, cast
 from torch import Tensor, nn
 
 from detkit.config.schema import DetectionSettings
-from detkit.models.layers.sealed import Sealed
+from detkit.errors import InputError
+from detkit.models.layers.sealed import Sealed, SealedDict
 from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.cascade import CascadeBoxHead
 from detkit.models.roi_heads.postprocess import select_detections
@@ -43,7 +44,7 @@ class RoIHeads(Sealed):
         super().__init__()
         self.settings = settings
         self.box = box
-        self.branches = nn.ModuleDict(branches)
+        self.branches = SealedDict(branches)
 
     def losses(
         self,
@@ -59,7 +60,10 @@ class RoIHeads(Sealed):
             foreground = foreground._replace(budgeted=sample_rows(foreground.valid, slots))
             losses[FOREGROUND_COUNT] = foreground.valid.sum()
         for branch in self.branches.values():
-            losses.update(cast(Branch, branch).losses(features, foreground, targets))
+            own = cast(Branch, branch).losses(features, foreground, targets)
+            if taken := [name for name in own if name in losses]:  # eval mode may have hidden it
+                raise InputError(f"model.extra_heads: two heads give '{taken[0]}'. Rename one.")
+            losses.update(own)
         return losses
 
     def predict(
