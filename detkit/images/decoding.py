@@ -4,15 +4,16 @@ Sizes are (height, width), except in calls to Pillow.
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from detkit.errors import InputError, first_line
 from detkit.images.levels import to_rgb
+from detkit.images.size_guard import load_unguarded, open_unguarded
+from detkit.images.orientation import StoredSize, read_orientation, turn_upright
 from detkit.structures import Size
 
 MAX_PIXELS = 1 << 30
@@ -36,11 +37,9 @@ class Header(NamedTuple):
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    guard, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # too low for whole slides
     try:
-        Image.init()
-        formats = [name for name in _FORMATS if name in Image.OPEN]
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
+        with path.open("rb") as file:
+            image = open_unguarded(file, _FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
             yield image
@@ -48,15 +47,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DamagedImage(f"{path}: there is no such image.") from None
     except Exception as error:  # each decoder has errors of its own
         raise DamagedImage(f"{path} cannot be read as an image: {first_line(error)}.") from error
-    finally:
-        Image.MAX_IMAGE_PIXELS = guard
 
 
 def _header(image: Image.Image) -> Header:
     # Pillow rotates a TIFF by itself, and would decode a whole PNG to look for late EXIF data.
     has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
-    orientation = orientation if orientation in range(2, 9) else 1
+    orientation = read_orientation(image) if has_exif else 1
     return Header(image.size if orientation >= 5 else image.size[::-1], orientation)
 
 
@@ -73,20 +69,19 @@ def read_image(
 
     Args:
         white_level: The value of a high-bit-depth image that becomes 255; see `to_uint8`.
-        frame: The size that its labels refer to. If that is the shape of the stored pixels, the
-            labelling tool ignored EXIF, so it is ignored here too.
-        enough: The image may be decoded at a reduced size, but not below this one.
+        frame: The size that its labels refer to. If that is the shape of the stored pixels, or a
+            `StoredSize`, the labelling tool ignored EXIF, so it is ignored here too.
+        min_size: The image may be decoded at a reduced size, but not below this one.
 
     Raises:
         DamagedImage: The file is missing, too large, or cannot be decoded.
     """
     with _opened(path) as image:
         size, orientation = _header(image)
-        if frame and orientation >= 5 and (size[0] - size[1]) * (frame[0] - frame[1]) < 0:
+        is_swapped = frame and (size[0] - size[1]) * (frame[0] - frame[1]) < 0
+        if isinstance(frame, StoredSize) or (is_swapped and orientation >= 5):
             orientation = 1
         if min_size:
             image.draft(None, min_size if orientation >= 5 else min_size[::-1])
-        image.load()
-        if orientation != 1:
-            ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image, white_level)
+        load_unguarded(image)
+        return to_rgb(turn_upright(image, orientation), white_level)
