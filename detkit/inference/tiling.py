@@ -1,21 +1,20 @@
-"""Tiled inference for images too large to downscale, and the merging of detections at seams."""
+"""Tiled inference for images too large to downscale, and the merging of the tiles' detections."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from detkit.ops.boxes import box_intersection, box_iou
-from detkit.ops.masks import reframe_masks
-from detkit.ops.pairing import mutual_best_matches
-from detkit.ops.suppression import batched_nms
-from detkit.structures import Instances
+from detkit.inference.seams import OUTWARD, TileView, box_ious, match_across_seam
+from detkit.ops.masks import MaskRuns, paste_mask, reframe_masks
+from detkit.structures import Instances, MaskFragments
 
-_MATCH_IOU = 0.5
 _EDGE_MARGIN = 0.015  # of a tile's side: a box this near an inner edge may be truncated
 
 
@@ -52,73 +51,170 @@ def detect_in_tiles(
     return merge_tiles(parts, tiles.float(), nms_iou)
 
 
+class _Grid:
+    """The tiles of `tile_boxes` as rows and columns, so that no tile is compared with all."""
+
+    def __init__(self, tiles: np.ndarray) -> None:
+        self.tiles, self._columns = tiles, int((tiles[:, 1] == tiles[0, 1]).sum())
+        self.margin = max(2.0, _EDGE_MARGIN * float((tiles[0, 2:] - tiles[0, :2]).max()))
+        is_outer = tiles == np.concatenate([tiles[0, :2], tiles[-1, 2:]])
+        # Inside these, a box is clear of every seam.
+        self.interiors = np.where(is_outer, OUTWARD * math.inf, tiles - OUTWARD * self.margin)
+
+    def _spans(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the x1, x2 [columns, 2] and y1, y2 [rows, 2] of a box for each tile."""
+        return boxes[: self._columns, 0::2], boxes[:: self._columns, 1::2]
+
+    def seams(self) -> Iterator[tuple[int, int, bool]]:
+        """Yield each two tiles that overlap, and whether they are side by side or stacked."""
+        across, down = (
+            [range(*reach) for reach in zip(*_reaches(spans), strict=True)]
+            for spans in self._spans(self.tiles)
+        )
+        for first in range(len(self.tiles)):
+            row, column = divmod(first, self._columns)
+            for y, x in itertools.product(down[row], across[column]):
+                if (second := y * self._columns + x) > first:
+                    yield first, second, abs(y - row) + abs(x - column) == 1
+
+    def is_inside_a_tile(self, box: np.ndarray) -> bool:
+        """Return whether some tile's interior contains `box`."""
+        return all(
+            box[axis + 2] < spans[spans[:, 0].searchsorted(box[axis]) - 1, 1]
+            for axis, spans in enumerate(self._spans(self.interiors))
+        )
+
+
+def _reaches(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for sorted `spans` [S, 2], the first that overlaps each and one past the last."""
+    starts, ends = spans.T
+    return ends.searchsorted(starts, side="right"), starts.searchsorted(ends)
+
+
 def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instances:
     """Merge the tiles' detections, given in the whole image's pixels, into one for each object.
 
     An object that some tile sees whole is taken from that tile. A larger one is joined from its
-    fragments.
+    fragments. Time and memory grow in proportion to the tiles and detections.
     """
-    objects = Instances.concatenate(parts)
-    tile_ids = torch.arange(len(parts)).repeat_interleave(
-        torch.tensor([len(p.boxes) for p in parts])
-    )
-    margin = max(2.0, _EDGE_MARGIN * float((tiles[0, 2:] - tiles[0, :2]).max()))
-    outward = torch.tensor([-1.0, -1.0, 1.0, 1.0])
-    whole_image = torch.cat([tiles[0, :2], tiles[-1, 2:]])
-    # Inside these, a box is clear of every seam.
-    interiors = torch.where(tiles == whole_image, outward * math.inf, tiles - outward * margin)
-    is_truncated = ((objects.boxes - interiors[tile_ids]) * outward > 0).any(1)
+    objects, grid = Instances.concatenate(parts), _Grid(tiles.numpy())
+    boxes, scores = objects.boxes.numpy(), objects.scores.numpy()
+    tile_ids = np.arange(len(parts)).repeat([len(part.boxes) for part in parts])
+    is_truncated = ((boxes - grid.interiors[tile_ids]) * OUTWARD > 0).any(1)
+    masks = None if objects.masks is None else objects.masks.numpy()
+    view = TileView(boxes, scores, objects.labels.numpy(), masks, is_truncated)
+    groups, candidates = _group(view, tile_ids, grid)
 
-    whole, joined = [], []
-    for group in _group(objects, tile_ids, tiles):
-        rows = torch.tensor(group)
-        if len(complete := rows[~is_truncated[rows]]):
-            whole.append(int(complete[objects.scores[complete].argmax()]))
-            continue
-        union = _join(objects.select(rows))
-        # Drop it as a sliver if another tile contains all of it and detected nothing there.
-        if not ((union.boxes - interiors) * outward < 0).all(1).any():
-            joined.append(union)
+    whole, joined = [], []  # each object's rows, and those that its shape comes from
+    for rows in groups:
+        extent = _union(boxes[rows[2 * scores[rows] >= scores[rows].max()]])
+        # An occluded object can end inside a tile, and go on beyond it.
+        fits = ((extent - grid.tiles[tile_ids[rows]]) * OUTWARD <= grid.margin).all(1)
+        if len(complete := rows[~is_truncated[rows] & fits]):
+            whole.append((rows, complete[scores[complete].argmax(keepdims=True)]))
+        # It is a sliver if another tile contains all of it and detected nothing there.
+        elif not grid.is_inside_a_tile(_union(boxes[rows])):
+            joined.append((rows, rows))
     merged = Instances.concatenate(
-        [objects.select(torch.tensor(whole, dtype=torch.int64)), *joined]
+        [
+            objects.select(torch.tensor([best[0] for _, best in whole], dtype=torch.int64)),
+            *(_join(objects.select(torch.from_numpy(rows))) for rows, _ in joined),
+        ]
     )
-    return merged.select(batched_nms(merged.boxes, merged.scores, merged.labels, nms_iou))
+
+    owners = np.full(len(boxes), -1)
+    for index, (rows, _) in enumerate(whole + joined):
+        owners[rows] = index
+    sources = [rows for _, rows in whole + joined]
+    mask_iou = _MaskIou(view, sources, tuple(grid.tiles[-1, :1:-1].astype(int).tolist()))
+
+    def is_duplicate(first: int, second: int) -> bool:
+        # Two that one tile sees whole have been through the model's own suppression.
+        seen_by = (
+            {*tile_ids[own[~is_truncated[own]]]} for own in (members[first], members[second])
+        )
+        return not set.intersection(*seen_by) and mask_iou(first, second) > nms_iou
+
+    members = [rows for rows, _ in whole + joined]
+    return merged.select(_suppress(merged, owners[candidates], nms_iou, is_duplicate))
 
 
-def _matches_across_tiles(
-    objects: Instances, tile_ids: Tensor, tiles: Tensor
-) -> Iterator[tuple[int, int]]:
-    """Yield the pairs of rows that are mutual best matches within the overlap of their tiles."""
-    members = torch.arange(len(tile_ids)).split(tile_ids.bincount(minlength=len(tiles)).tolist())
-    for first, second in box_intersection(tiles, tiles).triu(1).nonzero().tolist():
-        ours, theirs = members[first], members[second]
-        if len(ours) == 0 or len(theirs) == 0:
+def _union(boxes: np.ndarray) -> np.ndarray:
+    return np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
+
+
+def _group(
+    view: TileView, tile_ids: np.ndarray, grid: _Grid
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return the rows of each object, and the pairs of rows [P, 2] that overlap across tiles."""
+    starts = tile_ids.searchsorted(np.arange(len(grid.tiles) + 1)).tolist()
+    views = [
+        view._make(None if field is None else field[start:end] for field in view)
+        for start, end in itertools.pairwise(starts)
+    ]
+    links, candidates = [], [np.zeros((0, 2), np.int64)]
+    for first, second, is_direct in grid.seams():
+        if len(views[first].boxes) and len(views[second].boxes):
+            pair = grid.tiles[[first, second]]
+            overlap = np.concatenate([pair[:, :2].max(0), pair[:, 2:].min(0)])
+            found = match_across_seam(views[first], views[second], overlap)
+            candidates.append(found.candidates + np.array([starts[first], starts[second]]))
+            links += [
+                (not is_direct, starts[first] + a, starts[second] + b) for a, b in found.links
+            ]
+
+    groups = [[row] for row in range(len(tile_ids))]  # by row; an object's rows share one list
+    for is_indirect, first, second in sorted(links):
+        small, large = sorted((groups[first], groups[second]), key=len)
+        # A corner shows too little to overrule a tile that saw two objects.
+        if small is large or (is_indirect and {*tile_ids[small]} & {*tile_ids[large]}):
             continue
-        low = torch.maximum(tiles[first, :2], tiles[second, :2]).repeat(2)
-        high = torch.minimum(tiles[first, 2:], tiles[second, 2:]).repeat(2)
-        iou = box_iou(*(objects.boxes[rows].clamp(low, high) for rows in (ours, theirs)))
-        allowed = (iou > _MATCH_IOU) & (objects.labels[ours, None] == objects.labels[theirs])
-        # Weighted by score, so that a weak duplicate does not take a detection's match away.
-        affinity = iou * objects.scores[ours, None] * objects.scores[theirs]
-        rows, columns = mutual_best_matches(affinity, allowed)
-        yield from zip(ours[rows].tolist(), theirs[columns].tolist(), strict=True)
+        large += small
+        for row in small:
+            groups[row] = large
+    distinct = [np.sort(rows) for row, rows in enumerate(groups) if rows[0] == row]
+    return distinct, np.concatenate(candidates)
 
 
-def _group(objects: Instances, tile_ids: Tensor, tiles: Tensor) -> list[list[int]]:
-    """Return the rows that belong to each object, by union-find over the matches."""
-    parents = list(range(len(tile_ids)))
+class _MaskIou:
+    """The IoU of two merged objects, each the union of the shapes of its `sources` rows."""
 
-    def find_root(row: int) -> int:
-        while parents[row] != row:
-            row = parents[row]
-        return row
+    def __init__(self, view: TileView, sources: list[np.ndarray], size: tuple[int, ...]) -> None:
+        self._view, self._sources, self._size = view, sources, size
+        self._runs = functools.cache(self._paste)
 
-    for first, second in _matches_across_tiles(objects, tile_ids, tiles):
-        parents[find_root(first)] = find_root(second)
-    groups = collections.defaultdict(list)
-    for row in range(len(parents)):
-        groups[find_root(row)].append(row)
-    return list(groups.values())
+    def _paste(self, index: int) -> MaskRuns:
+        rows = self._sources[index]
+        shapes, boxes = torch.tensor(self._view.shapes(rows)), torch.tensor(self._view.boxes[rows])
+        if self._view.masks is None:
+            shapes = shapes.expand(-1, 28, 28)  # a single cell would be pasted with round corners
+        patches = (paste_mask(*own, *self._size) for own in zip(shapes, boxes, strict=True))
+        return MaskRuns.union([patch.to_runs(self._size[0]) for patch in patches])
+
+    def __call__(self, first: int, second: int) -> float:
+        masks = self._runs(first), self._runs(second)
+        union = MaskRuns.union(masks).area
+        return (masks[0].area + masks[1].area - union) / union if union else 1.0
+
+
+def _suppress(
+    objects: Instances, pairs: np.ndarray, nms_iou: float, is_duplicate: Callable[[int, int], bool]
+) -> Tensor:
+    """Apply NMS among `pairs` [P, 2] of rows, and return the kept rows by descending score.
+
+    Crossing or parallel objects can have the same box, so `is_duplicate` must agree.
+    """
+    boxes = objects.boxes.numpy()
+    pairs = pairs[(pairs >= 0).all(1) & (pairs[:, 0] != pairs[:, 1])]
+    rivals = collections.defaultdict(set)
+    for first, second in pairs[box_ious(boxes[pairs[:, 0]], boxes[pairs[:, 1]]) > nms_iou].tolist():
+        rivals[first].add(second)
+        rivals[second].add(first)
+    kept: dict[int, None] = {}  # an ordered set
+    for row in objects.scores.argsort(descending=True, stable=True).tolist():
+        if not any(other in kept and is_duplicate(row, other) for other in rivals.get(row, ())):
+            kept[row] = None
+    return torch.tensor(list(kept), dtype=torch.int64)
 
 
 def _join(fragments: Instances) -> Instances:
@@ -133,4 +229,5 @@ def _join(fragments: Instances) -> Instances:
     masks = reframe_masks(
         fragments.masks, fragments.boxes, box.expand_as(fragments.boxes), fragments.masks.shape[-1]
     )
-    return joined._replace(masks=masks.amax(0, keepdim=True))
+    pieces = {0: MaskFragments(fragments.masks, fragments.boxes)} if len(masks) > 1 else {}
+    return joined._replace(masks=masks.amax(0, keepdim=True), fragments=pieces)
