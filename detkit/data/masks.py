@@ -13,13 +13,17 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+from detkit.data import rasterizing
 from detkit.data.formats.json_file import as_number
+from detkit.data.rasterizing import encode as encode
 from detkit.images.decoding import MAX_PIXELS
 from detkit.ops.masks import decode_rle, encode_rle
-from detkit.structures import MASK_SIDE
+from detkit.structures import MASK_SIDE, Size
 
 MAX_RING_POINTS = 1_000_000
 MAX_COORDINATE = 1e6
+# Rasterising takes time for each pixel of a polygon's outline, at whatever scale it is drawn.
+MAX_OUTLINE_PIXELS, MAX_OUTLINE_SIDES = 20_000_000, 10_000  # the latter, times its longer side
 _FINE_SIDE = 2 * MASK_SIDE  # polygons are rasterised at this size, then averaged 2 x 2
 _QUARTERS = np.array([0, 64, 128, 191, 255], np.uint8)
 
@@ -139,10 +143,29 @@ class Segmentations:
             found = np.stack(corners, axis=1)
             is_valid = (np.abs(found) <= MAX_COORDINATE).all(1, keepdims=True)
             extents[polygons] = np.where(is_valid, found, np.inf)
+            counts = np.diff(starts, append=len(x))
+            extents[self._too_long(polygons[is_valid[:, 0]], counts[is_valid[:, 0]], extents)] = (
+                np.inf
+            )
         for row in np.flatnonzero(self.rle_sizes[:, 0]).tolist():
             left, top, width, height = coco_mask.toBbox(self._rle(row))
             extents[row] = left, top, left + width, top + height
         return extents
+
+    def _too_long(self, rows: np.ndarray, points: np.ndarray, extents: np.ndarray) -> list[int]:
+        """Return those of `rows`, which have so many `points`, whose outline is past the limit."""
+        sides = (extents[rows, 2:] - extents[rows, :2]).max(1)
+        limits = np.minimum(MAX_OUTLINE_PIXELS, MAX_OUTLINE_SIDES * sides)
+        may_be = points * sides > limits
+        return [
+            row
+            for row, limit in zip(rows[may_be].tolist(), limits[may_be], strict=True)
+            if sum(rasterizing.edge_lengths(ring).sum() for ring in self._rings(row)) > limit
+        ]
+
+    def _rectangles(self, row: int) -> np.ndarray:
+        runs = decode_rle(self._counts[row])
+        return rasterizing.run_rectangles(runs, int(self.rle_sizes[row, 0]))
 
     def _rle(self, row: int) -> dict[str, Any]:
         return {"size": self.rle_sizes[row].tolist(), "counts": self._counts[row]}
@@ -160,7 +183,26 @@ class Segmentations:
         """Return the mask as a COCO polygon or RLE, for an image of this size."""
         if self.rle_sizes[row, 0]:
             return self._rle(row)
-        return _clip_rings(self._rings(row), height, width)
+        return rasterizing.to_polygon(self._rings(row), height, width)
+
+    def bounds(self, row: int, window: np.ndarray) -> np.ndarray | None:
+        """Return the box of the mask's part inside the box `window`, or None if there is none."""
+        if self.rle_sizes[row, 0]:
+            return rasterizing.rectangle_bounds(self._rectangles(row), window)
+        return rasterizing.polygon_bounds(self._rings(row), window)
+
+    def footprint(self, row: int, box: np.ndarray, size: Size) -> np.ndarray:
+        """Rasterise the mask inside `box` as bool `size`: each pixel that it touches.
+
+        So a thin object stays connected at any scale.
+        """
+        scale = size[::-1] / (box[2:] - box[:2])
+        if self.rle_sizes[row, 0]:
+            boxes = (self._rectangles(row).reshape(-1, 2, 2) - box[:2]) * scale
+            return rasterizing.rectangle_footprint(boxes.reshape(-1, 4), size)
+        return rasterizing.polygon_footprint(
+            [(r - box[:2]) * scale for r in self._rings(row)], size
+        )
 
     def in_box(self, row: int, box: np.ndarray) -> np.ndarray:
         """Rasterise the mask inside `box` as uint8 [M, M]: each cell's coverage, from 0 to 255."""
@@ -168,24 +210,10 @@ class Segmentations:
             return runs_in_box(decode_rle(self._counts[row]), int(self.rle_sizes[row, 0]), box)
         scale = _FINE_SIDE / (box[2:] - box[:2])
         rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
-        rle = encode(_clip_rings(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
+        rle = encode(rasterizing.to_polygon(rings, _FINE_SIDE, _FINE_SIDE), _FINE_SIDE, _FINE_SIDE)
         columns = coco_mask.decode(rle).T  # as they lie in memory
         pairs = columns[0::2] + columns[1::2]
         return _QUARTERS.take(pairs[:, 0::2] + pairs[:, 1::2]).T
-
-
-def encode(segmentation: Any, height: int, width: int) -> dict[str, Any]:
-    """Return a validated polygon or RLE as RLE."""
-    if isinstance(segmentation, dict):
-        return segmentation
-    rings = coco_mask.frPyObjects(segmentation, height, width)
-    return rings[0] if len(rings) == 1 else coco_mask.merge(rings)
-
-
-def _clip_rings(rings: list[np.ndarray], height: int, width: int) -> list[list[float]]:
-    # pycocotools walks along every edge pixel by pixel, also outside the image.
-    limit = 4 * max(height, width)
-    return [ring.clip(-limit, limit).ravel().tolist() for ring in rings]
 
 
 def runs_in_box(runs: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:

@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detkit.data.rasterizing import encode, is_heavy, to_polygon
+from detkit.structures import Size
+
 Entry = dict[str, Any]
 
 
@@ -72,10 +75,9 @@ def score(
     cap = detection_cap(ground_truth, caps[-1])
     keys = ("image_id", "category_id", "score", *fields)
     results = [{key: entry[key] for key in keys} for entry in results if fields[0] in entry]
-    ground_truth = {
-        **ground_truth,
-        "annotations": [_for_task(entry, task) for entry in ground_truth["annotations"]],
-    }
+    frames = {image["id"]: (image["height"], image["width"]) for image in ground_truth["images"]}
+    annotations = [_for_task(e, task, frames[e["image_id"]]) for e in ground_truth["annotations"]]
+    ground_truth = {**ground_truth, "annotations": annotations}
     options: dict[str, Any] = {"maxDets": sorted({*caps, cap})}
     sigmas = ground_truth.pop("sigmas", None)
     if task == "keypoints":
@@ -122,7 +124,7 @@ def _mean(values: np.ndarray) -> float | None:
     return float(known.mean()) if known.size else None
 
 
-def _for_task(entry: Entry, task: str) -> Entry:
+def _for_task(entry: Entry, task: str, size: Size) -> Entry:
     entry = dict(entry)  # pycocotools writes into it
     if task != "keypoints":
         entry.pop("keypoints", None)
@@ -132,8 +134,11 @@ def _for_task(entry: Entry, task: str) -> Entry:
     elif "segmentation" not in entry:
         # No mask can be right or wrong on an object that has none, so its box is ignored.
         x, y, width, height = entry["bbox"]
-        outline = [x, y, x + width, y, x + width, y + height, x, y + height]
-        entry |= {"segmentation": [outline], "iscrowd": 1}
+        outline = np.array([(x, y), (x + width, y), (x + width, y + height), (x, y + height)])
+        entry |= {"segmentation": to_polygon([outline], *size), "iscrowd": 1}
+    elif isinstance(polygon := entry["segmentation"], list) and is_heavy(polygon, *size):
+        rle = encode(polygon, *size)
+        entry["segmentation"] = rle | {"counts": rle["counts"].decode("ascii")}
     return entry
 
 

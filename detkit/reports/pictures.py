@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
-from detkit.data.masks import runs_in_box
+from detkit.data.rasterizing import rectangle_footprint, run_rectangles
 from detkit.data.split import Split
 from detkit.images.decoding import DamagedImage, read_image
 from detkit.images.resizing import scaled_size
 from detkit.inference.drawing import Overlay, draw_overlays
-from detkit.ops.masks import decode_rle, paste_mask
+from detkit.ops.masks import MaskPatch, decode_rle
 from detkit.reports.page import PICTURE_SIDE, embed
-from detkit.structures import PIXEL_CENTRE
+from detkit.structures import PIXEL_CENTRE, Size
 
 
 class Canvas:
@@ -34,14 +33,35 @@ class Canvas:
             self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
 
     def _overlay(
-        self, box: np.ndarray, label: int, text: str, grid: np.ndarray | None, keypoints: Any
+        self, box: np.ndarray, label: int, text: str, mask: MaskPatch | None, keypoints: Any
     ) -> Overlay:
         box, points = box * self._scale, np.array(keypoints, float).reshape(-1, 3)
         points[:, :2] = (points[:, :2] + PIXEL_CENTRE) * self._scale
-        if grid is None:
-            return Overlay(box.tolist(), label, text, None, points.tolist())
-        patch = paste_mask(torch.tensor(grid) / 255, torch.tensor(box), *self._size)
-        return Overlay(box.tolist(), label, text, patch, points.tolist())
+        return Overlay(box.tolist(), label, text, mask, points.tolist())
+
+    def _window(self, box: np.ndarray) -> tuple[np.ndarray, Size]:
+        """Return the left, top and the size of the picture's pixels that hold a label's `box`."""
+        limits = np.array(self._size[::-1])
+        low = np.floor(box[:2] * self._scale).clip(0, limits - 1).astype(int)
+        width, height = (np.ceil(box[2:] * self._scale).clip(low + 1, limits) - low).tolist()
+        return low, (int(height), int(width))
+
+    def _labelled_mask(self, row: int) -> MaskPatch | None:
+        """Return all of a label's mask, even where it leaves its box."""
+        shapes, whole = self._split.shapes, np.array([0, 0, *self._size[::-1]]) / self._scale
+        if (box := shapes.bounds(row, whole)) is None:
+            return None
+        low, size = self._window(box)
+        pixels = shapes.footprint(row, np.concatenate([low, low + size[::-1]]) / self._scale, size)
+        return MaskPatch(pixels, *low[::-1].tolist())
+
+    def _predicted_mask(self, rle: dict[str, Any]) -> MaskPatch | None:
+        boxes = run_rectangles(decode_rle(rle["counts"]), rle["size"][0])
+        if len(boxes) == 0:
+            return None
+        low, size = self._window(np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)]))
+        pixels = rectangle_footprint(boxes * self._scale - np.tile(low, 2), size)
+        return MaskPatch(pixels, *low[::-1].tolist())
 
     def with_ground_truth(self) -> str:
         """Return the image with its annotations drawn, as a data URL."""
@@ -49,12 +69,12 @@ class Canvas:
         def overlays() -> Iterator[Overlay]:
             objects = self._split.objects_of(self._index)
             for entry, box in zip(objects, self._split.corners(objects), strict=True):
-                grid = self._split.shapes.in_box(entry["row"], box) if entry["has_mask"] else None
+                mask = self._labelled_mask(entry["row"]) if entry["has_mask"] else None
                 name = self._split.classes[entry["label"]].name + (
                     " (crowd)" if entry["crowd"] else ""
                 )
                 points = self._split.keypoints.points[entry["row"]] if self._split.keypoints else ()
-                yield self._overlay(box, int(entry["label"]), name, grid, points)
+                yield self._overlay(box, int(entry["label"]), name, mask, points)
 
         return embed(draw_overlays(self._image, overlays(), PICTURE_SIDE, self._edges))
 
@@ -64,11 +84,11 @@ class Canvas:
         def overlays() -> Iterator[Overlay]:
             for entry in sorted(results, key=lambda entry: -entry["score"]):
                 x, y, width, height = entry["bbox"]
-                box, grid = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
+                box, mask = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
                 if rle := entry.get("segmentation"):
-                    grid = runs_in_box(decode_rle(rle["counts"]), rle["size"][0], box)
+                    mask = self._predicted_mask(rle)
                 label = entry["category_id"] - 1
                 text = f"{self._split.classes[label].name} {entry['score']:.2f}"
-                yield self._overlay(box, label, text, grid, entry.get("keypoints", ()))
+                yield self._overlay(box, label, text, mask, entry.get("keypoints", ()))
 
         return embed(draw_overlays(self._image, overlays(), PICTURE_SIDE, self._edges))

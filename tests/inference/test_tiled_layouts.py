@@ -12,6 +12,7 @@ from detkit.inference.tiling import detect_in_tiles, merge_tiles, tile_boxes
 from detkit.structures import Category, Instances
 
 HEIGHT, WIDTH = SIZE = 300, 380
+MIDDLE = np.array([WIDTH, HEIGHT]) / 2
 CLASSES = [Category(1, "thing")]
 
 
@@ -51,7 +52,7 @@ def crossing(rng):
 
 
 def parallel(rng):
-    centre, angle = np.array([WIDTH, HEIGHT]) / 2, rng.uniform(0, np.pi)
+    centre, angle = MIDDLE, rng.uniform(0, np.pi)
     step = rng.uniform(14, 25) * np.array([-np.sin(angle), np.cos(angle)])
     return [line(rng, 7, centre + n * step, angle) for n in (-1, 0, 1, 2)]
 
@@ -63,13 +64,13 @@ def curved(rng):
 
 
 def rings(rng):
-    centre, radius = (WIDTH / 2, HEIGHT / 2) + rng.uniform(-20, 20, 2), rng.uniform(95, 125)
+    centre, radius = MIDDLE + rng.uniform(-20, 20, 2), rng.uniform(95, 125)
     hoops = [disc(centre, r) & ~disc(centre, r - 10) for r in (radius, radius - 22)]
     return [*hoops, disc(centre, rng.uniform(8, 50))]
 
 
 def nested(rng):
-    centre = (WIDTH / 2, HEIGHT / 2) + rng.uniform(-30, 30, 2)
+    centre = MIDDLE + rng.uniform(-30, 30, 2)
     inner = [disc(centre + rng.uniform(-40, 40, 2), radius) for radius in (9, rng.uniform(25, 45))]
     return [disc(centre, rng.uniform(100, 140)), *inner]
 

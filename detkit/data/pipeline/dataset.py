@@ -9,6 +9,7 @@ import numpy as np
 from detkit.config.schema import Settings
 from detkit.data.pipeline import transforms
 from detkit.data.pipeline.copy_paste import copy_paste
+from detkit.data.pipeline.outlines import Outlines
 from detkit.data.pipeline.transforms import Example, Transform
 from detkit.data.split import Split
 from detkit.errors import InputError
@@ -49,6 +50,9 @@ def load_example(
     example = Example(
         image, boxes[non_crowd], labels, masks, objects["has_mask"], boxes[~non_crowd]
     )
+    example = example._replace(
+        outlines=Outlines(split.shapes, objects["row"], frames.reshape(-1, 2, 2))
+    )
     if split.attribute_targets is not None:
         example = example._replace(attributes=split.attribute_targets[objects["row"]])
     if split.keypoints is None:
@@ -65,7 +69,9 @@ def load_validation_example(split: Split, index: int, settings: Settings) -> Exa
     example = load_example(split, index, preprocess.white_level, with_masks, size)
     height, width = (min(side, settings.data.crop_size or side) for side in size)
     corner = ((size[0] - height) // 2, (size[1] - width) // 2)
-    return transforms.resize_and_crop(example, size, corner, (height, width))
+    return transforms.resize_and_crop(example, size, corner, (height, width))._replace(
+        outlines=None
+    )
 
 
 class TrainingSet:
@@ -108,9 +114,11 @@ class TrainingSet:
         if self._augment.copy_paste and rng.random() < self._augment.copy_paste:
             source = self._augmented(int(rng.integers(len(self.split))), style, rng)
             example = copy_paste(example, source, rng)
+        example = example._replace(outlines=None)  # a user's transform would not move them
         for transform in self._extra:
-            example = transform(example, rng)
-            _check_rows(example, transform)
+            has_attributes, example = example.attributes is not None, transform(example, rng)
+            if has_attributes:
+                _check_rows(example, transform)
         if self._data.crowds == "drop":
             example = example._replace(crowds=example.crowds[:0])
         return example
@@ -148,8 +156,10 @@ class TrainingSet:
 
 def _check_rows(example: Example, transform: Transform) -> None:
     """Raise if a user's transform left the boxes and attributes with different lengths."""
-    if example.attributes is not None and len(example.attributes) != len(example.boxes):
+    count = 0 if example.attributes is None else len(example.attributes)
+    if example.attributes is None or count != len(example.boxes):
         raise InputError(
             f"augment.extra: {type(transform).__name__} gives {len(example.boxes)} boxes, but "
-            f"attributes for {len(example.attributes)}. Drop objects with `example.select(keep)`."
+            f"attributes for {count}. Drop objects with `example.select(keep)`, and change "
+            "fields with `example._replace`."
         )

@@ -1,13 +1,14 @@
 """Augmentation transforms. Masks are box-relative, so only the image is resampled at full size."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageStat
 from torchvision.transforms.v2 import functional as vision
 
+from detkit.data.pipeline.outlines import Outlines
 from detkit.ops.masks import reframe_masks
 from detkit.structures import MASK_SIDE, Size
 
@@ -16,9 +17,7 @@ MIN_VISIBLE = 0.1  # an object with a smaller visible fraction is no longer a ta
 _PER_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints", "attributes")
 
 
-class Example(NamedTuple):
-    """One training image with its labels. Boxes are x1, y1, x2, y2 in the pixels of `image`."""
-
+class _ExampleFields(NamedTuple):
     image: Image.Image  # RGB
     boxes: np.ndarray  # float32 [G, 4]
     labels: np.ndarray  # int64 [G]
@@ -27,7 +26,22 @@ class Example(NamedTuple):
     crowds: np.ndarray  # float32 [R, 4]: regions that are neither object nor background
     keypoints: np.ndarray | None = None  # float32 [G, K, 3]: x, y, and above 0 if labelled
     mirror: Sequence[int] | None = None  # [K]: the index of each keypoint's flip pair
+
+
+class Example(_ExampleFields):
+    """One training image with its labels. Boxes are x1, y1, x2, y2 in the pixels of `image`."""
+
+    # Not fields, so that transforms which unpack the eight fields keep working.
     attributes: np.ndarray | None = None  # float32 [G, A]: as in `Targets`
+    outlines: Outlines | None = None  # the labels that `masks` were drawn from
+
+    def _replace(self, **changes: Any) -> "Example":
+        attributes = changes.pop("attributes", self.attributes)
+        # Other masks no longer show what the outlines do.
+        outlines = changes.pop("outlines", None if "masks" in changes else self.outlines)
+        replaced = Example(**(self._asdict() | changes))
+        replaced.attributes, replaced.outlines = attributes, outlines
+        return replaced
 
     def by_object(self) -> dict[str, np.ndarray]:
         """Return the fields that have one row per object, by name."""
@@ -35,7 +49,8 @@ class Example(NamedTuple):
 
     def select(self, keep: np.ndarray) -> "Example":
         """Return a copy with only the objects that the boolean mask `keep` [G] selects."""
-        return self._replace(**{name: rows[keep] for name, rows in self.by_object().items()})
+        kept = {name: rows[keep] for name, rows in self.by_object().items()}
+        return self._replace(**kept, outlines=self.outlines and self.outlines.select(keep))
 
 
 Transform = Callable[[Example, np.random.Generator], Example]
@@ -72,14 +87,15 @@ def hide_keypoints(example: Example, is_hidden: Callable[[np.ndarray], np.ndarra
 def flip(example: Example, vertically: bool) -> Example:
     """Flip an example horizontally or vertically."""
     example, (width, height) = _swap_flip_pairs(example), example.image.size
+    outlines = example.outlines and example.outlines.flip(vertically)
     if vertically:
         image = example.image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return apply_affine(example, image, (1, -1), (0, height))._replace(
-            masks=example.masks[:, ::-1]
+            masks=example.masks[:, ::-1], outlines=outlines
         )
     image = example.image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return apply_affine(example, image, (-1, 1), (width, 0))._replace(
-        masks=example.masks[:, :, ::-1]
+        masks=example.masks[:, :, ::-1], outlines=outlines
     )
 
 
@@ -90,6 +106,7 @@ def quarter_turn(example: Example, clockwise: bool) -> Example:
         boxes=example.boxes[:, [1, 0, 3, 2]],
         crowds=example.crowds[:, [1, 0, 3, 2]],
         masks=example.masks.transpose(0, 2, 1),
+        outlines=example.outlines and example.outlines.transpose(),
         keypoints=None if example.keypoints is None else example.keypoints[..., [1, 0, 2]],
     )
     return flip(_swap_flip_pairs(transposed), vertically=not clockwise)  # two flips: a rotation
@@ -126,26 +143,39 @@ def _clip(example: Example) -> Example:
     visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (whole[:, 2:] - whole[:, :2]).prod(1).clip(
         1e-9
     )
-    masks = example.masks
-    cut = np.flatnonzero((visible > 0) & (visible < 0.999) & example.has_mask)
-    if len(cut) and masks.shape[-1]:
-        masks = masks.copy()
-        boxes[cut], masks[cut] = crop_masks(masks[cut], whole[cut], boxes[cut])
+    is_cut = (visible > 0) & (np.abs(boxes - whole) > 0.01).any(1)
+    example = crop_objects(example, np.flatnonzero(is_cut & example.has_mask), boxes)
+    boxes = example.boxes
     has_area = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
     # An object that is larger than the window is never seen whole, and must still be learnt.
     fills = (boxes[:, 2:] - boxes[:, :2]).prod(1) > MIN_VISIBLE * limits[:2].prod()
     keep = has_area & ((visible >= MIN_VISIBLE) | fills)
     crowds = np.concatenate([example.crowds.clip(0, limits), boxes[has_area & ~keep]])
     crowds = crowds[(crowds[:, 2:] > crowds[:, :2]).all(1)]
-    return example._replace(boxes=boxes, masks=masks, crowds=crowds).select(keep)
+    return example._replace(crowds=crowds).select(keep)
 
 
-def crop_masks(
-    masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Crop `masks`, which span `frames`, to `boxes`. Return the tight boxes and their masks."""
-    tight = _tighten(_reframe(masks, frames, boxes), boxes).astype(np.float32)
-    return tight, _reframe(masks, frames, tight)
+def crop_objects(example: Example, rows: np.ndarray, boxes: np.ndarray) -> Example:
+    """Replace the boxes with `boxes` [G, 4], and shrink those of `rows` to their masks in them.
+
+    A box that holds nothing of its mask becomes empty.
+    """
+    whole, boxes, outlines = example.boxes, boxes.copy(), example.outlines
+    if len(rows) == 0 or (outlines is None and example.masks.shape[-1] == 0):
+        return example._replace(boxes=boxes)
+    masks = example.masks.copy()
+    if outlines is None:
+        boxes[rows] = _tighten(_reframe(masks[rows], whole[rows], boxes[rows]), boxes[rows])
+        masks[rows] = _reframe(masks[rows], whole[rows], boxes[rows])
+        return example._replace(boxes=boxes, masks=masks)
+    frames, side = outlines.frames.copy(), masks.shape[-1]
+    for row in rows.tolist():
+        if cropped := outlines.crop(row, whole[row], boxes[row]):
+            boxes[row], grid, frames[row] = cropped
+            masks[row] = grid[:side, :side]  # a model without masks takes only the box
+        else:
+            boxes[row] = 0
+    return example._replace(boxes=boxes, masks=masks, outlines=outlines._replace(frames=frames))
 
 
 def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.ndarray:
@@ -157,7 +187,7 @@ def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.nda
 
 def _tighten(masks: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Return the tight box of each mask [G, M, M] that spans `boxes`; empty if the mask is."""
-    covered = masks >= 64
+    covered = masks > masks.max((1, 2), keepdims=True) // 4  # a thin object fills no cell
     lines = np.stack([covered.any(1), covered.any(2)], axis=1)  # [G, 2, M]: columns, then rows
     first = lines.argmax(2)
     last = np.where(lines.any(2), MASK_SIDE - lines[:, :, ::-1].argmax(2), first)
