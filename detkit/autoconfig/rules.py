@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from detkit.autoconfig.anchors import choose_anchors, shared_ratios, spread_sizes
+from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.compose import Config
 from detkit.config.schema import PreprocessSettings, Settings
@@ -83,6 +84,14 @@ class _Resolver:
 
     def masks(self, train: Split) -> None:
         if train.has_masks:
+            objects = train.non_crowd
+            box_only = np.setdiff1d(
+                objects["label"], objects["label"][objects["has_mask"]]
+            ).tolist()
+            if box_only and self.settings.model.mask_head.enabled:
+                names = abridge(train.classes[label].name for label in box_only)
+                reason = f"{names} will get boxes alone, as the data has no masks of them"
+                self.set_if_auto("model.mask_head.box_only_labels", box_only, reason)
             return
         reason = "the data has boxes and no masks, so this trains a Faster R-CNN"
         self.set_if_auto("model.mask_head.enabled", False, reason)
@@ -177,9 +186,17 @@ class _Resolver:
         self.set_if_auto(
             "model.detections.limit", max(100, 50 * math.ceil(1.5 * max_objects / 50)), reason
         )
-        proposals = max(self.settings.auto.proposals, 100 * math.ceil(4 * max_objects / 100))
-        self.set_if_auto("model.rpn.test_proposals", proposals, reason)
+        proposals = max(
+            self.settings.auto.proposals, 100 * math.ceil(PROPOSALS_PER_OBJECT * max_objects / 100)
+        )
         self.set_if_auto("model.rpn.train_proposals", proposals)
+        needed = PROPOSALS_PER_OBJECT * self.settings.model.detections.limit
+        if (
+            "model.detections.limit" in self.config.user.keys() - self.auto_keys
+            and needed > proposals
+        ):
+            proposals, reason = needed, "to go with model.detections.limit"
+        self.set_if_auto("model.rpn.test_proposals", proposals, reason)
 
     def run_length(self, train: Split) -> None:
         settings, batch = self.settings, self.settings.train.batch_size

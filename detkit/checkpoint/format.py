@@ -4,7 +4,7 @@ A released version is read by every later release. To change the format, increme
 add a step to `_MIGRATIONS`; the tests hold a file of each version.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +14,12 @@ from torch import Tensor
 import detkit
 from detkit.config import schema
 from detkit.config.schema import Settings, Trait
-from detkit.errors import InputError
+from detkit.errors import InputError, abridge
 from detkit.structures import Category
 from detkit.utils.files import write_atomically
 
 FORMAT, VERSION = "detkit", 1
+_LEARNT = ("weight", "bias", "running_mean", "running_var")  # a mask or a bound may be infinite
 
 # Maps a version to the function that upgrades its content to the next version.
 _MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
@@ -34,6 +35,11 @@ class Checkpoint(NamedTuple):
     held_out: list[str] | None = None  # the validation images, if detkit chose them
     training: dict[str, Any] | None = None  # what `resume=true` needs
     is_imported: bool = False  # from another framework, so that some settings are assumed
+    started_from: str | None = None  # the weights that training began with, in words
+
+
+class NotFinite(InputError):
+    """A model's weights hold NaN or infinity."""
 
 
 def describe_model(settings: Settings) -> dict[str, Any]:
@@ -42,21 +48,39 @@ def describe_model(settings: Settings) -> dict[str, Any]:
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    """Write `checkpoint` atomically, in the current format version."""
+    """Write `checkpoint` atomically, in the current format version.
+
+    Raises:
+        NotFinite: Its weights are not finite, so nothing was written.
+    """
+    weights = {name: value.detach().cpu() for name, value in checkpoint.weights.items()}
+    raw = (checkpoint.training or {}).get("raw_weights") or {}
+    if broken := non_finite_weights(weights) or non_finite_weights(raw):
+        raise NotFinite(f"{path} was not written, as {abridge(broken, 2)} are not finite")
     content = {
         "format": FORMAT,
         "version": VERSION,
         "written_by": detkit.__version__,
         "settings": checkpoint.settings,
         "classes": [category._asdict() for category in checkpoint.classes],
-        "weights": {name: value.detach().cpu() for name, value in checkpoint.weights.items()},
+        "weights": weights,
         "licence": checkpoint.licence,
         "held_out": checkpoint.held_out,
+        "started_from": checkpoint.started_from,
     }
     if checkpoint.training is not None:
         content["training"] = checkpoint.training
     with write_atomically(path) as file:
         torch.save(content, file)
+
+
+def non_finite_weights(weights: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of the tensors that hold NaN, or infinity where it cannot be meant."""
+    return [
+        name
+        for name, value in weights.items()
+        if (~value.isfinite() if name.endswith(_LEARNT) else value.isnan()).any()
+    ]
 
 
 def is_own(content: Any) -> bool:
@@ -82,6 +106,7 @@ def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
             licence=content["licence"],
             held_out=content["held_out"],
             training=content.get("training"),
+            started_from=content.get("started_from"),
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is not a complete detkit checkpoint ({error!r}).") from None

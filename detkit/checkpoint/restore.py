@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 OBJECTNESS = "rpn.head.objectness.bias"  # one value for each anchor of a cell
+PROPOSALS_PER_OBJECT = 4  # with fewer, some objects of a crowded image get none
 
 
 def prediction_settings(
@@ -39,6 +40,12 @@ def prediction_settings(
                 f"{key}={schema.show(value)} cannot be set: {name} was trained with "
                 f"{schema.show(stored)}. To change it, retrain with weights={name}."
             )
+    limit, key = settings.model.detections.limit, "model.rpn.test_proposals"
+    is_raised = limit > checkpoint.settings.get("model.detections.limit", limit)
+    needed = PROPOSALS_PER_OBJECT * limit
+    if is_raised and key not in overrides and needed > settings.model.rpn.test_proposals:
+        log.info("%s=%d, to go with the higher model.detections.limit.", key, needed)
+        return schema.update(settings, {key: needed})
     return settings
 
 

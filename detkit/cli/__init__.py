@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from detkit.config.compose import Config
     from detkit.config.sweep import plan_sweep, refuse_sweep_folder
     from detkit.utils.console import log, start_logging
+    from detkit.utils.signals import raise_on_stop_signals
 
     start_logging()
     try:
@@ -42,9 +43,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             config = Config(None, parse_arguments(rest), SOURCE)
             config.restrict(name, SECTIONS[name])
             refuse_sweep_folder(config.settings())
-            command.run(config, started)
+            with raise_on_stop_signals():
+                command.run(config, started)
         elif command.sweep:
-            command.sweep(plan_sweep(name, SECTIONS[name], rest))
+            with raise_on_stop_signals():
+                command.sweep(plan_sweep(name, SECTIONS[name], rest))
         else:
             able = " and ".join(other for other in COMMANDS if COMMANDS[other].sweep)
             raise InputError(f"{name} cannot run a sweep. -m works with {able}.")

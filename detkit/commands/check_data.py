@@ -4,7 +4,7 @@ import dataclasses
 import logging
 
 from detkit.autoconfig.rules import resolve
-from detkit.commands.output import choose_output, guard_files
+from detkit.commands.output import open_output
 from detkit.config.compose import Config
 from detkit.data.checks.problems import Problems
 from detkit.data.loading import read_splits
@@ -12,16 +12,20 @@ from detkit.data.statistics import summarise_split
 from detkit.models.builder import pyramid_strides
 from detkit.reports.data import write_data_report
 from detkit.utils.console import print_table
-from detkit.utils.files import make_folder, write_json
+from detkit.utils.files import write_json
+from detkit.utils.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
 
 
 def check_data(config: Config) -> None:
     """Write `summary.json` and `report.html`, then raise any error that would stop training."""
+    with open_output(config, "check_data", ["summary.json", "report.html"]) as output:
+        _check(config, output)
+
+
+def _check(config: Config, output: OutputFolder) -> None:
     requested, problems = config.settings(), Problems()
-    folder = choose_output(requested, "check_data")
-    guard_files(config, folder / "summary.json", folder / "report.html")
     train, val = read_splits(
         requested.data,
         "decode",
@@ -32,9 +36,9 @@ def check_data(config: Config) -> None:
     splits = {"train": train} if val is None else {"train": train, "val": val}
     summaries = {role: summarise_split(split) for role, split in splits.items()}
     listed = [dataclasses.asdict(problem) for problem in problems]
-    write_json(
-        make_folder(folder) / "summary.json", {"val": None, **summaries, "problems": listed}, 2
-    )
+    output.protect(split.file for split in splits.values())
+    with output.replacing("summary.json") as path:
+        write_json(path, {"val": None, **summaries, "problems": listed}, 2)
     counted = ("images", "objects", "crowds")
     print_table(
         ["split", *counted, "classes"],
@@ -46,6 +50,7 @@ def check_data(config: Config) -> None:
 
     settings, reasons = resolve(config, train if len(train.non_crowd) else None)
     strides = pyramid_strides(settings.model)
-    write_data_report(folder / "report.html", splits, problems, settings, reasons, strides)
-    log.info("Wrote summary.json and report.html into %s.", folder)
+    with output.replacing("report.html") as path:
+        write_data_report(path, splits, problems, settings, reasons, strides)
+    log.info("Wrote summary.json and report.html into %s.", output.path)
     problems.announce()

@@ -1,12 +1,15 @@
 """The `export` command: writes a model for another runtime, and keeps it if it passes the check."""
 
+import contextlib
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from detkit.checkpoint.restore import restore_model
-from detkit.commands.output import choose_output
+from detkit.commands.output import open_output
+from detkit.commands.unrecorded import read_description
 from detkit.config.compose import Config
 from detkit.errors import InputError
 from detkit.export.checking import check_export
@@ -17,9 +20,13 @@ from detkit.export.probes import make_probes, read_input_images
 from detkit.inference.loading import read_for_prediction
 from detkit.inference.onnx_runtime import require_packages
 from detkit.inference.runners import ExportedRunner, ModelRunner
-from detkit.utils.files import explain_write_errors, make_folder, replace_atomically, write_json
+from detkit.utils.files import write_json
+from detkit.utils.outputs import OutputFolder
+from detkit.utils.signals import defer_stop_signals
 
 log = logging.getLogger(__name__)
+
+_LATEST = "model.json"  # describes the last export; each file also has its own, as NAME.json
 
 
 def export(config: Config) -> Path:
@@ -33,11 +40,12 @@ def export(config: Config) -> Path:
         )
     target = FORMATS[requested.format]
     require_packages(f"format={requested.format}", *target.packages)
-    folder = choose_output(requested, "export")
+    name = target.file_name
+    output = open_output(config, "export", [name, f"{name}.json", _LATEST])
     checkpoint, settings = read_for_prediction(requested.checkpoint, config.user, config.sources)
     size = settings.export.input_size
     fixed_size = (size[0], size[1]) if size else None
-    input_images = list(read_input_images(settings, fixed_size, folder))  # fail early on a bad one
+    input_images = list(read_input_images(settings, fixed_size))  # fail early on a bad one
 
     model = restore_model(checkpoint, settings, requested.checkpoint).requires_grad_(False)
     graph = ExportGraph(model, settings.preprocess, fixed_size).eval()
@@ -45,14 +53,19 @@ def export(config: Config) -> Path:
     reference = ModelRunner(model, settings, torch.device("cpu"))
     probes = make_probes(fixed_size, lambda image: len(reference(image).scores) > 0)
 
-    path = make_folder(folder) / target.file_name
+    path = output.path / name
     log.info("Exporting %s as %s.", requested.checkpoint, requested.format)
-    with explain_write_errors(path), replace_atomically(path, own_folder=True) as temporary:
-        with silence_exporters():
-            write_graph(target, graph, description, temporary, settings)
-            exported = ExportedRunner(target.open(temporary), settings, fixed_size, str(path))
-        description["check"] = check_export(reference, exported, [*probes, *input_images], settings)
-    write_json(folder / "model.json", description, indent=2)
+    with output, contextlib.ExitStack() as stack:
+        with output.replacing(name, own_folder=True) as temporary:
+            with silence_exporters():
+                write_graph(target, graph, description, temporary, settings)
+                exported = ExportedRunner(target.open(temporary), settings, fixed_size, str(path))
+            images = [*probes, *input_images]
+            description["check"] = check_export(reference, exported, images, settings)
+            stack.enter_context(defer_stop_signals())  # until the file has its description
+            _keep_other_format(output, requested.format)
+        for copy in (f"{name}.json", _LATEST):
+            _describe(output, copy, description | {"file": name})
     if settings.predict.tile_size:
         log.warning(
             "This model predicts on tiles of %d pixels. detkit tiles images for the exported file "
@@ -61,3 +74,23 @@ def export(config: Config) -> Path:
         )
     log.info("Wrote %s (%.1f MB) and model.json.", path, path.stat().st_size / 1e6)
     return path
+
+
+def _keep_other_format(output: OutputFolder, format: str) -> None:
+    """Keep an earlier model of another format, with its description, though two share a name."""
+    if latest := read_description(output.path / _LATEST):
+        name = FORMATS[latest["format"]].file_name
+        if output.owns(output.path / name) and not (output.path / f"{name}.json").exists():
+            _describe(output, f"{name}.json", latest | {"file": name})
+    name = FORMATS[format].file_name
+    earlier = read_description(output.path / f"{name}.json")
+    if earlier and earlier["format"] != format and (output.path / name).exists():
+        moved = f"model.{earlier['format']}{Path(name).suffix}"
+        output.rename(name, moved)
+        _describe(output, f"{moved}.json", earlier | {"file": moved})
+        log.info("The earlier format=%s model is now %s.", earlier["format"], output.path / moved)
+
+
+def _describe(output: OutputFolder, name: str, description: dict[str, Any]) -> None:
+    with output.replacing(name) as path:
+        write_json(path, description, indent=2)

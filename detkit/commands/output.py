@@ -1,10 +1,31 @@
 """The output folder of the commands other than `train`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+from detkit.commands.unrecorded import RECOGNISERS
 from detkit.config.compose import Config
 from detkit.config.schema import Settings
 from detkit.errors import InputError
+from detkit.utils.outputs import OutputFolder
+
+
+def open_output(config: Config, command: str, names: Iterable[str] = ()) -> OutputFolder:
+    """Return a command's output folder, after checking that the files `names` can go into it.
+
+    Earlier results are replaced, unless the user set `overwrite=false`.
+    """
+    settings = config.settings()
+    output = OutputFolder(
+        choose_output(settings, command),
+        command,
+        overwrite=config.user.get("overwrite") is not False,
+        recognise=RECOGNISERS[command],
+        keep_earlier=command == "export",  # the other formats' models
+    )
+    output.protect(Path(name) for name in (settings.checkpoint, settings.predictions) if name)
+    output.check(names)
+    return output
 
 
 def choose_output(settings: Settings, command: str) -> Path:
@@ -23,13 +44,3 @@ def choose_output(settings: Settings, command: str) -> Path:
 def is_run(folder: Path) -> bool:
     """Return whether `folder` holds a training run."""
     return (folder / "config.yaml").exists() and (folder / "log.jsonl").exists()
-
-
-def guard_files(config: Config, *files: Path) -> None:
-    """Raise if any of `files` exists and the user set `overwrite=false`.
-
-    By default these commands replace their earlier results.
-    """
-    for file in files if config.user.get("overwrite") is False else ():
-        if file.exists():
-            raise InputError(f"{file} exists, and overwrite=false. Choose another output_dir.")

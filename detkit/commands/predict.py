@@ -3,16 +3,16 @@
 import logging
 from pathlib import Path
 
-from detkit.commands.output import choose_output, guard_files
+from detkit.commands.output import open_output
 from detkit.config.compose import Config
-from detkit.errors import InputError
-from detkit.images.decoding import DamagedImage, read_image
+from detkit.errors import InputError, first_line
+from detkit.images.decoding import read_image
 from detkit.images.finding import find_images
-from detkit.inference.loading import load_runner
-from detkit.inference.results import make_prediction
-from detkit.inference.runners import with_tiles
-from detkit.inference.writers import COCO_FILE, CSV_FILE, PICTURES, PredictionWriter
+from detkit.inference.detecting import detect
+from detkit.inference.loading import LoadedModel, load_runner
+from detkit.inference.writers import COCO_FILE, CSV_FILE, PredictionWriter
 from detkit.utils.console import track
+from detkit.utils.signals import defer_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -22,28 +22,37 @@ def predict(config: Config) -> None:
     requested = config.settings()
     if not (requested.checkpoint and requested.input):
         raise InputError("Give the model and the images: checkpoint=FILE input=PATH.")
-    folder = choose_output(requested, "predict")
-    guard_files(config, folder / COCO_FILE, folder / CSV_FILE)
-    root, files = find_images(requested.input, skip=folder / PICTURES)
-    runner, settings, classes, _ = load_runner(
-        requested.checkpoint, config.user, config.sources, follow_display_threshold=True
-    )
-    runner, writer = with_tiles(runner, settings), PredictionWriter(folder, classes, settings)
-    for file in track(files, "Predicting"):
+    with open_output(config, "predict", [COCO_FILE, CSV_FILE]) as output:
+        root, files = find_images(requested.input, skip=output.earlier_files())
+        output.protect(files)
+        model = load_runner(
+            requested.checkpoint, config.user, config.sources, follow_display_threshold=True
+        )
+        writer = PredictionWriter(output, model, Path(requested.checkpoint).name, root, files)
         try:
-            image = read_image(file, settings.preprocess.white_level)
-        except DamagedImage as error:
-            if len(files) == 1:
-                raise
-            log.warning("%s It is skipped.", error)
-            continue
-        size = (image.height, image.width)
-        found = make_prediction(runner(image), classes, size, settings.model.attributes)
-        writer.add(file.relative_to(root), image, found.above(settings.predict.score_threshold))
-    if not (done := len(writer.images)):
-        raise InputError(f"None of the {len(files)} images of input={requested.input} can be read.")
-    writer.finish(Path(requested.checkpoint).name, root)
-    skipped = f" ({len(files) - done} could not be read)" if done < len(files) else ""
-    log.info(
-        "Found %d objects in %d images%s. See %s.", len(writer.annotations), done, skipped, folder
-    )
+            for file in track(files, "Predicting"):
+                _predict_file(file, model, writer, may_skip=len(files) > 1)
+        finally:
+            with defer_stop_signals():
+                writer.flush()
+            model.runner.notices.report()
+            if done := len(writer.images):
+                share = f"{done:,} of {len(files):,}" if done < len(files) else f"{done:,}"
+                found = f"{len(writer.annotations):,}"
+                log.info("Found %s objects in %s images. See %s.", found, share, output.path)
+    if not done:
+        raise InputError(f"None of the {len(files)} images of input={requested.input} can be used.")
+
+
+def _predict_file(file: Path, model: LoadedModel, writer: PredictionWriter, may_skip: bool) -> None:
+    try:
+        image = read_image(file, model.settings.preprocess.white_level)
+        found = detect(model, image)
+    except (InputError, MemoryError, RuntimeError) as error:  # the last: out of memory in torch
+        if not may_skip:
+            raise
+        message = str(error) if isinstance(error, InputError) else f"{first_line(error)}."
+        log.warning("%s It is skipped.", message if str(file) in message else f"{file}: {message}")
+        model.runner.notices.add("Images that were skipped", example=file.name)
+        return
+    writer.add(file, image, found)

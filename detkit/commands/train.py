@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from detkit.config.compose import Config
 from detkit.config.user_code import instantiate
+from detkit.data.pipeline.workers import check_main_guard, count_workers, exit_if_in_worker
 from detkit.errors import InputError
 from detkit.evaluation.table import print_metrics
 from detkit.training.fast_path_check import enable_fast_paths
@@ -32,9 +33,11 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
 
     `started` is the `time.monotonic()` from which `train.max_minutes` counts.
     """
+    exit_if_in_worker()
     started = started or time.monotonic()
     requested = config.settings()
     device = choose_device(requested.device)
+    check_main_guard(count_workers(requested.data.workers, device))
     with join_process_group(device) as group, contextlib.ExitStack() as stack:
         if requested.resume and not requested.output_dir:
             raise InputError("resume=true needs the run's folder: add output_dir=FOLDER.")
@@ -43,7 +46,7 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
         last = find_last_checkpoint(folder) if requested.resume else None
         if requested.resume and not last:
             config = with_stored_config(config, folder)
-        settings, data, model, licence = (
+        settings, data, model, licence, started_from = (
             prepare_resumed_run(config, folder, last)
             if last
             else prepare_new_run(config, folder, group)
@@ -60,7 +63,7 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
             )  # another run may have come first
             if not last:
                 folder.clear()
-            folder.write_config(settings)
+            folder.write_config(settings, started_from)
             if data.held_out is not None:
                 write_json(folder.held_out, data.held_out, indent=0)
 
@@ -79,6 +82,7 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
                 hooks,
                 transforms,
                 licence,
+                started_from,
             )
             if last:
                 trainer.resume(last)
@@ -86,5 +90,9 @@ def train(config: Config, hooks: Sequence[Hook] = (), started: float | None = No
             last = None  # its tensors would stay in memory for the whole run
             metrics = trainer.run()
         print_metrics(metrics)
+        if all(figures["AP"] == 0 for figures in metrics.values()):
+            log.warning("The model finds none of the validation objects. Look at the losses.")
+        if started_from:
+            log.info("The run started from %s.", started_from)
         log.info("The best model is %s.", folder.best)
     return Run(folder.path, folder.best, folder.last, metrics)

@@ -1,6 +1,7 @@
 """Generates a small COCO data set of drawn shapes, for the quick start and the tests."""
 
 import colorsys
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
 from detkit.utils.files import make_folder, write_json
+from detkit.utils.outputs import refuse_foreign
 
 # The distance of each corner from the centre.
 _OUTLINES = {"circle": [0.9] * 32, "triangle": [1.15] * 3, "star": [1.15, 0.55] * 5}
+_CATEGORIES = [{"id": n, "name": name} for n, name in enumerate(_OUTLINES, 1)]
 _OVERSAMPLING = 3
 
 
@@ -21,8 +24,8 @@ def generate_shapes(
 ) -> Path:
     """Write `train.json`, `val.json` and `images/` into `root`, and return `root`."""
     rng = np.random.default_rng(seed)
+    _check_free(root)
     make_folder(root / "images")
-    categories = [{"id": n, "name": name} for n, name in enumerate(_OUTLINES, 1)]
     for split, count in (("train", train), ("val", val)):
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
@@ -33,9 +36,16 @@ def generate_shapes(
             images.append({"id": number, "file_name": name, "height": size[0], "width": size[1]})
             for found in objects:
                 annotations.append({"id": len(annotations) + 1, "image_id": number, **found})
-        content = {"images": images, "annotations": annotations, "categories": categories}
+        content = {"images": images, "annotations": annotations, "categories": _CATEGORIES}
         write_json(root / f"{split}.json", content)
     return root
+
+
+def _check_free(root: Path) -> None:
+    """Refuse a folder that holds the labels of another data set."""
+    labels = [path for split in ("train", "val") if (path := root / f"{split}.json").is_file()]
+    ending = f'"categories": {json.dumps(_CATEGORIES)}}}\n'.encode()
+    refuse_foreign(path for path in labels if not path.read_bytes().endswith(ending))
 
 
 def _draw_scene(

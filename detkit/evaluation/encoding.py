@@ -6,14 +6,20 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 from typing import Any
 
 import numpy as np
 import torch
 
 from detkit.config.schema import AttributeTable
-from detkit.data.pipeline.loader import ignore_stop_signals
+from detkit.data.pipeline.workers import WorkerDied, ignore_stop_signals
 from detkit.inference.results import make_prediction, to_results
 from detkit.structures import Category, Instances, MaskFragments, Size, named_outputs
 
@@ -55,8 +61,15 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
             self._results += self._waiting.popleft().result()
         return self._results
 
-    def __exit__(self, *_: object) -> None:
+    def finished(self) -> Results:
+        """Return the results of the images that are done, without waiting for the others."""
+        done = (job for job in self._waiting if job.done() and not job.exception())
+        return self._results + [entry for job in done for entry in job.result()]
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        if isinstance(error, BrokenExecutor):
+            raise WorkerDied from error
 
 
 def _encode(

@@ -11,7 +11,12 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from detkit.config.schema import PreprocessSettings, Settings
-from detkit.data.pipeline.loader import count_workers, ignore_stop_signals, unchanged
+from detkit.data.pipeline.workers import (
+    count_workers,
+    identity_collate,
+    ignore_stop_signals,
+    iterate,
+)
 from detkit.data.split import Split
 from detkit.evaluation.encoding import ResultEncoder
 from detkit.images.decoding import DamagedImage, read_image
@@ -69,11 +74,13 @@ def predict_split(
     device: torch.device,
     group: ProcessGroup,
     on_image: Callable[[int, Instances], None] | None = None,
+    on_stop: Callable[[list[dict[str, Any]]], None] | None = None,
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Return the COCO results of all ranks, and a message for each damaged image.
 
     The results use the ids of `Split.to_coco`. `on_image` is called with the index and the
-    detections of each of this rank's images, in any order.
+    detections of each of this rank's images, in any order. If an exception ends the work,
+    `on_stop` first gets the results that this rank has finished.
     """
     shard = range(group.rank, len(split), group.world_size)
     workers = count_workers(settings.data.workers, device)
@@ -88,7 +95,7 @@ def predict_split(
         batch_size=None,
         sampler=batches,
         num_workers=min(workers, len(shard) // _IMAGES_PER_READER, len(batches)),
-        collate_fn=unchanged,
+        collate_fn=identity_collate,
         pin_memory=device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
     )
@@ -98,13 +105,19 @@ def predict_split(
         Progress("Predicting") as progress,
         ResultEncoder(split.classes, encoders, settings.model.attributes) as encoder,
     ):
-        for done, batch in enumerate(loader):
-            progress.update(done / len(batches))
-            damaged += batch.damaged
-            for index, objects in zip(batch.indices, _detect(runner, batch.images), strict=True):
-                encoder.add(objects, index + 1, split.size_of(index))
-                if on_image:
-                    on_image(index, objects)
+        try:
+            for done, batch in enumerate(iterate(loader)):
+                progress.update(done / len(batches))
+                damaged += batch.damaged
+                detections = _detect(runner, batch.images)
+                for index, objects in zip(batch.indices, detections, strict=True):
+                    encoder.add(objects, index + 1, split.size_of(index))
+                    if on_image:
+                        on_image(index, objects)
+        except BaseException:
+            if on_stop:
+                on_stop(encoder.finished())
+            raise
         shards = group.all_gather((encoder.finish(), damaged))
     results = sorted((entry for part, _ in shards for entry in part), key=lambda e: e["image_id"])
     return results, [message for _, part in shards for message in part]

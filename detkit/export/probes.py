@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -59,12 +58,12 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
 
 
 def read_input_images(
-    settings: Settings, fixed_size: Size | None, folder: Path
+    settings: Settings, fixed_size: Size | None
 ) -> Iterator[tuple[str, Image.Image]]:
     """Yield the names and pixels of an even sample of the `input` images, sized for the export."""
     if not settings.input:
         return
-    root, files = find_images(settings.input, skip=folder / "pictures")
+    root, files = find_images(settings.input)
     if len(files) > _MAX_IMAGES:
         log.info("The export check uses %d of your %d images.", _MAX_IMAGES, len(files))
         files = [files[index * len(files) // _MAX_IMAGES] for index in range(_MAX_IMAGES)]

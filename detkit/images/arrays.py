@@ -1,7 +1,10 @@
-"""Converts the images that Python callers pass (paths, PIL images, arrays, tensors) to RGB."""
+"""Converts the images that Python callers pass (files, PIL images, arrays, tensors) to RGB."""
 
+import inspect
+import io
 import os
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -11,19 +14,51 @@ from detkit.errors import InputError
 from detkit.images.decoding import read_image
 from detkit.images.levels import to_rgb, to_uint8
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor
 
 
 def as_image(image: ImageLike, white_level: float | None) -> Image.Image:
     """Return `image` as an 8-bit RGB PIL image, with its EXIF rotation applied."""
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image).expanduser(), white_level)
+    if isinstance(image, bytes) or hasattr(image, "read"):
+        return read_image(_copy_of(image), white_level)
     if isinstance(image, Image.Image):
         return to_rgb(ImageOps.exif_transpose(image), white_level)
     if not isinstance(image, np.ndarray | Tensor):
         kind = type(image).__name__
-        raise InputError(f"An image must be a path, a PIL image, an array or a tensor, not {kind}.")
+        raise InputError(f"An image must be a file, a PIL image, an array or a tensor, not {kind}.")
     return to_rgb(_from_array(image, white_level), white_level)
+
+
+class _Upload(io.BytesIO):
+    """The content of an open file, which reads as that file's name in messages."""
+
+    name = "The file object"
+
+    def open(self, mode: str) -> "_Upload":
+        return self
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _copy_of(file: Any) -> Any:
+    """Read a whole file object, even one that has been read before, and put its position back."""
+    if isinstance(file, bytes):
+        return _Upload(file)
+    if inspect.iscoroutinefunction(file.read) or isinstance(file, io.TextIOBase):
+        raise InputError("An image file must be open in binary mode. Give its bytes instead.")
+    if getattr(file, "closed", False):
+        raise InputError("The image's file object is closed.")
+    position = file.tell() if getattr(file, "seekable", bool)() else None
+    if position is not None:
+        file.seek(0)
+    copy = _Upload(file.read())
+    if position is not None:
+        file.seek(position)
+    copy.name = str(getattr(file, "filename", None) or getattr(file, "name", None) or copy.name)
+    return copy
 
 
 def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.Image:

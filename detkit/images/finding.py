@@ -1,17 +1,22 @@
 """Finds the image files that `input` names."""
 
+import collections
+import functools
 import glob
 import logging
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from detkit.errors import InputError, abridge
 from detkit.images.decoding import SUFFIXES
-from detkit.utils.files import walk
+from detkit.utils.folders import OnSkip, walk
+from detkit.utils.outputs import recorded_files
 
 log = logging.getLogger(__name__)
 
 _MAX_DEPTH = 20
+_NOT_IMAGES = "files that are not images"
 _UNSUPPORTED_SUFFIXES = (
     ".heic",
     ".heif",
@@ -26,33 +31,59 @@ _UNSUPPORTED_SUFFIXES = (
 )
 
 
-def find_images(text: str, skip: Path) -> tuple[Path, list[Path]]:
+def find_images(text: str, skip: Collection[Path] = ()) -> tuple[Path, list[Path]]:
     """Return the common root folder and the images of a file, folder or glob pattern.
 
-    Images under `skip`, where the drawn predictions are written, are left out.
+    Pictures that detkit drew are left out: those on record, and those in `skip`.
     """
     path = Path(text).expanduser()
-    skip = skip.resolve()  # or a second run would predict on the first run's pictures
-    if path.resolve().is_relative_to(skip):
-        raise InputError(
-            f"input={text} is in the folder for output pictures. Choose another output_dir."
-        )
     if os.path.isfile(path):  # noqa: PTH113
         return path.parent, [path]
     # Brackets in the name of an existing folder are not a glob pattern.
     root = next(filter(os.path.isdir, [path, *path.parents]))
-    if root == path:
-        files = [folder / name for folder, names in walk(path, _MAX_DEPTH) for name in names]
-    else:
-        pattern = str(path.relative_to(root))
-        files = sorted(root / name for name in glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
-    if others := [file for file in files if file.suffix.lower() in _UNSUPPORTED_SUFFIXES]:
-        log.warning("Skipping images in a format that detkit cannot read: %s.", abridge(others))
-    files = [
-        f for f in files if f.suffix.lower() in SUFFIXES and not f.resolve().is_relative_to(skip)
-    ]
+    skipped = collections.defaultdict(list)
+    pattern = path.relative_to(root).parts or ("**",)
+    matches = _glob(root, pattern, lambda folder, why: skipped[f"folders {why}"].append(folder))
+    real_folder = functools.cache(Path.resolve)
+    drawn, recorded = {file.resolve() for file in skip}, functools.cache(recorded_files)
+    seen, files = set(), []
+    for file in sorted(set(matches), key=lambda f: (f.parent, f.name) if root == path else f):
+        if file.suffix.lower() in _UNSUPPORTED_SUFFIXES:
+            skipped["images in a format that detkit cannot read"].append(file)
+        elif file.suffix.lower() not in SUFFIXES:
+            skipped[_NOT_IMAGES] += [file] if os.path.isfile(file) else []  # noqa: PTH113
+        elif real_folder(file.parent) / file.name in drawn or any(
+            file in recorded(folder) for folder in file.parents if folder.is_relative_to(root)
+        ):
+            skipped["pictures that detkit drew"].append(file)
+        elif (real := real_folder(file.parent) / file.name) in seen:
+            skipped["images that links lead to again"].append(file)
+        else:
+            seen.add(real)
+            files.append(file)
+    for what, paths in skipped.items():
+        level = logging.INFO if what == _NOT_IMAGES else logging.WARNING
+        if paths:
+            log.log(level, "Skipping %d %s: %s.", len(paths), what, abridge(paths, 3))
     if not files:
         raise InputError(
             f"input={text} {'holds no images' if root == path else 'names no image or folder'}."
         )
     return root, files
+
+
+def _glob(root: Path, pattern: tuple[str, ...], on_skip: OnSkip) -> Iterator[Path]:
+    """Yield the paths under `root` that match the parts of a glob pattern.
+
+    `**` is expanded by `walk`, because `glob` would follow a loop of links.
+    """
+    first, rest = pattern[0], pattern[1:]
+    if first == "**":
+        for folder, names in walk(root, _MAX_DEPTH, on_skip):
+            yield from _glob(folder, rest, on_skip) if rest else map(folder.joinpath, names)
+        return
+    for path in map(root.joinpath, glob.glob(first, root_dir=root)):  # noqa: PTH207
+        if not rest:
+            yield path
+        elif os.path.isdir(path):  # noqa: PTH112
+            yield from _glob(path, rest, on_skip)

@@ -1,13 +1,13 @@
 """Draws boxes, masks, keypoints and class names on images."""
 
 import colorsys
-import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from detkit.inference.fonts import choose_font
 from detkit.inference.results import Prediction
 from detkit.ops.masks import MaskPatch
 
@@ -16,8 +16,6 @@ Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
 _MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for class names
 _MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
-# Pillow's own font has few letters beyond Latin.
-_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "NotoSans-Regular.ttf")
 
 
 class Overlay(NamedTuple):
@@ -35,16 +33,6 @@ def class_color(label: int) -> Color:
     # Steps of the golden angle keep the hues of consecutive classes far apart.
     red, green, blue = colorsys.hsv_to_rgb((0.14 + label * 0.381966) % 1, 0.75, 1)
     return int(255 * red), int(255 * green), int(255 * blue)
-
-
-@functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in _FONTS:
-        try:
-            return ImageFont.truetype(name, size)
-        except OSError:
-            continue
-    return ImageFont.load_default(size)
 
 
 def draw_overlays(
@@ -111,11 +99,12 @@ def _draw_names(
     draw: ImageDraw.ImageDraw, overlays: list[Overlay], size: tuple[int, int], font_size: int
 ) -> None:
     """Draw each overlay's text beside its box, at the first position that is still free."""
-    font, height = _font(font_size), font_size + 4
+    height = font_size + 4
     taken = np.zeros(size[::-1], bool)
     for overlay in overlays:
         text = " ".join(overlay.text.split())
         text = text if len(text) <= 40 else f"{text[:30]}...{text[-7:]}"
+        text, font = choose_font(text, overlay.label, font_size)
         width = int(draw.textlength(text, font)) + 5
         left = int(max(0, min(overlay.box[0], size[0] - width)))
         # A name that would cover another is left out; the colour still tells the class.
@@ -134,12 +123,13 @@ def draw_prediction(
     image: Image.Image, found: Prediction, long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
     """Return a copy of `image` with the detections of `found`, their class names and scores."""
+    has_mask = [True] * len(found) if found.has_mask is None else found.has_mask.tolist()
     overlays = (
         Overlay(
             found.boxes[row].tolist(),
             int(found.labels[row]),
             f"{found.names[row]} {found.scores[row]:.2f}",
-            found.masks.patch(row) if found.masks else None,
+            found.masks.patch(row) if found.masks and has_mask[row] else None,
             () if found.keypoints is None else found.keypoints[row].tolist(),
         )
         for row in range(len(found))

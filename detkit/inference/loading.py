@@ -13,7 +13,7 @@ from detkit.config import schema
 from detkit.config.schema import Settings
 from detkit.errors import InputError
 from detkit.inference.onnx_runtime import open_onnx
-from detkit.inference.runners import ExportedRunner, ModelRunner, Runner
+from detkit.inference.runners import ExportedRunner, ModelRunner
 from detkit.structures import Category
 from detkit.utils.devices import choose_device
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class LoadedModel(NamedTuple):
     """A model that is ready to predict, with the settings and classes stored in its file."""
 
-    runner: Runner
+    runner: ModelRunner | ExportedRunner
     settings: Settings
     classes: list[Category]
     held_out: list[str] | None  # the validation images, if detkit chose them

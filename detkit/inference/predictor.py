@@ -11,9 +11,10 @@ from torch import Tensor
 from detkit.config import schema
 from detkit.errors import InputError
 from detkit.images.arrays import ImageLike, as_image
+from detkit.inference.detecting import detect
 from detkit.inference.loading import load_runner
-from detkit.inference.results import Prediction, make_prediction
-from detkit.inference.runners import ModelRunner, with_tiles
+from detkit.inference.results import Prediction
+from detkit.inference.runners import ModelRunner
 from detkit.ops.checks import check_corners, check_shape
 from detkit.utils.console import start_logging
 
@@ -57,7 +58,7 @@ class Predictor:
             overrides[key] = value
         loaded = load_runner(os.fspath(checkpoint), overrides, follow_display_threshold=True)
         self._runner, self._settings = loaded.runner, loaded.settings
-        self.classes = loaded.classes
+        self._model, self.classes = loaded, loaded.classes
         head = loaded.settings.model.keypoint_head
         self.keypoint_names = head.points if head.enabled else []
 
@@ -69,16 +70,15 @@ class Predictor:
         """Detect objects in one image, or in each of several.
 
         Args:
-            images: A path, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W]; or an
-                iterable of those, or a 4-D array. Greyscale and RGBA work too, and floats
-                range from 0 to 1.
+            images: A path, an open file or its bytes, a PIL image, an RGB array [H, W, 3] or a
+                tensor [3, H, W]; or an iterable of those, or a 4-D array. Greyscale and RGBA work
+                too, and floats range from 0 to 1.
 
         Returns:
             A `Prediction`, or for several images a list of them.
         """
-        is_single = isinstance(images, str | bytes | os.PathLike) or not isinstance(
-            images, Iterable
-        )
+        is_file = isinstance(images, str | bytes | os.PathLike) or hasattr(images, "read")
+        is_single = is_file or not isinstance(images, Iterable)
         if is_single or getattr(images, "ndim", 4) != 4:
             return self._predict(self._as_image(images))
         return [self._predict(self._as_image(image)) for image in images]
@@ -108,10 +108,9 @@ class Predictor:
         return self._runner.region_features(picture, boxes)
 
     def _predict(self, image: Image.Image) -> Prediction:
-        found = with_tiles(self._runner, self._settings)(image)
-        size, table = (image.height, image.width), self._settings.model.attributes
-        prediction = make_prediction(found, self.classes, size, table)
-        return prediction.above(self._settings.predict.score_threshold)
+        found = detect(self._model, image)
+        self._runner.notices.report(growth=10)  # and not for each frame of a video
+        return found
 
     def _as_image(self, image: ImageLike) -> Image.Image:
         return as_image(image, self._settings.preprocess.white_level)

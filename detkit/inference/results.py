@@ -79,6 +79,8 @@ class Prediction:
         extras: The outputs [N, ...] of `model.extra_heads`, by name.
         attributes: `extras` as plain Python values, in one dict for each detection. An integer
             output that is named after an attribute gives that attribute's value, such as "red".
+        has_mask: bool [N], false for a class that was trained on boxes alone; its mask is its box.
+            None without a mask head.
     """
 
     boxes: Tensor
@@ -90,6 +92,7 @@ class Prediction:
     keypoints: Tensor | None = None
     extras: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     attributes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    has_mask: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.scores)

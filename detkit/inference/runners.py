@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.schema import PreprocessSettings, Settings
 from detkit.errors import InputError
@@ -18,6 +19,7 @@ from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
 from detkit.structures import Images, Instances, Size, named_outputs
 from detkit.utils.devices import autocast
+from detkit.utils.notices import Notices
 
 
 class Runner(Protocol):
@@ -63,7 +65,8 @@ class ModelRunner:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self._model, self._preprocess, self._device = model, settings.preprocess, device
-        self._paste, self._dtype = settings.model.mask_head.paste, dtype
+        self._dtype = dtype
+        self._settings, self.notices = settings, Notices()
 
     def canvas(self, size: Size) -> Size:
         """Return the model's input size, after resizing and padding, for an image of `size`."""
@@ -89,7 +92,7 @@ class ModelRunner:
             Instances.from_outputs({name: value[index, valid] for name, value in outputs.items()})
             for index, valid in enumerate(outputs.pop("valid"))
         )
-        return [_with_mask_frames(objects, self._paste) for objects in per_image]
+        return [_finish(objects, self._settings, self.notices) for objects in per_image]
 
     @torch.no_grad()
     def region_features(self, image: Image.Image, boxes: Tensor) -> Tensor:
@@ -107,7 +110,7 @@ class ExportedRunner:
         self, run: GraphFunction, settings: Settings, fixed_size: Size | None, name: str
     ) -> None:
         self._run, self._fixed_size, self._name = run, fixed_size, name
-        self._paste = settings.model.mask_head.paste
+        self._settings, self.notices = settings, Notices()
 
     @torch.no_grad()
     def __call__(self, image: Image.Image) -> Instances:
@@ -118,12 +121,23 @@ class ExportedRunner:
             )
         outputs = dict(self._run(to_tensor(image).permute(1, 2, 0)))
         rows = torch.arange(int(outputs.pop("count")))
-        return _with_mask_frames(Instances.from_outputs(outputs).select(rows), self._paste)
+        return _finish(Instances.from_outputs(outputs).select(rows), self._settings, self.notices)
 
 
-def _with_mask_frames(objects: Instances, paste: str) -> Instances:
-    """Set the frames that the masks span, if the `paste` rule makes them differ from the boxes."""
-    if objects.masks is None or paste == "exact":
+def _finish(objects: Instances, settings: Settings, notices: Notices) -> Instances:
+    """Note if a cap was reached, and set the masks' frames if they differ from the boxes."""
+    model = settings.model
+    count = int((objects.scores > settings.predict.score_threshold).sum())
+    where = "Tiles" if settings.predict.tile_size else "Images"
+    limit, proposals = model.detections.limit, model.rpn.test_proposals
+    fix = "Raise {}, when you export if this is an exported model."
+    if count >= limit:
+        what = f"{where} that reached the limit of {limit:,} detections, and may hold more objects"
+        notices.add(what, fix=fix.format("model.detections.limit"))
+    elif count * PROPOSALS_PER_OBJECT > proposals:
+        what = f"{where} with too many objects for {proposals:,} proposals, so that some are missed"
+        notices.add(what, fix=fix.format("model.rpn.test_proposals"))
+    if objects.masks is None or model.mask_head.paste == "exact":
         return objects
     return objects._replace(mask_frames=whole_pixel_frames(objects.boxes, objects.masks.shape[-1]))
 

@@ -1,10 +1,11 @@
 """Writes the outputs of `predict`: visualisations, a COCO data set and a CSV table."""
 
-import csv
-import io
+import itertools
 import logging
 import math
-from collections.abc import Sequence
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,78 +13,110 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from detkit.config.schema import Settings
+from detkit.errors import InputError, first_line
 from detkit.inference.drawing import draw_prediction
+from detkit.inference.loading import LoadedModel
 from detkit.inference.results import Prediction, to_results
-from detkit.structures import EXTRA_PREFIX, Category
-from detkit.utils.files import make_folder, write_atomically, write_json, write_text
+from detkit.structures import EXTRA_PREFIX
+from detkit.utils.files import write_csv, write_json
+from detkit.utils.outputs import OutputFolder
+from detkit.utils.signals import defer_stop_signals
 
 log = logging.getLogger(__name__)
 
 COCO_FILE, CSV_FILE, PICTURES = "predictions.json", "predictions.csv", "pictures"
+DESCRIPTION = "Model-labelled by "
 _COLUMNS = ("image", "class", "category_id", "score", "x1", "y1", "x2", "y2", "area")
 _MAX_COLUMNS_PER_OUTPUT = 32
+_MAX_NAME_BYTES = 255  # of most file systems
+_MIN_FLUSH_SECONDS, _FLUSH_SHARE = 1, 0.03  # of the job's time, spent in case it is killed
 
 
 class PredictionWriter:
-    """Writes each picture as it comes, and the COCO file and the table in `finish`."""
+    """Writes each picture as it comes, and from time to time the COCO file and the table.
 
-    def __init__(self, folder: Path, classes: Sequence[Category], settings: Settings) -> None:
-        self._folder, self._classes, self._settings = make_folder(folder), classes, settings
+    `files` are all the job's images, under `root`.
+    """
+
+    def __init__(
+        self,
+        output: OutputFolder,
+        model: LoadedModel,
+        model_name: str,
+        root: Path,
+        files: Sequence[Path],
+    ) -> None:
+        self._output, self._classes, self._settings = output, model.classes, model.settings
+        self._notices, self._root, self._total = model.runner.notices, root, len(files)
+        self._info = {"description": DESCRIPTION + model_name, "image_folder": str(root.resolve())}
         self.images: list[dict[str, Any]] = []
         self.annotations: list[dict[str, Any]] = []
-        self._pictures: set[str] = set()
         self._extra_shapes: dict[str, Sequence[int]] = {}
+        self._columns: dict[str, list[str]] | None = None
+        self._flushed, self._due = 0, 0.0
+        drawn = files if model.settings.predict.pictures else []
+        names = picture_names(file.relative_to(root) for file in drawn)
+        self._pictures = dict(zip(drawn, names, strict=True))
+        output.check(self._pictures.values())
 
-    def add(self, name: Path, image: Image.Image, found: Prediction) -> None:
-        """Record the detections of the image whose relative path is `name`, and draw them."""
+    def add(self, file: Path, image: Image.Image, found: Prediction) -> None:
+        """Record the detections of the image `file`, and draw them."""
         id, size = len(self.images) + 1, {"height": image.height, "width": image.width}
-        self.images.append({"id": id, "file_name": name.as_posix(), **size})
         self._extra_shapes = {output: value.shape[1:] for output, value in found.extras.items()}
-        for entry in to_results(found, id, [category.id for category in self._classes]):
+        entries = to_results(found, id, [category.id for category in self._classes])
+        for row, entry in enumerate(entries):
             if "keypoints" in entry:
                 entry["num_keypoints"] = sum(score > 0 for score in entry["keypoints"][2::3])
-            self.annotations.append(
-                {"id": len(self.annotations) + 1, **entry, "area": _area(entry), "iscrowd": 0}
-            )
-        if self._settings.predict.pictures:
-            edges = self._settings.model.keypoint_head.edge_indices
-            self._save_picture(draw_prediction(image, found, edges=edges), name)
+            if found.has_mask is not None and not found.has_mask[row]:
+                entry["segmentation"] = []
+        annotations = [
+            {"id": number, **entry, "area": _area(entry), "iscrowd": 0}
+            for number, entry in enumerate(entries, len(self.annotations) + 1)
+        ]
+        name = file.relative_to(self._root).as_posix()
+        with defer_stop_signals():
+            self.images.append({"id": id, "file_name": name, **size})
+            self.annotations += annotations
+        if time.monotonic() > self._due:
+            self.flush()
+        if file in self._pictures:
+            self._draw(image, found, self._pictures[file])
 
-    def finish(self, model_name: str, image_folder: Path) -> None:
-        """Write the COCO file and the table."""
-        head = self._settings.model.keypoint_head
+    def flush(self) -> None:
+        """Write the COCO file and the table, with the images so far."""
+        if self._flushed == len(self.images):
+            return
+        start, head = time.monotonic(), self._settings.model.keypoint_head
         edges = [[a + 1, b + 1] for a, b in head.edge_indices]
         skeleton = {"keypoints": head.points, "skeleton": edges} if head.enabled else {}
+        missing = self._total - len(self.images)
         content = {
-            "info": {
-                "description": f"Model-labelled by {model_name}",
-                "image_folder": str(image_folder.resolve()),
-            },
+            "info": self._info | ({"images_left_out": missing} if missing else {}),
             "licenses": [],
             "images": self.images,
             "annotations": self.annotations,
             "categories": [category._asdict() | skeleton for category in self._classes],
         }
-        write_json(self._folder / COCO_FILE, content)
-        write_text(self._folder / CSV_FILE, self._as_csv())
+        with self._output.replacing(COCO_FILE) as path:
+            write_json(path, content)
+        with self._output.replacing(CSV_FILE) as path:
+            write_csv(path, self._rows())
+        self._flushed, now = len(self.images), time.monotonic()
+        self._due = now + max(_MIN_FLUSH_SECONDS, (now - start) / _FLUSH_SHARE)
 
-    def _save_picture(self, picture: Image.Image, name: Path) -> None:
-        path = (self._folder / PICTURES / name).with_suffix(".jpg")
-        while str(path).casefold() in self._pictures:  # a.png and a.jpg each get their own
-            path = path.with_stem(f"{path.stem}_{name.suffix[1:]}")
-        self._pictures.add(str(path).casefold())
-        make_folder(path.parent)
-        with write_atomically(path) as file:
-            picture.save(file, "JPEG", quality=90, subsampling=0)
+    def _draw(self, image: Image.Image, found: Prediction, name: Path) -> None:
+        edges = self._settings.model.keypoint_head.edge_indices
+        picture = draw_prediction(image, found, edges=edges)
+        try:
+            with self._output.replacing(name) as path:
+                picture.save(path, "JPEG", quality=90, subsampling=0)
+        except InputError as error:
+            self._notices.add("Pictures that could not be written", example=first_line(error))
 
-    def _as_csv(self) -> str:
-        names, extras = dict(self._classes), self._extra_columns()
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(
-            [*_COLUMNS, *(_escape_formula(title) for titles in extras.values() for title in titles)]
-        )
+    def _rows(self) -> Iterator[list[Any]]:
+        extras = self._columns = self._extra_columns() if self._columns is None else self._columns
+        names = dict(self._classes)
+        yield [*_COLUMNS, *(title for titles in extras.values() for title in titles)]
         for entry in self.annotations:
             image, id = self.images[entry["image_id"] - 1]["file_name"], entry["category_id"]
             x, y, width, height = entry["bbox"]
@@ -91,11 +124,7 @@ class PredictionWriter:
             row = [image, names[id], id, round(entry["score"], 4), *box, entry["area"]]
             for output in extras:
                 row += np.array(entry["attributes"][output], object).ravel().tolist()
-            writer.writerow(
-                [_escape_formula(cell) if isinstance(cell, str) else cell for cell in row]
-            )
-        # Without a byte-order mark, Excel misreads letters outside ASCII.
-        return text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue()
+            yield row
 
     def _extra_columns(self) -> dict[str, list[str]]:
         """Return the column titles for each output of the extra heads."""
@@ -116,11 +145,25 @@ class PredictionWriter:
 
 
 def _area(entry: dict[str, Any]) -> float:
-    if "segmentation" in entry:
+    if entry.get("segmentation"):
         return int(coco_mask.area(entry["segmentation"]))
     return round(entry["bbox"][2] * entry["bbox"][3], 2)
 
 
-def _escape_formula(text: str) -> str:
-    """Escape text that a spreadsheet would run as a formula."""
-    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1] in "\t\r" else text
+def picture_names(images: Iterable[Path]) -> Iterator[Path]:
+    """Yield a different path in the output folder for each image's relative path."""
+    taken = set()
+    for image in images:
+        endings = itertools.chain(
+            ["", f"_{image.suffix[1:]}"], map("_{}".format, itertools.count(2))
+        )
+        for ending in (f"{ending}.jpg" for ending in endings):
+            stem = image.stem
+            while len(os.fsencode(stem + ending)) > _MAX_NAME_BYTES:
+                stem = stem[:-1]
+            if (
+                key := str(path := PICTURES / image.parent / (stem + ending)).casefold()
+            ) not in taken:
+                taken.add(key)
+                yield path
+                break

@@ -26,17 +26,17 @@ class ModelEMA(Generic[Model]):
         self._original = model
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Move the average towards the model's current weights."""
+    def update(self, step: int, was_taken: Tensor | bool = True) -> None:
+        """Move the average towards the model's current weights, unless the step was skipped."""
         # The decay warms up, or a short run's average would stay near its initial weights.
         decay = min(self._decay, (1 + step) / (10 + step))
         device = self._averaged[0].device
-        if not fast_paths.is_enabled(device):
-            torch_private.foreach_lerp_(self._averaged, self._source, 1 - decay)
+        if device.type == "cpu" and not fast_paths.is_enabled(device):
+            torch_private.foreach_lerp_(self._averaged, self._source, (1 - decay) * bool(was_taken))
             return
         # The same lerp with its weight as a tensor, so that every step launches the same kernels.
         changes = torch_private.foreach_sub(self._source, self._averaged)
-        torch_private.foreach_mul_(changes, send_scalars([1 - decay], device)[0])
+        torch_private.foreach_mul_(changes, send_scalars([1 - decay], device)[0] * was_taken)
         torch_private.foreach_add_(self._averaged, changes)
 
     def current(self) -> Model:

@@ -18,6 +18,8 @@ from detkit.training.setup import PreparedRun, absolute_paths, load_data_for
 
 log = logging.getLogger(__name__)
 
+_LR_KEYS = ("optim.lr", "optim.lr_batch_size")
+
 
 def check_changes(stored: Mapping[str, Any], settings: Settings, where: str) -> None:
     """Log the settings that differ from the stored run's, and raise for those fixed on resume."""
@@ -82,9 +84,9 @@ def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> 
     stored = schema.flatten(last.training["settings"])
     overrides = schema.without_auto(config.user)
     refuse_stored_code(stored, overrides, str(folder.last))
-    # Ignore a preset's learning rate: the stored one is already scaled from it.
-    if overrides.get("optim.lr_batch_size"):
-        del overrides["optim.lr_batch_size"], overrides["optim.lr"]
+    if overrides.get("optim.lr_batch_size"):  # the stored lr is already scaled from these two
+        overrides = {k: v for k, v in overrides.items() if k not in _LR_KEYS}
+        log.info("optim.lr stays %s. To change it, give it alone.", stored.get("optim.lr"))
     lengths = dict.fromkeys(LENGTH_KEYS) if overrides.keys() & LENGTH_KEYS else {}
     settings = schema.to_settings(stored | lengths | overrides, config.sources)
     data = load_data_for(settings, last.held_out)
@@ -97,4 +99,4 @@ def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> 
         )
     data = with_attribute_targets(data, settings.model.attributes)
     model = restore_model(last, settings, str(folder.last))
-    return PreparedRun(settings, data, model, last.licence)
+    return PreparedRun(settings, data, model, last.licence, last.started_from)

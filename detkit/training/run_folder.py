@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,22 @@ from typing import Any
 import filelock
 import yaml
 
+from detkit.checkpoint.format import is_own
+from detkit.checkpoint.unpickling import load_content
 from detkit.config import schema
 from detkit.config.interpolation import escape
 from detkit.config.schema import Settings, Trait
 from detkit.errors import InputError
-from detkit.utils.files import PARTIAL_SUFFIX, explain_write_errors, make_folder, write_text
+from detkit.utils.files import (
+    PARTIAL,
+    check_writable,
+    explain_write_errors,
+    make_folder,
+    write_text,
+)
+from detkit.utils.outputs import refuse_foreign
+
+log = logging.getLogger(__name__)
 
 EVENTS = "events.out.tfevents.*"
 _HEADER = "# Every setting of this run, as detkit wrote it.\n"
@@ -45,6 +57,7 @@ class RunFolder:
         self.path = path
         self.config, self.metrics = path / "config.yaml", path / "metrics.json"
         self.last, self.best = path / "last.pt", path / "best.pt"
+        self.healthy = path / "healthy.pt"
         self.log, self.validations = path / "log.jsonl", path / "validation.jsonl"
         self.held_out, self.trace = path / "held_out.json", path / "trace.json"
 
@@ -60,19 +73,29 @@ class RunFolder:
     def files(self) -> list[Path]:
         """Return the run's own files that exist."""
         fixed = [self.config, self.metrics, self.last, self.best, self.log]
-        fixed += [self.validations, self.held_out, self.trace]
-        fixed += [Path(f"{path}{PARTIAL_SUFFIX}") for path in fixed]
+        fixed += [self.validations, self.held_out, self.trace, self.healthy]
         return [path for path in fixed if path.is_file()] + sorted(self.path.glob(EVENTS))
 
     def check_free(self, resume: bool, overwrite: bool) -> None:
-        """Raise if both flags are set, or if the folder holds a run and neither is."""
+        """Raise unless a run with these flags can write here, and replace only a run's files."""
         if resume and overwrite:
             raise InputError("resume=true and overwrite=true contradict each other. Choose one.")
+        check_writable(self.path)
+        self._check_own()
         if self.files() and not (resume or overwrite):
             raise InputError(
                 f"output_dir={self.path} already holds a run. Continue it with resume=true, "
                 "replace it with overwrite=true, or choose another output_dir."
             )
+
+    def _check_own(self) -> None:
+        """Refuse files that have a run's names, as other tools' do, unless this is detkit's run."""
+        if not (
+            _starts_with(self.config, _HEADER)
+            or _starts_with(self.log, '{"step": 1, "loss": ')
+            or (self.last.is_file() and is_own(load_content(self.last)))
+        ):
+            refuse_foreign(path for path in self.files() if path != self.config)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -87,26 +110,44 @@ class RunFolder:
                     "Stop that run, or choose another output_dir."
                 ) from None
         try:
+            for leftover in filter(Path.is_file, self.path.glob(PARTIAL)):  # of a killed run
+                leftover.unlink()
             yield
         finally:
             lock.release()
 
     def clear(self) -> None:
-        """Delete the old run's files, and nothing else. A user's `config.yaml` is renamed."""
-        if self.config.is_file() and not self.config.read_bytes().startswith(_HEADER.encode()):
-            self.config.replace(self.path / "config.original.yaml")
+        """Delete the old run's files, and nothing else."""
+        self._check_own()
+        self._keep_users_config()
         for path in self.files():
             path.unlink()
 
-    def write_config(self, settings: Settings) -> None:
+    def _keep_users_config(self) -> None:
+        if self.config.is_file() and not _starts_with(self.config, _HEADER):
+            names = (f"config.original{number or ''}.yaml" for number in itertools.count())
+            kept = next(path for name in names if not (path := self.path / name).exists())
+            self.config.replace(kept)
+            log.info("Your %s is now %s.", self.config, kept.name)
+
+    def write_config(self, settings: Settings, started_from: str | None = None) -> None:
         """Write `config.yaml`, with `${` escaped so that text is read back unchanged."""
+        self._keep_users_config()
+        origin = f"# It started from {' '.join(started_from.split())}.\n" if started_from else ""
         text = yaml.safe_dump(
             escape(schema.nest(stored_settings(settings))),
             sort_keys=False,
             default_flow_style=None,
             allow_unicode=True,
         )
-        write_text(self.config, _HEADER + text)
+        write_text(self.config, _HEADER + origin + text)
+
+
+def _starts_with(path: Path, text: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(text)) == text.encode()
 
 
 def stored_settings(settings: Settings) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from detkit.training.run_folder import RunFolder
 from detkit.training.starting_weights import (
     StartingWeights,
     build_initial_model,
+    describe_start,
     find_starting_weights,
 )
 from detkit.utils.devices import describe_device
@@ -44,25 +45,27 @@ class PreparedRun(NamedTuple):
     data: TrainingData
     model: RCNN
     licence: str | None  # of the weights that the run started from
+    started_from: str | None  # those weights, in words
 
 
 def prepare_new_run(config: Config, folder: RunFolder, group: ProcessGroup) -> PreparedRun:
     """Read the starting weights and the data, resolve the `auto` keys and build the model."""
+    asked = config.settings()
     start = find_starting_weights(config, group)
     if start and locate(start.name).resolve() in map(Path.resolve, folder.files()):
         raise InputError(
             f"weights={start.name} would be deleted with the run in {folder.path}. "
             "Choose another output_dir."
         )
-    requested = config.settings().data
-    if requested.generate_shapes and not (requested.root or requested.train.annotations):
+    if asked.data.generate_shapes and not (asked.data.root or asked.data.train.annotations):
         root = group.on_main(lambda: generate_shapes(folder.path / "shapes"))
         config.user["data.root"] = str(root)
     settings, data = resolve_with_data(config, start)
     torch.manual_seed(settings.seed)
     model = build_initial_model(settings, data.train.classes, start)
     licence = start.checkpoint.licence if start else None
-    return PreparedRun(absolute_paths(settings), data, model, licence)
+    started_from = describe_start(config, asked, settings, start)
+    return PreparedRun(absolute_paths(settings), data, model, licence, started_from)
 
 
 def resolve_with_data(

@@ -67,6 +67,26 @@ def find_starting_weights(
     return StartingWeights(name, checkpoint, settings | _head_norms(config, settings, images))
 
 
+def describe_start(
+    config: Config, asked: Settings, settings: Settings, start: StartingWeights | None
+) -> str:
+    """Say which weights a run starts from, and how that differs from the `asked` ones."""
+    if start:
+        return f"the weights {start.name}"
+    backbone = settings.model.backbone
+    if backbone.custom and "model.backbone.pretrained" not in config.user:
+        found = f"the backbone {backbone.label} as its code builds it"
+    elif isinstance(backbone.pretrained, str):
+        found = f"the backbone weights {backbone.pretrained}"
+    else:
+        found = f"{'pretrained' if backbone.pretrained else 'random'} weights of {backbone.label}"
+    if asked.weights:
+        found += f", and not from the preset's COCO weights {asked.weights}"
+    elif asked.model.backbone.name != backbone.name:
+        found += f", as {asked.model.backbone.name} could not be downloaded"
+    return found
+
+
 def build_initial_model(
     settings: Settings, classes: Sequence[Category], start: StartingWeights | None
 ) -> RCNN:

@@ -16,6 +16,7 @@ from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.heads import FOREGROUND_COUNT
 from detkit.ops import fast_paths
 from detkit.structures import ImagesOrTargets
+from detkit.training.buffers import BufferBackup
 from detkit.training.compiling import CompiledLosses
 from detkit.training.optimizer import make_optimizer
 from detkit.training.row_budget import RowBudget
@@ -39,7 +40,10 @@ def _wrap_ddp(model: nn.Module) -> DistributedDataParallel:
 class TrainStep:
     """Runs forward, backward and the optimiser, with accumulation, AMP and gradient clipping.
 
-    A step whose loss or gradient is not finite is skipped on every rank.
+    A step whose loss or gradient is not finite is skipped on every rank, and changes nothing.
+
+    Attributes:
+        is_updating: An update was cut short by an exception, and some weights may be ahead.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class TrainStep:
         self._parameters = [
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
+        self._buffers, self.is_updating = BufferBackup(model), False
         self.optimizer = make_optimizer(model, settings.optim)
         self._is_fast = fast_paths.is_enabled(device) or settings.train.compile
         has_streams = self._is_fast and device.type == "cuda"
@@ -71,6 +76,20 @@ class TrainStep:
 
     def __call__(self, micro_batches: Sequence[MicroBatch], lr: float) -> dict[str, Tensor]:
         """Take one step. Return the loss, its terms and `grad_norm` as scalars on the device."""
+        self._buffers.save()
+        try:
+            scalars = self._accumulate_gradients(micro_batches)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the device itself may have failed
+                self._buffers.restore()
+            raise
+        self.is_updating = True
+        norm = self.update(lr)
+        self._buffers.restore(unless=norm.isfinite())
+        self.is_updating = False
+        return scalars | {"grad_norm": norm}
+
+    def _accumulate_gradients(self, micro_batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
         self._clear_gradients(keep_memory=self._has_cuda_graphs and len(micro_batches) > 1)
         rows = self.budget.rows(len(micro_batches[0].images.pixels)) if self.budget else None
         scalars: dict[str, Any] = {}
@@ -88,7 +107,7 @@ class TrainStep:
                 scalars[name] = scalars.get(name, 0) + value.detach() * (1 / len(micro_batches))
         if self.budget and rows:
             self.budget.record(counts, rows)
-        return scalars | {"grad_norm": self.update(lr)}
+        return scalars
 
     def _clear_gradients(self, keep_memory: bool) -> None:
         # A gradient that lies in a CUDA graph's memory would not outlive the next pass.

@@ -3,7 +3,6 @@
 import gc
 import logging
 import signal
-import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -21,12 +20,12 @@ from detkit.errors import InputError, first_line
 from detkit.training.hooks import Hook
 from detkit.training.run_folder import RunFolder
 from detkit.training.setup import check_settings
-from detkit.training.signals import Interrupted
 from detkit.training.sweep_folder import SweepFolder, read_record, write_record
 from detkit.training.sweep_table import Outcome, print_outcomes, write_outcomes
 from detkit.utils.devices import choose_device
 from detkit.utils.distributed import ProcessGroup
-from detkit.utils.files import make_folder
+from detkit.utils.outputs import OutputFolder
+from detkit.utils.signals import Interrupted
 
 log = logging.getLogger(__name__)
 
@@ -43,17 +42,25 @@ def run_sweep(sweep: Sweep, run_job: RunJob) -> None:
     _check_jobs(sweep)
     folder = SweepFolder(sweep)
     folder.assign()  # so that a refused sweep makes no folder
-    with folder.lock():
+    # Sweeps whose jobs have folders of their own can share the folder above, but no file in it.
+    output = OutputFolder(folder.path, folder.manifest.stem, keep_earlier=True)
+    output.check([folder.manifest.name, folder.table.name])
+
+    def write_table() -> None:
+        with output.replacing(folder.table.name) as path:
+            write_outcomes(outcomes, path)
+
+    with folder.lock(), output:
         paths = folder.assign()
         outcomes = [Outcome(job, path) for job, path in zip(sweep.jobs, paths, strict=True)]
         if sweep.settings.resume:
             _restore_finished(outcomes)
-        make_folder(folder.path)
-        sweep.write_manifest(folder.manifest)
+        with output.replacing(folder.manifest.name) as path:
+            sweep.write_manifest(path)
         try:
             for number, outcome in enumerate(outcomes, 1):
                 if outcome.status != "done":
-                    write_outcomes(outcomes, folder.table)  # in case the process is killed
+                    write_table()  # in case the process is killed
                     log.info("Job %d of %d: %s", number, len(outcomes), outcome.job.label)
                     _run(sweep, folder, outcome, run_job)
         except KeyboardInterrupt as stop:
@@ -63,7 +70,7 @@ def run_sweep(sweep: Sweep, run_job: RunJob) -> None:
             raise Interrupted(getattr(stop, "number", signal.SIGINT), hint) from None
         finally:
             print_outcomes(outcomes, folder.path)
-            write_outcomes(outcomes, folder.table)
+            write_table()
             log.info("Wrote the table to %s.", folder.table)
     if failed := sum(outcome.status == "failed" for outcome in outcomes):
         raise InputError(f"{failed} of {len(outcomes)} jobs failed. {folder.table} says why.")
@@ -134,33 +141,15 @@ def _run(sweep: Sweep, folder: SweepFolder, outcome: Outcome, run_job: RunJob) -
     finally:
         if was_empty and RunFolder(path).files() and not read_record(path):
             write_record(path, job)  # it ended between writing its config and its first step
-    if hook.signal_number:
-        raise Interrupted(hook.signal_number, "")
     gc.collect()
     torch.cuda.empty_cache()
 
 
 class _JobHook(Hook):
-    """Claims a job's folder when training starts, and notes a stop signal.
-
-    A trainer that is signalled during its last validation just finishes; the sweep must stop.
-    """
+    """Claims a job's folder when training starts."""
 
     def __init__(self, claim: Callable[[], None]) -> None:
         self._claim = claim
-        self._handlers: dict[int, Any] = {}
-        self.signal_number = 0
 
     def on_start(self, step: int, config: Mapping[str, Any]) -> None:
         self._claim()
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._handlers[number] = signal.signal(number, self._note)
-
-    def on_end(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, frame: object) -> None:
-        self.signal_number = number
-        self._handlers[number](number, frame)

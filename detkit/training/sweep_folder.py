@@ -11,9 +11,9 @@ from detkit.config.sweep import Job, Sweep
 from detkit.errors import InputError
 from detkit.training.run_folder import RunFolder
 from detkit.utils.files import read_bytes, write_json
+from detkit.utils.outputs import OutputFolder, refuse_foreign
 
 _RECORD = "job.json"
-_EVAL_FILES = ("results.json", "report.html")
 
 
 class JobRecord(NamedTuple):
@@ -35,6 +35,8 @@ def read_record(folder: Path) -> JobRecord | None:
 
 def write_record(folder: Path, job: Job, ap: dict[str, float | None] | None = None) -> None:
     """Mark `folder` as the job's; with `ap`, as finished."""
+    if (folder / _RECORD).exists() and read_record(folder) is None:
+        refuse_foreign([folder / _RECORD])
     content = {"values": job.label, "fingerprint": job.fingerprint, "ap": ap}
     write_json(folder / _RECORD, content, indent=2)
 
@@ -92,8 +94,9 @@ class SweepFolder:
         for folder in replaced:
             if folder.is_dir() and folder.resolve() != keep.resolve():
                 with RunFolder(folder).lock():
+                    OutputFolder(folder, "eval").clear()
                     RunFolder(folder).clear()
-                for name in (_RECORD, ".lock", *_EVAL_FILES):
+                for name in (_RECORD, ".lock"):
                     (folder / name).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # it may hold the user's own files
                     folder.rmdir()

@@ -1,15 +1,13 @@
 """A sweep's table: for each job, the values that differ, the status and the APs."""
 
-import csv
 import dataclasses
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 from detkit.config.sweep import Job, show_exactly
 from detkit.evaluation.table import TASK_NAMES
 from detkit.utils.console import print_table
-from detkit.utils.files import write_text
+from detkit.utils.files import write_csv
 
 
 @dataclasses.dataclass
@@ -32,12 +30,8 @@ def print_outcomes(outcomes: Sequence[Outcome], root: Path) -> None:
 def write_outcomes(outcomes: Sequence[Outcome], path: Path) -> None:
     """Write the table as CSV, with a last column for the errors of failed jobs."""
     header, rows = _tabulate(outcomes, path.parent, digits=6)
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow([*header, "error"])
-    for row, outcome in zip(rows, outcomes, strict=True):
-        writer.writerow([_inert(cell) for cell in (*row, outcome.error)])
-    write_text(path, "\ufeff" + text.getvalue())  # the mark tells Excel that it is UTF-8
+    errors = (outcome.error for outcome in outcomes)
+    write_csv(path, [[*header, "error"], *([*r, e] for r, e in zip(rows, errors, strict=True))])
 
 
 def _tabulate(
@@ -57,10 +51,3 @@ def _tabulate(
             ]
         )
     return ["folder", *outcomes[0].job.swept, *ap_names, "status"], rows
-
-
-def _inert(cell: str) -> str:
-    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
-    is_formula = cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r"))
-    is_number = cell.removeprefix("-").replace(".", "", 1).isdecimal()
-    return f"'{cell}" if is_formula and not is_number else cell

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detkit.checkpoint.format import Checkpoint, describe_model, save_checkpoint
+from detkit.checkpoint.format import Checkpoint, NotFinite, describe_model, save_checkpoint
 from detkit.config.schema import Settings
 from detkit.data.loading import TrainingData
 from detkit.data.pipeline.loader import Batch, training_batches
@@ -21,16 +22,19 @@ from detkit.models.rcnn import RCNN
 from detkit.training.clock import Clock
 from detkit.training.ema import ModelEMA
 from detkit.training.hooks import Hook
+from detkit.training.last_checkpoint import LastCheckpoint
 from detkit.training.logs import JsonLog, ProgressLog, TensorBoardLog
 from detkit.training.optimizer import learning_rate
 from detkit.training.profiling import Profiler
 from detkit.training.run_folder import RunFolder, stored_settings
-from detkit.training.signals import Interrupted, StopRequest, catch_stop_signals
 from detkit.training.step import TrainStep
 from detkit.training.validator import Validator
-from detkit.training.watchdog import Watchdog
+from detkit.training.watchdog import Diverged, Watchdog
+from detkit.utils import torch_private
 from detkit.utils.distributed import ProcessGroup
 from detkit.utils.files import write_json
+from detkit.utils.notices import Notices
+from detkit.utils.signals import Interrupted, StopRequest, defer_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,7 @@ class State:
     validated_progress: float = 0.0
     best_metrics: dict[str, Any] | None = None
     validations_since_best: int = 0
+    first_loss: float | None = None
 
 
 @dataclasses.dataclass
@@ -62,6 +67,7 @@ class Trainer:
     hooks: Sequence[Hook] = ()
     transforms: Sequence[Transform] = ()
     licence: str | None = None
+    started_from: str | None = None
 
     def __post_init__(self) -> None:
         train = self.settings.train
@@ -73,35 +79,58 @@ class Trainer:
         )
         self.average = ModelEMA(self.model, train.ema) if train.ema else None
         self.validator = Validator(self.data.val, self.settings, self.device, self.group)
-        self.watchdog = Watchdog(len(self.data.train))
+        self.notices = Notices()
+        self.watchdog = Watchdog(len(self.data.train), self.notices)
+        self.last = LastCheckpoint(self.folder)
+        self._is_between_states = False  # the weights, the EMA and the step count may disagree
         self._unread: list[tuple[dict[str, Any], dict[str, Tensor], Batch]] = []
 
     def run(self) -> dict[str, Any]:
-        """Train to the end, and return the best validation's metrics."""
-        state, every = self.state, self.settings.train.checkpoint_every_steps
-        with catch_stop_signals() as stop, self._logging(), self._batches() as batches:
-            if self.clock.has_budget:
-                self.clock.plan(
-                    self.group.all_reduce_max(self.validator.estimate_seconds(self.model))[0]
-                )
-            progress = self._progress(stop)
-            # A resumed run may have been extended, which lowers its progress.
-            state.validated_progress = min(state.validated_progress, progress)
-            while True:
-                is_due = self.clock.validations_due(progress) > self.clock.validations_due(
-                    state.validated_progress
-                )
-                if (is_due or progress == 1) and state.step > state.validated_step:
-                    self._validate(progress)
-                if progress == 1 or self._should_stop_early():
-                    break
-                with self.clock.training():
-                    self._step(batches, progress)
-                if state.step % every == 0:
-                    self._save()
-                progress = self._progress(stop)
-        assert state.best_metrics is not None
-        return state.best_metrics
+        """Train to the end, and return the best validation's metrics.
+
+        However it ends, `last.pt` then holds the latest state that is sound.
+        """
+        with defer_stop_signals() as stop, self._logging(), self._batches() as batches:
+            try:
+                self._train(batches, stop)
+            except (Diverged, NotFinite) as error:
+                self._roll_back()
+                if isinstance(error, Diverged):
+                    raise
+                raise Diverged(str(error)) from None
+            except BaseException as error:
+                saved = self._rescue()
+                # A signal that reaches a worker or another rank first shows here as its death.
+                if stop.number or isinstance(error, KeyboardInterrupt):
+                    number = stop.number or getattr(error, "number", signal.SIGINT)
+                    raise Interrupted(number, saved) from None
+                if saved:
+                    log.warning("%s", saved)
+                raise
+            finally:
+                self.notices.report()
+            self.group.on_main(self.last.finish)
+        assert self.state.best_metrics is not None
+        return self.state.best_metrics
+
+    def _train(self, batches: Iterator[Batch], stop: StopRequest) -> None:
+        state, clock = self.state, self.clock
+        if clock.has_budget:
+            clock.plan(self.group.all_reduce_max(self.validator.estimate_seconds(self.model))[0])
+        progress = self._end_step(stop)
+        # A resumed run may have been extended, which lowers its progress.
+        state.validated_progress = min(state.validated_progress, progress)
+        while True:
+            is_due = clock.validations_due(progress) > clock.validations_due(
+                state.validated_progress
+            )
+            if (is_due or progress == 1) and state.step > state.validated_step:
+                self._validate(progress)
+            if progress == 1 or self._should_stop_early():
+                return
+            with clock.training():
+                self._step(batches, progress)
+            progress = self._end_step(stop)
 
     def _step(self, batches: Iterator[Batch], progress: float) -> None:
         start = time.monotonic()
@@ -113,9 +142,11 @@ class Trainer:
         lr = learning_rate(self.settings.optim, self.state.step, progress)
         self.model.train()
         scalars = self.train_step(batch.micro_batches, lr)
+        self._is_between_states = True
         self.state.step += 1
         if self.average:
-            self.average.update(self.state.step)
+            self.average.update(self.state.step, scalars["grad_norm"].isfinite())
+        self._is_between_states = False
 
         info = {"lr": lr, "epoch": self.state.step / self.steps_per_epoch, "progress": progress}
         info |= {"seconds": round(self.clock.seconds, 3), "data_seconds": round(waited, 4)}
@@ -125,18 +156,46 @@ class Trainer:
         if self.device.type == "cpu" or len(self._unread) == _GPU_STEPS_PER_READ:
             self._read_losses()
 
-    def _progress(self, stop: StopRequest) -> float:
-        """Return the run's progress by rank 0's clock. If any rank got a signal, save and stop."""
-        local = self.clock.progress(self.state.step, self.state.validated_progress)
-        progress, signum = self.group.all_reduce_max(
-            local if self.group.is_main else 0, stop.number
+    def _end_step(self, stop: StopRequest) -> float:
+        """Save if that is due, stop if any rank got a signal, and return the run's progress."""
+        state, is_main = self.state, self.group.is_main  # whose clock counts
+        local = self.clock.progress(state.step, state.validated_progress)
+        is_due = self.last.is_due(state.step, self.settings.train.checkpoint_every_steps)
+        progress, is_due_on_main, number = self.group.all_reduce_max(
+            local * is_main, is_due and is_main, stop.number
         )
-        if signum:
+        if is_due_on_main or number:
             self._save()
+        if number:
             self._log_dropped_rois()
-            message = f"Saved at step {self.state.step:,}. Continue with "
-            raise Interrupted(int(signum), f"{message}resume=true output_dir={self.folder.path}")
+            raise Interrupted(int(number))
         return progress
+
+    def _rescue(self) -> str:
+        """Save after an exception, without the other ranks. Return what to tell the user."""
+        is_sound = not (self._is_between_states or self.train_step.is_updating)
+        if self.group.is_main and is_sound and self.state.step != self.last.step:
+            if self.group.world_size == 1:
+                with contextlib.suppress(Exception):
+                    self._read_losses()
+            with contextlib.suppress(Exception):  # the first error is the one to show
+                self._write_last()
+        if not self.folder.last.exists():
+            return ""
+        return f"Saved at step {self.last.step:,}. Continue with {self._resume_keys}"
+
+    def _roll_back(self) -> None:
+        if self.group.is_main:
+            step = self.last.roll_back(self.watchdog.healthy_step, self.state.best_metrics)
+            log.warning(
+                "The last healthy state is that of step %s. To go on from there, use %s with a "
+                "lower optim.lr than %g.",
+                *(f"{step:,}", self._resume_keys, self.settings.optim.lr),
+            )
+
+    @property
+    def _resume_keys(self) -> str:
+        return f"resume=true output_dir={self.folder.path}"
 
     def _log_dropped_rois(self) -> None:
         if self.train_step.budget:
@@ -179,13 +238,19 @@ class Trainer:
             for buffer in model.buffers():
                 torch.distributed.broadcast(buffer, 0)
         metrics, losses, pictures = self.validator(model)
+        if progress == 1:
+            has_batch_norm = any(
+                isinstance(m, torch_private.BatchNormBase) for m in model.modules()
+            )
+            self.watchdog.check_end(losses, has_batch_norm)
         for hook in self._hooks:
             hook.on_validation(state.step, metrics, losses)
         if self.group.is_main:
             self._tensorboard.add_pictures(state.step, pictures)
 
         gain = mean_ap(metrics) - (mean_ap(state.best_metrics) if state.best_metrics else -1)
-        state.validations_since_best = 0 if gain > 0 else state.validations_since_best + 1
+        has_ap = any(figures["AP"] is not None for figures in metrics.values())  # needs objects
+        state.validations_since_best = 0 if gain > 0 else state.validations_since_best + has_ap
         state.validated_step, state.validated_progress = state.step, progress
         if gain >= 0:
             state.best_metrics = metrics
@@ -200,26 +265,30 @@ class Trainer:
     def _checkpoint(self) -> Checkpoint:
         weights, classes = self._eval_model.state_dict(), self.data.train.classes
         described = describe_model(self.settings)
-        return Checkpoint(described, classes, weights, self.licence, self.data.held_out)
+        checkpoint = Checkpoint(described, classes, weights, self.licence, self.data.held_out)
+        return checkpoint._replace(started_from=self.started_from)
 
     def _save_best(self) -> None:
         save_checkpoint(self.folder.best, self._checkpoint())
         write_json(self.folder.metrics, self.state.best_metrics, indent=2)
 
     def _save(self) -> None:
-        def write() -> None:
-            self._tensorboard.flush()
-            training = {
-                "settings": stored_settings(self.settings),
-                "state": dataclasses.asdict(self.state),
-                "clock": self.clock.state_dict(),
-                "stepper": self.train_step.state_dict(),
-                "raw_weights": dict(self.model.state_dict()) if self.average else None,
-            }
-            save_checkpoint(self.folder.last, self._checkpoint()._replace(training=training))
-
         self._read_losses()
-        self.group.on_main(write)
+        self.group.on_main(self._write_last)
+        self.last.step = self.state.step
+
+    def _write_last(self) -> None:
+        self.state.first_loss = self.watchdog.first_loss
+        training = {
+            "settings": stored_settings(self.settings),
+            "state": dataclasses.asdict(self.state),
+            "clock": self.clock.state_dict(),
+            "stepper": self.train_step.state_dict(),
+            "raw_weights": dict(self.model.state_dict()) if self.average else None,
+        }
+        checkpoint = self._checkpoint()._replace(training=training)
+        self._tensorboard.flush()
+        self.last.write(checkpoint, self.state.step, self.watchdog.healthy_step)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore the training state of `checkpoint`.
@@ -230,6 +299,8 @@ class Trainer:
         if (raw := checkpoint.training["raw_weights"]) is not None:
             self.model.load_state_dict(raw)
         self.state = State(**checkpoint.training["state"])
+        self.watchdog.first_loss = self.state.first_loss
+        self.last.resume(self.state.step)
         self.clock.load_state_dict(checkpoint.training["clock"])
         self.train_step.load_state_dict(checkpoint.training["stepper"])
 

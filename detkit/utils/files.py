@@ -1,11 +1,14 @@
 """File helpers: reading with clear errors, detecting text encodings, and atomic writes."""
 
 import contextlib
+import csv
+import io
 import json
 import logging
 import os
+import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +16,7 @@ from detkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-PARTIAL_SUFFIX = ".partial"
+PARTIAL = ".detkit-*.partial"  # short and unique, whatever the final name and however many write
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
@@ -54,17 +57,29 @@ def make_folder(path: Path) -> Path:
     return path
 
 
+def check_writable(folder: Path) -> None:
+    """Raise InputError unless files can be written into `folder`, which is not created here."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise InputError(
+            f"Nothing can be written into {folder}: {error.strerror}. Choose another output_dir."
+        ) from None
+
+
 @contextlib.contextmanager
 def replace_atomically(path: Path, own_folder: bool = False) -> Iterator[Path]:
     """Yield a temporary path, which is synced to disk and replaces `path` when the block ends.
 
     With `own_folder` it has the final name, in a temporary folder: for a library that stores the
-    name in the file, or for concurrent writers without a lock. Raises OSError.
+    name in the file. Raises OSError.
     """
     with contextlib.ExitStack() as stack:
-        partial = path.with_name(path.name + PARTIAL_SUFFIX)
+        partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(6)))
         if own_folder:
-            folder = tempfile.TemporaryDirectory(PARTIAL_SUFFIX, dir=path.parent)
+            prefix, suffix = PARTIAL.split("*")
+            folder = tempfile.TemporaryDirectory(suffix, prefix, path.parent)
             partial = Path(stack.enter_context(folder), path.name)
         try:
             yield partial
@@ -79,6 +94,10 @@ def replace_atomically(path: Path, own_folder: bool = False) -> Iterator[Path]:
 @contextlib.contextmanager
 def write_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Open `path` for writing. It keeps its old content until the new content is complete."""
+    if path.match(PARTIAL):  # the caller is already replacing a file, and explains the errors
+        with path.open("wb") as file:
+            yield file
+        return
     with (
         explain_write_errors(path),
         replace_atomically(path) as partial,
@@ -115,15 +134,17 @@ def write_json(path: Path, content: Any, indent: int | None = None) -> None:
     write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
 
 
-def walk(root: Path, depth: int) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder down to `depth` with its file names, sorted.
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Write `rows` atomically as CSV, in which a spreadsheet takes no text for a formula."""
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(map(_escape_formula, row) for row in rows)
+    text = buffer.getvalue()
+    # Without a byte-order mark, Excel misreads letters outside ASCII.
+    write_text(path, text if text.isascii() else "\ufeff" + text)
 
-    Hidden files and folders, `__MACOSX` and detkit's own run folders are skipped.
-    """
-    for name, folders, files in os.walk(root, followlinks=True):
-        folder = Path(name)
-        is_run = folder != root and "log.jsonl" in files and "config.yaml" in files
-        deeper = not is_run and len(folder.parts) - len(root.parts) < depth
-        folders[:] = sorted(f for f in folders if deeper and not f.startswith((".", "__MACOSX")))
-        if not is_run:
-            yield folder, sorted(file for file in files if not file.startswith("."))
+
+def _escape_formula(cell: Any) -> Any:
+    if not isinstance(cell, str) or cell.removeprefix("-").replace(".", "", 1).isdecimal():
+        return cell
+    is_formula = cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula else cell

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 
 foreach_add_, foreach_lerp_ = torch._foreach_add_, torch._foreach_lerp_
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_, foreach_sub = torch._foreach_mul_, torch._foreach_sub
 
 # The CUDA kernels behind `nn.SyncBatchNorm`, which have no underscore but are undocumented.

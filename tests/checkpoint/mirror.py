@@ -33,6 +33,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if failure == "silent":
             self.server.closing.wait()
             return
+        if failure == "busy" and len(self.server.requests) < 3:
+            self.send_error(503)
+            return
         if content is None or failure == "missing":
             self.send_error(404)
             return
@@ -52,6 +55,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 def serve(monkeypatch, cache):
     with Mirror(monkeypatch) as mirror:
         monkeypatch.setenv(download.MIRROR, f"http://127.0.0.1:{mirror.server_port}/")
+        monkeypatch.setattr(download, "_RETRY_SECONDS", (0, 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(torch.hub, "get_dir", lambda: str(cache))
         threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()

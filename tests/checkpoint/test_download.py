@@ -47,6 +47,12 @@ def test_a_failed_download_leaves_nothing(failure, words, mirror, tmp_path, monk
     assert not cached(tmp_path)
 
 
+def test_a_download_is_tried_again(mirror, messages):
+    mirror.publish(NAME, CONTENT)
+    mirror.failure = "busy"
+    assert locate(NAME).read_bytes() == CONTENT and messages().count("Trying again") == 2
+
+
 def test_a_damaged_copy_in_the_cache_is_replaced(mirror):
     mirror.publish(NAME, CONTENT)
     locate(NAME).write_bytes(CONTENT[:100])

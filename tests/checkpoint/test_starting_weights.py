@@ -19,6 +19,7 @@ from detkit.config.schema import Trait
 from detkit.errors import InputError
 from detkit.training import starting_weights
 from detkit.training.starting_weights import find_starting_weights
+from tests import runs
 from tests.checkpoint import peers
 
 pytestmark = pytest.mark.usefixtures("mirror")
@@ -70,7 +71,7 @@ def test_an_imported_file_is_scored_by_category_id(state, shapes, tmp_path):
 
 def test_a_failed_download_of_default_weights_falls_back_to_imagenet(mirror, messages):
     config = Config("finetune")
-    assert find_starting_weights(config) is None and len(mirror.requests) == 1
+    assert find_starting_weights(config) is None and len(mirror.requests) == 3
     for words in (
         DEFAULT,
         "could not be downloaded",
@@ -80,6 +81,19 @@ def test_a_failed_download_of_default_weights_falls_back_to_imagenet(mirror, mes
         assert words in messages()
     settings = config.settings()
     assert settings.weights is None and settings.model.backbone.pretrained is True
+
+
+def test_a_run_that_fell_back_says_so_last_and_in_its_files(
+    mirror, shapes, tmp_path, monkeypatch, messages
+):
+    monkeypatch.setattr(starting_weights, "_overrides_backbone", lambda config: False)
+    values = runs.values(shapes, tmp_path / "run")
+    said = f"random weights of test_resnet, and not from the preset's COCO weights {DEFAULT}"
+    for more in ({}, {"resume": True, "train.max_steps": 5}):
+        run = detkit.train("finetune", values | more)
+        assert said in messages().splitlines()[-2]
+        assert said in (run.output_dir / "config.yaml").read_text()
+        assert read_checkpoint(run.best_checkpoint).started_from == said
 
 
 @pytest.mark.parametrize("name", [DEFAULT, "no_such_file.pth"])

@@ -107,7 +107,7 @@ def test_a_test_split_without_labels_gets_results_alone(trained, shapes, tmp_pat
     (root / "test.json").write_text(json.dumps({"images": load(shapes / "val.json")["images"]}))
     changes = {"data__root": root, "data__split": "test", "output_dir": tmp_path / "out"}
     assert run("eval", checkpoint=trained.best_checkpoint, **changes) == 0
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["results.json"]
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["results.json"]
     assert {entry["category_id"] for entry in load(tmp_path / "out/results.json")} == {1, 2, 3}
 
 
@@ -141,6 +141,7 @@ def test_predict_goes_on_past_a_damaged_file_and_never_touches_its_input(
 
 def test_predictions_can_be_scored_and_trained_on(trained, shapes, tmp_path):
     given = {"checkpoint": trained.best_checkpoint, "predict__score_threshold": 0.05}
+    given["predict__empty_masks"] = "keep"  # as `eval` does
     assert (
         run("predict", **given, input=shapes / "images/val_*.jpg", output_dir=tmp_path / "p") == 0
     )

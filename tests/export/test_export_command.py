@@ -143,3 +143,28 @@ def test_an_exporter_that_gives_up_is_explained(export, monkeypatch, messages, t
     assert export() == 2
     assert "cannot guard on this size" in messages() and "export.input_size" in messages()
     assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_each_format_keeps_its_model_and_its_description(export, onnx_file, monkeypatch, tmp_path):
+    def write(graph, description, path):
+        path.write_text(description["format"])
+
+    run = FORMATS["onnx"].open(onnx_file)
+    for name, own in FORMATS.items():
+        monkeypatch.setitem(FORMATS, name, own._replace(write=write, open=lambda _: run))
+    out = tmp_path / "out"
+    assert export() == 0
+    for name in (".detkit-export.jsonl", "model.onnx.json"):  # format version 1 wrote neither
+        (out / name).unlink()
+    before = snapshot(out)
+    assert export("overwrite=false") == 2 and snapshot(out) == before
+    assert export("format=aoti") == export("format=pt2") == export("format=pt2") == 0
+    for name, format in {
+        "model.onnx": "onnx",
+        "model.aoti.pt2": "aoti",
+        "model.pt2": "pt2",
+    }.items():
+        description = json.loads((out / f"{name}.json").read_text())
+        assert (out / name).read_text() == description["format"] == format
+        assert description["file"] == name
+    assert json.loads((out / "model.json").read_text()) == description

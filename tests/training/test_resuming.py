@@ -101,16 +101,16 @@ def test_weights_start_a_new_run_from_step_one(trained, shapes, tmp_path):
 def test_fifty_kills_always_leave_a_checkpoint_that_opens(shapes, tmp_path):
     rng, during_a_save = random.Random(0), 0
     changes = {"train__max_steps": 10**6, "train__checkpoint_every_steps": 1, "resume": True}
-    partial, step = tmp_path / "last.pt.partial", 0
+    step = 0
     for kill in range(50):
         process = launch("train", *arguments(shapes, tmp_path, **changes))
         wait_for_step(process, tmp_path, step + 2)
         time.sleep(rng.uniform(0, 0.2))
-        while kill % 2 and not partial.exists():
+        while kill % 2 and not any(tmp_path.glob("*.partial")):
             assert process.poll() is None
         process.kill()
         finish(process, -signal.SIGKILL)
-        during_a_save += partial.exists()
+        during_a_save += any(tmp_path.glob("*.partial"))
         before, step = step, read_checkpoint(tmp_path / "last.pt").training["state"]["step"]
         assert step > before
     assert during_a_save >= 10

@@ -1,9 +1,12 @@
 """Downloads published weights into torch.hub's cache, which torchvision uses too."""
 
+import contextlib
 import http.client
 import logging
 import os
 import socket
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -13,12 +16,15 @@ from detkit.checkpoint.zoo.published import PublishedWeights, file_digest
 from detkit.errors import InputError, first_line
 from detkit.utils.console import shows_progress_bars
 from detkit.utils.files import replace_atomically
+from detkit.utils.shared import shared
 
 log = logging.getLogger(__name__)
 
 MIRROR = "DETKIT_WEIGHTS_MIRROR"
 _OFFLINE = "HF_HUB_OFFLINE"  # which stops the backbones' downloads too
 _TIMEOUT_SECONDS = 10  # without receiving any data
+_RETRY_SECONDS = (1, 3)
+_FAILURES = (OSError, ValueError, http.client.HTTPException)
 
 
 class DownloadError(InputError):
@@ -34,8 +40,8 @@ def fetch(weights: PublishedWeights) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{path}.lock"):
                 if not _is_cached(path, weights):  # another process may have downloaded it
-                    _download(url, path, weights)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+                    _download_with_retries(url, path, weights)
+    except _FAILURES as error:
         raise DownloadError(
             f"The weights {weights.name} could not be downloaded: "
             f"{first_line(error).rstrip('.')}.\n"
@@ -57,16 +63,33 @@ def _download_url(weights: PublishedWeights) -> str:
     return weights.url
 
 
-def _download(url: str, path: Path, weights: PublishedWeights) -> None:
+def _download_with_retries(url: str, path: Path, weights: PublishedWeights) -> None:
     log.info("Downloading %s from %s. Licence: %s.", weights.name, url, weights.licence)
-    with replace_atomically(path) as partial:
-        # torch's downloader takes no timeout, and a firewall that drops packets would hang a run.
-        previous = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(_TIMEOUT_SECONDS)
+    for wait in _RETRY_SECONDS:
         try:
+            return _download(url, path, weights)
+        except _FAILURES as error:
+            log.info("That failed (%s). Trying again in %g s.", first_line(error), wait)
+            time.sleep(wait)
+    return _download(url, path, weights)
+
+
+@shared
+@contextlib.contextmanager
+def _socket_timeout() -> Iterator[None]:
+    # torch's downloader takes no timeout, and a firewall that drops packets would hang a run.
+    previous = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_TIMEOUT_SECONDS)
+    try:
+        yield
+    finally:
+        socket.setdefaulttimeout(previous)
+
+
+def _download(url: str, path: Path, weights: PublishedWeights) -> None:
+    with replace_atomically(path) as partial:
+        with _socket_timeout():
             torch.hub.download_url_to_file(url, str(partial), progress=shows_progress_bars())
-        finally:
-            socket.setdefaulttimeout(previous)
         # torch's own hash check supports only SHA-256, and detectron2 publishes MD5.
         if not weights.matches(digest := file_digest(partial, weights.algorithm)):
             raise ValueError(

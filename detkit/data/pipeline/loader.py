@@ -1,10 +1,8 @@
 """The stream of training batches. Its content does not depend on the number of workers."""
 
 import itertools
-import os
-import signal
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +15,15 @@ from detkit.data.pipeline.dataset import BatchStyle, TrainingSet
 from detkit.data.pipeline.padding import Padding, plan_padding
 from detkit.data.pipeline.sampler import BatchSampler, repeat_factors
 from detkit.data.pipeline.transforms import Transform
+from detkit.data.pipeline.workers import (
+    count_workers,
+    identity_collate,
+    ignore_stop_signals,
+    iterate,
+)
 from detkit.data.split import Split
 from detkit.images.decoding import DamagedImage
 from detkit.structures import Images, Targets
-
-_MAX_GPU_WORKERS = 16
 
 
 class MicroBatch(NamedTuple):
@@ -87,29 +89,6 @@ class BatchDataset(Dataset[Batch]):
         return batch
 
 
-def count_workers(setting: int | str, device: torch.device) -> int:
-    """Return the number of loader workers for this process, resolving `auto` from the cores."""
-    if isinstance(setting, int):
-        return setting
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # On a CPU, a worker takes its core from the model.
-    return share // 8 if device.type == "cpu" else min(_MAX_GPU_WORKERS, max(share - 1, 0))
-
-
-def ignore_stop_signals(worker: int) -> None:
-    """Shield a loader worker from Ctrl-C and SIGTERM, as a `worker_init_fn`."""
-    # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step must finish.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-
-
-def unchanged(item: Any) -> Any:
-    """Return `item`: a `collate_fn` that, unlike a lambda, can be pickled."""
-    return item
-
-
 def training_batches(
     split: Split,
     settings: Settings,
@@ -127,9 +106,9 @@ def training_batches(
         batch_size=None,
         sampler=itertools.count(first_step),
         num_workers=workers,
-        collate_fn=unchanged,
+        collate_fn=identity_collate,
         pin_memory=device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator().manual_seed(settings.seed),
     )
-    yield from loader
+    yield from iterate(loader)

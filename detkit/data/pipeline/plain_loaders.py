@@ -12,9 +12,10 @@ from detkit.config import schema
 from detkit.config.schema import Settings
 from detkit.data.pipeline.collate import collate
 from detkit.data.pipeline.dataset import TrainingSet, load_validation_example
-from detkit.data.pipeline.loader import Batch, BatchDataset, count_workers
+from detkit.data.pipeline.loader import Batch, BatchDataset
 from detkit.data.pipeline.sampler import steps_per_epoch
 from detkit.data.pipeline.transforms import Example, Transform
+from detkit.data.pipeline.workers import check_main_guard, count_workers, exit_if_in_worker
 from detkit.data.split import Split
 from detkit.errors import InputError
 from detkit.structures import Images, Targets
@@ -30,9 +31,11 @@ def train_loader(
     transforms: Sequence[Transform],
 ) -> DataLoader[Any]:
     """Return the trainer's batches for this process. Each pass over it is the next epoch."""
+    exit_if_in_worker()
     rank, world_size = _rank_and_world_size()
     settings = schema.update(settings, {"train.accumulate": 1})
     workers = count_workers(settings.data.workers, device)
+    check_main_guard(workers)
     dataset = TrainingSet(split, settings, transforms, copies=max(workers, 1) * world_size)
     _share_of_batch(settings, world_size)
     return DataLoader(
@@ -49,12 +52,14 @@ def train_loader(
 
 def val_loader(split: Split, settings: Settings, device: torch.device) -> DataLoader[Any]:
     """Return this process's share of `split`, in order and without augmentation."""
+    exit_if_in_worker()
     rank, world_size = _rank_and_world_size()
+    check_main_guard(workers := count_workers(settings.data.workers, device))
     return DataLoader(
         _ValidationSet(split, settings),
         batch_size=_share_of_batch(settings, world_size),
         sampler=range(rank, len(split), world_size),
-        num_workers=count_workers(settings.data.workers, device),
+        num_workers=workers,
         collate_fn=collate,
         pin_memory=device.type == "cuda",
         generator=torch.Generator().manual_seed(settings.seed),

@@ -34,7 +34,7 @@ class MaskHead(Sealed):
     ) -> None:
         super().__init__()
         self.rows_per_class = {} if settings.class_agnostic else {"classes": 1}
-        self.loss_weight = settings.loss_weight
+        self.loss_weight, self.box_only_labels = settings.loss_weight, settings.box_only_labels
         self.pooler = RoIPooler(specs, settings.pool_size, roi_align, channels_last=True)
         widths = [specs[0].channels] + [settings.channels] * settings.convs
         self.convs = nn.ModuleList(
@@ -107,4 +107,6 @@ class MaskHead(Sealed):
         logits = self(features, detections.boxes, rows, detections.labels.flatten()[rows])
         masks = logits.new_zeros((detections.valid.numel(), *logits.shape[1:]))
         masks = masks.index_copy(0, rows, logits.sigmoid()).unflatten(0, detections.valid.shape)
+        for label in self.box_only_labels:  # their logits are untrained
+            masks = torch.where((detections.labels == label)[:, :, None, None], 1, masks)
         return detections._replace(masks=masks * detections.valid[:, :, None, None])

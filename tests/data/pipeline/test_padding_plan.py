@@ -13,9 +13,10 @@ from detkit.config import presets, schema
 from detkit.config.compose import Config
 from detkit.data.loading import load_training_data
 from detkit.data.pipeline import dataset
-from detkit.data.pipeline.loader import count_workers, training_batches
+from detkit.data.pipeline.loader import training_batches
 from detkit.data.pipeline.padding import MAX_CANVASES, plan_padding
 from detkit.data.pipeline.sampler import BatchSampler
+from detkit.data.pipeline.workers import count_workers
 
 CPU = torch.device("cpu")
 COCO_SIZES = [[480, 640], [427, 640], [640, 480], [640, 427], [375, 500], [612, 612], [360, 640]]

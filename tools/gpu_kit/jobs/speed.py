@@ -17,7 +17,8 @@ from detkit.commands import doctor
 from detkit.config import presets, schema
 from detkit.config.schema import Settings
 from detkit.data.loading import load_training_data
-from detkit.data.pipeline.loader import count_workers, training_batches
+from detkit.data.pipeline.loader import training_batches
+from detkit.data.pipeline.workers import count_workers
 from detkit.ops import backends, fast_paths
 from detkit.training.fast_path_check import enable_fast_paths
 from detkit.utils.devices import describe_device
