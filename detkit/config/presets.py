@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from detkit.config import schema
 from detkit.errors import InputError, suggest
 
 DEFAULT = "finetune"
+GLOBALS_LOCK = threading.RLock()  # held while Hydra's or OmegaConf's globals are changed
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside the package.
@@ -61,11 +63,21 @@ def keys_from(group: str, preset: dict[str, Any]) -> set[str]:
 
 @contextlib.contextmanager
 def _isolated_hydra() -> Iterator[None]:
-    """Set aside Hydra's global instance, which the calling program may be using."""
+    """Set aside the singletons and resolvers that Hydra replaces, which the host may be using."""
     from hydra.core.global_hydra import GlobalHydra
+    from hydra.core.singleton import Singleton
+    from hydra.core.utils import JobRuntime
+    from hydra.version import VersionBase
+    from omegaconf.basecontainer import BaseContainer
 
-    previous, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        yield
-    finally:
-        GlobalHydra.instance().hydra = previous
+    kinds, instances = (GlobalHydra, JobRuntime, VersionBase), Singleton._instances
+    with GLOBALS_LOCK:
+        saved: dict[type, Any] = {kind: instances.pop(kind) for kind in kinds if kind in instances}
+        resolvers, BaseContainer._resolvers = BaseContainer._resolvers, {**BaseContainer._resolvers}
+        try:
+            yield
+        finally:
+            BaseContainer._resolvers = resolvers
+            for kind in kinds:
+                instances.pop(kind, None)
+            instances.update(saved)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from detkit.errors import InputError, first_line
 from detkit.images.levels import to_rgb
-from detkit.images.size_guard import load_unguarded, open_unguarded
 from detkit.images.orientation import StoredSize, read_orientation, turn_upright
+from detkit.images.size_guard import load_unguarded, open_unguarded
 from detkit.structures import Size
 
 MAX_PIXELS = 1 << 30

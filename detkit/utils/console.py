@@ -1,15 +1,24 @@
 """Console output: log messages, tables and progress bars. Text is never parsed as Rich markup."""
 
+import contextlib
 import datetime
 import logging
+import random
+import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, ClassVar, TextIO, TypeVar
 
-import rich.box
-import rich.progress
-from rich.console import Console
-from rich.table import Table
+from detkit.utils.shared import shared
+
+_random_state = random.getstate()  # importing Rich draws from the host's generator
+import rich.box  # noqa: E402
+import rich.progress  # noqa: E402
+from rich.console import Console  # noqa: E402
+from rich.table import Table  # noqa: E402
+
+random.setstate(_random_state)
 
 T = TypeVar("T")
 
@@ -32,16 +41,70 @@ class _Printer(logging.Handler):
 
 
 def start_logging() -> None:
-    """Print the `detkit` logger's messages, unless the application has given it a handler."""
+    """Print the `detkit` logger's messages from now on. Only a command's `main` may call this."""
     if not log.handlers:
         log.addHandler(_Printer())
         log.setLevel(log.level or logging.INFO)
         log.propagate = False
 
 
+@shared
+@contextlib.contextmanager
+def default_logging() -> Iterator[None]:
+    """Print the `detkit` logger's messages inside the block, if the host has set up no logging."""
+    if log.hasHandlers():
+        yield
+        return
+    printer, level = _Printer(), log.level
+    printer.addFilter(lambda _: not logging.root.handlers)  # a hook may yet set logging up
+    log.addHandler(printer)
+    log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(printer)
+        if log.level == logging.INFO:  # any other level is the host's choice
+            log.setLevel(level)
+
+
+class _FilteredStream:
+    """Passes a stream's use on, except for what the threads in `muted` write."""
+
+    muted: ClassVar[list[int]] = []
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() in self.muted else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@shared
+def _filtered_stdout() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.redirect_stdout(sys.stdout and _FilteredStream(sys.stdout))
+
+
+@contextlib.contextmanager
+def mute_prints() -> Iterator[None]:
+    """Drop what this thread prints inside the block. The host's other threads still print."""
+    _FilteredStream.muted.append(threading.get_ident())
+    try:
+        with _filtered_stdout():
+            yield
+    finally:
+        _FilteredStream.muted.remove(threading.get_ident())
+
+
 def shows_progress_bars() -> bool:
-    """Return whether the output is a terminal and the logger is enabled for INFO."""
-    return _out.is_terminal and log.isEnabledFor(logging.INFO)
+    """Return whether this is the main thread, on a terminal, with the logger enabled for INFO.
+
+    A bar redirects `sys.stdout` while it shows, which two threads could not undo in order.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and _out.is_terminal and log.isEnabledFor(logging.INFO)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from detkit.errors import InputError, first_line
+from detkit.utils.shared import shared
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -56,13 +57,19 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
 def cudnn_benchmark(enabled: bool = True) -> Iterator[None]:
     """Turn on `cudnn.benchmark` inside the block, unless deterministic results are required."""
     cudnn = torch.backends.cudnn
-    before = cudnn.benchmark
     is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    cudnn.benchmark = before or (enabled and not is_deterministic)
+    with _benchmark_on() if enabled and not is_deterministic else contextlib.nullcontext():
+        yield
+
+
+@shared
+@contextlib.contextmanager
+def _benchmark_on() -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         yield
     finally:
-        cudnn.benchmark = before
+        torch.backends.cudnn.benchmark = before
 
 
 def send_scalars(values: list[float], device: torch.device) -> torch.Tensor:
