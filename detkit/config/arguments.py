@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from detkit.config import dict_keys, presets, schema
+from detkit.config.literals import parse_nested, text_value
 from detkit.errors import InputError
 
 SOURCE = "Command line"
 
 _WORDS = {"null": None, "true": True, "false": False}
 _SWEEP_HINT = "To run once with each value, add -m."
+_LIST_HINT = "A list is written [0.5,1,2], or [cat,'a, b'] if a name has a comma."
 
 
 def parse_arguments(arguments: Iterable[str]) -> dict[str, Any]:
@@ -41,21 +43,46 @@ def takes_text(key: str) -> bool:
     return known.is_text if known else not dict_keys.split(key)[1]
 
 
+def holds_text(key: str) -> bool:
+    """Return whether every scalar in the value of `key` is text, however it looks."""
+    known = schema.keys().get(dict_keys.split(key)[0])
+    return bool(known and known.holds_text)
+
+
 def parse_value(key: str, text: str) -> Any:
     """Return the one value that `text` gives `key`."""
     if takes_text(key):
         return _parse_text(key, text)
+    is_nested = text.startswith(("[", "{"))
     override = parse_override(text)
-    if override is None and (key not in schema.keys() or text.startswith("${")):
-        if not text.startswith(("[", "{")):  # a path inside a dict, or a nested interpolation
-            return text
-    elif override is not None and not override.is_sweep_override():
+    if override is not None and override.is_sweep_override():
+        raise InputError(f"{SOURCE}: {key}={text} is not one value. {_SWEEP_HINT} {_LIST_HINT}")
+    if override is not None and not (holds_text(key) and is_nested):
         return override.value()
-    hint = f" {_SWEEP_HINT}" if override else ""
-    raise InputError(
-        f"{SOURCE}: {key}={text} is not one value.{hint} A list is written [0.5,1,2], "
-        "in quotes if your shell needs them."
-    )
+    if not is_nested and (key not in schema.keys() or text.startswith("${")):
+        return text  # a path inside a dict, or a nested interpolation
+    try:
+        return parse_nested(text, _parse_name if holds_text(key) else _parse_item)
+    except ValueError as error:
+        cause = f": {error}" if is_nested else ""
+        raise InputError(
+            f"{SOURCE}: {key}={text[:200]} is not one value{cause}. {_LIST_HINT}"
+        ) from None
+
+
+def _parse_item(text: str, in_dict: bool = False) -> Any:
+    """Return a scalar as Hydra reads it, or else as text."""
+    override = parse_override(text)
+    if override is None or override.is_sweep_override():
+        return text.replace("\\,", ",")
+    return override.value()
+
+
+def _parse_name(text: str, in_dict: bool) -> Any:
+    """Return a scalar as it was typed, less its quotes and escapes."""
+    if text[0] in "'\"" or "\\" in text or (in_dict and text.lower() == "null"):
+        return _parse_item(text)
+    return text_value(text)
 
 
 def parse_override(text: str) -> Any:
@@ -64,7 +91,7 @@ def parse_override(text: str) -> Any:
 
     try:
         return _parser().parse_overrides([f"key={text}"])[0]
-    except (HydraException, RecursionError):
+    except (HydraException, RecursionError, ValueError):
         return None
 
 

@@ -10,12 +10,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from detkit.config import dict_keys, interpolation, presets, schema
+from detkit.config import dict_keys, interpolation, presets, schema, timm_names
 from detkit.config.defaults_list import DefaultsList, Layer
 from detkit.config.interpolation import Missing
 from detkit.config.schema import Settings, Trait
 from detkit.config.user_code import refuse_stored_code
 from detkit.errors import InputError
+from detkit.utils.timm_sources import is_source
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,10 @@ class Config:
             for key in presets.keys_from(group, self.preset) - self.user.keys():
                 del self.preset[key]
         self._interpolate(now or datetime.datetime.now())
+        if is_source(self.user.get(timm_names.NAME)):
+            keys = timm_names.expand_source(self.values())
+            self.user.update(keys)
+            self.sources |= dict.fromkeys(keys, self.sources[timm_names.NAME])
         if is_resolved:  # an interpolation may have turned into code, given these overrides
             refuse_stored_code(self.user, overrides, str(name))
 

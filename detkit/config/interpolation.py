@@ -1,6 +1,5 @@
 """Interpolation: finding `${...}` and `???` in values, and resolving them after composition."""
 
-import contextlib
 import dataclasses
 import datetime
 import difflib
@@ -10,15 +9,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from detkit.config import presets, schema
+from detkit.config import presets, resolvers, schema
+from detkit.config.resolvers import OPENING, PREFIX
 from detkit.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
-OPENING = re.compile(r"(\\*)\$\{")  # an odd number of backslashes escapes it
-
 _NAME = re.compile(r"\s*([\w.\[\]-]*)\s*(:|\}|\$\{)")
-_LOOKUP, _NOW = "detkit.lookup", "detkit.now"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +72,10 @@ def mark_override(key: str, text: str, source: str) -> str | Interpolation:
     """
     if "${" not in text or is_existing_path(text, text.rindex("${")):
         return text
+    resolvers.check_written([text], f"{source}: {key}")
     parts, position, is_literal = [], 0, True
     while opening := OPENING.search(text, position):
-        end = _closing_brace(text, opening.end())
+        end = resolvers.closing_brace(text, opening.end())
         if end and _is_reference(text[opening.end() : end]):
             parts.append(text[position:end])
             position, is_literal = end, False
@@ -94,15 +92,6 @@ def is_existing_path(text: str, index: int) -> bool:
     """Return whether the path `text` exists up to the end of its component at `index`."""
     component = re.split(r"/" if os.sep == "/" else r"[/\\]", text[index:])[0]
     return os.path.lexists(os.path.expanduser(text[:index] + component))  # noqa: PTH111
-
-
-def _closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for index in range(start, len(text)):
-        depth += {"{": 1, "}": -1}.get(text[index], 0)
-        if depth == 0:
-            return index + 1
-    return None
 
 
 def _is_reference(body: str) -> bool:
@@ -161,10 +150,11 @@ def resolve(
         value = indirect[target]
         return OmegaConf.create(escape(value)) if isinstance(value, list | dict) else value
 
-    tree = {name: f"${{{_LOOKUP}:{name}}}" for name in indirect}
+    tree = {name: f"${{{PREFIX}lookup:{name}}}" for name in indirect}
     tree |= {name: map_leaves(value, _to_omegaconf) for name, value in definite.items()}
     resolved = {key: map_leaves(user[key], lambda leaf: leaf) for key, *_ in pending}
-    with _resolvers({_LOOKUP: lookup, _NOW: lambda pattern: now.strftime(str(pattern))}):
+    own = {"lookup": lookup, "now": lambda pattern: now.strftime(str(pattern))}
+    with resolvers.registered(", ".join(dict.fromkeys(leaf.source for *_, leaf in pending)), own):
         root: Any = None
         for key, path, leaf in pending:
             try:
@@ -177,7 +167,7 @@ def resolve(
             except (OmegaConfBaseException, RecursionError) as error:
                 where = f"{leaf.source}: {key}={leaf.text}"
                 raise _explain(where, refusals[0] if refusals else error) from None
-            if isinstance(value, str) and f"${{{_LOOKUP}:" in value:
+            if isinstance(value, str) and f"${{{PREFIX}" in value:
                 raise InputError(
                     f"{leaf.source}: {key}={leaf.text} puts a whole section into text. "
                     "Name one of its keys."
@@ -194,35 +184,22 @@ def resolve(
 
 def _to_omegaconf(leaf: Any) -> Any:
     if isinstance(leaf, Interpolation):
-        return insert_after_openings(leaf.text, "now:", _NOW.removesuffix("now"))
+        return resolvers.metered(insert_after_openings(leaf.text, "now:", PREFIX))
     return escape(leaf)
 
 
 def _check_syntax(pending: list[tuple[str, tuple[Any, ...], Interpolation]]) -> None:
-    from omegaconf import OmegaConf
+    from omegaconf import grammar_parser
     from omegaconf.errors import GrammarParseError
 
     for key, _, leaf in pending:
         try:
-            OmegaConf.create([leaf.text])
-        except GrammarParseError as error:
+            grammar_parser.parse(leaf.text)
+        except (GrammarParseError, RecursionError) as error:
             raise InputError(
                 f"{leaf.source}: {key}={leaf.text} is not a valid interpolation: "
                 f"{first_line(error)}. Write \\${{ for a literal ${{."
             ) from None
-
-
-@contextlib.contextmanager
-def _resolvers(resolvers: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    from omegaconf import OmegaConf
-
-    for name, resolver in resolvers.items():
-        OmegaConf.register_new_resolver(name, resolver, replace=True)
-    try:
-        yield
-    finally:
-        for name in resolvers:
-            OmegaConf.clear_resolver(name)
 
 
 def _explain(where: str, error: Exception) -> InputError:

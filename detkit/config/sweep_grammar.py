@@ -4,12 +4,20 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from detkit.config import presets
-from detkit.config.arguments import SOURCE, parse_override, parse_value, split_arguments, takes_text
+from detkit.config.arguments import (
+    SOURCE,
+    holds_text,
+    parse_override,
+    parse_value,
+    split_arguments,
+    takes_text,
+)
 from detkit.config.interpolation import is_existing_path
+from detkit.config.literals import split_at_commas
 from detkit.errors import InputError, first_line
 
 MAX_JOBS = 1000
@@ -35,7 +43,7 @@ def _expand(key: str, text: str) -> list[Any]:
         if key != "output_dir" and "," in text:
             raise InputError(f"{SOURCE}: {key} holds for the whole sweep, so it takes one value.")
         return [parse_value(key, text)]
-    if takes_text(key) and not _FUNCTION.fullmatch(text):
+    if (takes_text(key) or holds_text(key)) and not _FUNCTION.fullmatch(text):
         return [parse_value(key, part) for part in _split_text(text)]
     override = parse_override(text)
     if override is None:  # paths inside a dict; `parse_value` refuses anything else
@@ -75,25 +83,6 @@ def _split_text(text: str) -> list[str]:
         return [text]
     if choice := re.fullmatch(r"choice\((.*)\)", text):
         text = choice[1]
-    parts = list(_split_at_commas(text))
-    return [part.strip() for part in parts] if len(parts) > 1 else parts
-
-
-def _split_at_commas(text: str) -> Iterator[str]:
-    """Split at each comma that is not quoted, in brackets or written `\\,`."""
-    part, depth, quote = "", 0, ""
-    for character in text:
-        if quote:
-            quote = "" if character == quote else quote
-        elif character in "'\"" and not part.strip():
-            quote = character
-        elif character == "," and part.endswith("\\"):
-            part = part[:-1]
-        elif character == "," and not depth:
-            yield part
-            part = ""
-            continue
-        else:
-            depth = max(0, depth + (character in "([{") - (character in ")]}"))
-        part += character
-    yield part
+    parts = list(split_at_commas(text))
+    parts = [part.strip() for part in parts] if len(parts) > 1 else parts
+    return [part if part[:1] in "'\"[{" else part.replace("\\,", ",") for part in parts]

@@ -29,6 +29,7 @@ class Key(NamedTuple):
     description: str
     is_text: bool  # its value is taken from the command line verbatim
     traits: Trait
+    holds_text: bool  # it is text, or lists of text
 
 
 def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
@@ -41,7 +42,12 @@ def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
         default = AUTO if Trait.AUTO in traits else field.get_default(call_default_factory=True)
         is_mapping = typing.get_origin(field.annotation) is dict
         is_text = not is_mapping and str in (field.annotation, *typing.get_args(field.annotation))
-        yield prefix + name, Key(default, field.description or "", is_text, traits)
+        holds_text = Trait.CODE not in traits and _mentions_text(field.annotation)
+        yield prefix + name, Key(default, field.description or "", is_text, traits, holds_text)
+
+
+def _mentions_text(annotation: Any) -> bool:
+    return annotation is str or any(map(_mentions_text, typing.get_args(annotation)))
 
 
 @functools.cache
@@ -177,7 +183,7 @@ def _explain(
         relevant = [detail for detail in found if not detail["type"].endswith("_type")] or found
         reasons = dict.fromkeys(_reason(detail) for detail in relevant)
         where = f"{sources[key]}: " if key in sources else ""
-        what = f"{key}={show(values[key])}" if key in values else key
+        what = f"{key}={show(values[key])[:200]}" if key in values else key
         lines.append(f"{where}{what}: {', or '.join(reasons)}.")
     return "\n".join(lines)
 
@@ -185,5 +191,8 @@ def _explain(
 def _reason(detail: Any) -> str:
     if detail["type"] == "too_short" and detail["ctx"]["min_length"] == 1:
         return "a list cannot be empty"
+    if detail["type"] == "less_than_equal":  # pydantic would write out every digit of 1e100
+        limit = detail["ctx"]["le"]
+        return f"should be less than or equal to {limit:{',' if isinstance(limit, int) else 'g'}}"
     text = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return text.partition(", unable to")[0].replace(" after validation", "")

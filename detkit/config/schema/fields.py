@@ -14,6 +14,20 @@ Pair = Annotated[list[T], Field(min_length=2, max_length=2)]
 Triple = Annotated[list[T], Field(min_length=3, max_length=3)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 PositiveFraction = Annotated[float, Field(gt=0, le=1)]
+
+# Upper limits lie past what any machine can run. Each refuses a slip before it overflows or hangs.
+# A key that is only ever compared, such as `train.patience`, needs none.
+Count = Annotated[int, Field(gt=0, le=2**63 - 1)]
+Channels = Annotated[int, Field(gt=0, le=2**16)]
+Layers = Annotated[int, Field(ge=0, le=10_000)]
+PoolSize = Annotated[int, Field(gt=0, le=1024)]
+BatchSize = Annotated[int, Field(gt=0, le=2**16)]
+Side = Annotated[int, Field(gt=0, le=10**8)]
+ProposalCount = Annotated[int, Field(gt=0, le=4 * 10**8)]  # four for each detection
+Factor = Annotated[float, Field(gt=0, le=1e30)]
+Weight = Annotated[float, Field(ge=0, le=1e30)]
+Epochs = Annotated[float, Field(gt=0, le=1e100)]
+
 HeadNorm = Literal["none", "frozen", "batch", "group", "layer"]
 
 

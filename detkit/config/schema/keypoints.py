@@ -2,9 +2,17 @@
 
 import re
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-
-from detkit.config.schema.fields import HeadNorm, NonEmpty, Pair, section
+from detkit.config.schema.fields import (
+    Channels,
+    Factor,
+    HeadNorm,
+    Layers,
+    NonEmpty,
+    Pair,
+    PoolSize,
+    Weight,
+    section,
+)
 from detkit.config.schema.traits import Assumed, Auto, InheritedIfOn, OutsideGraph
 
 # COCO's person keypoints with their OKS sigmas: the spread among its annotators.
@@ -40,15 +48,15 @@ class KeypointHeadSettings:
 
     enabled: bool = False
     """Keypoint R-CNN: predict the keypoints that the data labels on each object."""
-    pool_size: InheritedIfOn[Assumed[PositiveInt]] = 14
+    pool_size: InheritedIfOn[Assumed[PoolSize]] = 14
     """The RoIAlign output size; heatmaps are four times as large."""
-    convs: InheritedIfOn[NonNegativeInt] = 8
+    convs: InheritedIfOn[Layers] = 8
     """The number of 3x3 convolutions."""
-    channels: InheritedIfOn[PositiveInt] = 512
+    channels: InheritedIfOn[Channels] = 512
     """The channels of each convolution."""
     norm: InheritedIfOn[HeadNorm] = "none"
     """The normalisation after each convolution, as for `model.fpn.norm`."""
-    loss_weight: NonNegativeFloat = 1.0
+    loss_weight: Weight = 1.0
     """The weight of the keypoint loss."""
     names: Assumed[Auto[NonEmpty[str] | None]] = None
     """The keypoint names, in output order. `auto`: the data's. `null`: COCO's 17."""
@@ -58,7 +66,7 @@ class KeypointHeadSettings:
     """The skeleton: keypoint pairs joined in pictures. `auto`: the data's. `null`: COCO's."""
     flip_pairs: list[Pair[str]] | None = None
     """Keypoints that swap in a flip. `null`: names that differ in left and right, or L and R."""
-    sigmas: OutsideGraph[NonEmpty[PositiveFloat] | None] = None
+    sigmas: OutsideGraph[NonEmpty[Factor] | None] = None
     """The OKS sigma of each keypoint, or one for all. `null`: COCO's for its names, else 0.07."""
 
     def __post_init__(self) -> None:

@@ -4,15 +4,23 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from detkit.config.schema.attributes import AttributeValues
 from detkit.config.schema.fields import (
+    Channels,
+    Count,
+    Factor,
     Fraction,
     HeadNorm,
+    Layers,
     NonEmpty,
+    PoolSize,
     PositiveFraction,
+    ProposalCount,
+    Side,
     Triple,
+    Weight,
     default_list,
     section,
 )
@@ -35,7 +43,7 @@ class BackboneSettings:
     """`model.backbone`: the network, its weights and what is frozen."""
 
     name: Inherited[str] = "resnet50.a1_in1k"
-    """A timm model name; the tag after the dot selects its weights."""
+    """A timm name, whose tag after the dot selects its weights; `hf-hub:ID`; `local-dir:DIR`."""
     pretrained: bool | str = True
     """`true` downloads ImageNet weights, `false` initialises randomly, a path loads that file."""
     norm: Auto[Literal["frozen", "batch"]] = "frozen"
@@ -48,7 +56,7 @@ class BackboneSettings:
     """Put the stride of a ResNet's bottlenecks in the first 1x1 convolution, not in the 3x3."""
     custom: Inherited[Code[dict[str, Any] | None]] = None
     """Your own network in place of `name`: a `_target_` with its arguments."""
-    attention_window: Inherited[PositiveInt | None] = None
+    attention_window: Inherited[Annotated[int, Field(gt=0, le=4096)] | None] = None
     """A plain ViT's attention window, in patches a side. Four blocks keep global attention."""
     drop_path: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Stochastic depth: the drop probability of the last block; lower for earlier ones."""
@@ -71,7 +79,7 @@ class FpnSettings:
 
     enabled: Layout[bool] = True
     """`false` gives a C4 model: one level, and the backbone's last stage as the box head."""
-    channels: Layout[PositiveInt] = 256
+    channels: Layout[Channels] = 256
     """The channels of every pyramid level, and so of the RPN."""
     norm: NormLayout[HeadNorm] = "none"
     """The norm after each convolution: none, frozen or live BatchNorm, GroupNorm or LayerNorm."""
@@ -89,11 +97,9 @@ class FpnSettings:
 class AnchorSettings:
     """`model.anchors`: the anchor generator."""
 
-    sizes: Auto[NonEmpty[NonEmpty[PositiveFloat]]] = default_list([32], [64], [128], [256], [512])
+    sizes: Auto[NonEmpty[NonEmpty[Factor]]] = default_list([32], [64], [128], [256], [512])
     """Square roots of the anchors' areas in resized pixels: one list for each pyramid level."""
-    aspect_ratios: Auto[NonEmpty[PositiveFloat] | NonEmpty[NonEmpty[PositiveFloat]]] = default_list(
-        0.5, 1, 2
-    )
+    aspect_ratios: Auto[NonEmpty[Factor] | NonEmpty[NonEmpty[Factor]]] = default_list(0.5, 1, 2)
     """Height over width: one list for all levels, or one for each."""
     rounded: bool = False
     """Round each anchor's half-width and half-height to whole pixels."""
@@ -120,17 +126,17 @@ class RpnSettings:
     """An anchor is positive at or above this IoU with a ground-truth box."""
     negative_iou: PositiveFraction = 0.3
     """An anchor is negative below this IoU."""
-    samples: PositiveInt = 256
+    samples: Count = 256
     """Anchors sampled per image for the loss."""
     positive_fraction: PositiveFraction = 0.5
     """The maximum fraction of positives among the sampled anchors."""
-    objectness_loss_weight: NonNegativeFloat = 1.0
+    objectness_loss_weight: Weight = 1.0
     """The weight of the objectness loss."""
     box_loss_beta: NonNegativeFloat = 0.0
     """Smooth L1's beta: the box loss is quadratic below this error. 0 gives plain L1."""
     box_loss: Literal["l1", "giou"] = "l1"
     """The box regression loss: L1 on the deltas, or one minus the generalised IoU."""
-    box_loss_weight: NonNegativeFloat = 1.0
+    box_loss_weight: Weight = 1.0
     """The weight of the box loss."""
     min_size: Adjustable[NonNegativeFloat] = 0.0
     """Both sides of a proposal must be longer than this, in resized pixels."""
@@ -138,11 +144,11 @@ class RpnSettings:
     """The IoU threshold of NMS among the proposals of one level."""
     train_candidates: PositiveInt = 2000
     """Pre-NMS top-k per level in training; never fewer than `train_proposals`."""
-    train_proposals: Auto[PositiveInt] = 1000
+    train_proposals: Auto[ProposalCount] = 1000
     """Post-NMS proposals per image in training. `auto`: as `test_proposals`."""
     test_candidates: Adjustable[PositiveInt] = 1000
     """Pre-NMS top-k per level in prediction; never fewer than `test_proposals`."""
-    test_proposals: Adjustable[Auto[PositiveInt]] = 1000
+    test_proposals: Adjustable[Auto[ProposalCount]] = 1000
     """Post-NMS proposals per image in prediction. `auto`: `auto.proposals`, more if crowded."""
 
     def __post_init__(self) -> None:
@@ -164,37 +170,37 @@ class RoiAlignSettings:
 class BoxHeadSettings:
     """`model.box_head`: the Fast R-CNN head, its RoI sampling and its losses."""
 
-    pool_size: Layout[PositiveInt] = 7
+    pool_size: Layout[PoolSize] = 7
     """The RoIAlign output size."""
-    convs: Layout[NonNegativeInt] = 0
+    convs: Layout[Layers] = 0
     """The number of 3x3 convolutions before the fully connected layers."""
-    channels: Layout[PositiveInt] = 256
+    channels: Layout[Channels] = 256
     """The channels of each convolution."""
     norm: NormLayout[HeadNorm] = "none"
     """The normalisation after each convolution, as for `model.fpn.norm`."""
-    fc_layers: Layout[PositiveInt] = 2
+    fc_layers: Layout[Annotated[int, Field(gt=0, le=10_000)]] = 2
     """The number of fully connected layers."""
-    fc_width: Layout[PositiveInt] = 1024
+    fc_width: Layout[Annotated[int, Field(gt=0, le=2**19)]] = 1024
     """The width of each fully connected layer."""
     foreground_iou: PositiveFraction = 0.5
     """A proposal is foreground at or above this IoU, and background below it."""
-    samples: PositiveInt = 512
+    samples: Count = 512
     """RoIs sampled per image for the loss."""
     positive_fraction: PositiveFraction = 0.25
     """The maximum fraction of foreground RoIs; these also train the mask head."""
     class_loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     """`focal` multiplies the softmax cross-entropy by (1 - p) ** `focal_gamma`."""
-    focal_gamma: NonNegativeFloat = 2.0
+    focal_gamma: Weight = 2.0
     """The focal loss's exponent: how strongly it down-weights easy RoIs."""
     focal_alpha: Fraction | None = None
     """The focal loss weights foreground by alpha, background by 1 - alpha; `null`: both by 1."""
-    class_loss_weight: NonNegativeFloat = 1.0
+    class_loss_weight: Weight = 1.0
     """The weight of the classification loss."""
     box_loss_beta: NonNegativeFloat = 0.0
     """Smooth L1's beta: the box loss is quadratic below this error. 0 gives plain L1."""
     box_loss: Literal["l1", "giou"] = "l1"
     """The box regression loss: L1 on the deltas, or one minus the generalised IoU."""
-    box_loss_weight: NonNegativeFloat = 1.0
+    box_loss_weight: Weight = 1.0
     """The weight of the box loss."""
     class_agnostic: InheritedIfOn[bool] = False
     """Regress one box for all classes instead of one per class. A cascade always does."""
@@ -208,7 +214,7 @@ class CascadeSettings:
     """Cascade R-CNN: each of several box heads refines the one before. See `auto.cascade`."""
     ious: NonEmpty[PositiveFraction] = default_list(0.5, 0.6, 0.7)
     """Each stage's foreground IoU threshold, in place of `model.box_head.foreground_iou`."""
-    loss_weights: NonEmpty[NonNegativeFloat] | None = None
+    loss_weights: NonEmpty[Weight] | None = None
     """The weight of each stage's classification and box losses; `null`: 1."""
 
     def __post_init__(self) -> None:
@@ -222,11 +228,11 @@ class MaskHeadSettings:
 
     enabled: Auto[bool] = True
     """Mask R-CNN or Faster R-CNN. `auto`: Mask R-CNN if the training data has masks."""
-    pool_size: Inherited[Assumed[PositiveInt]] = 14
+    pool_size: Inherited[Assumed[PoolSize]] = 14
     """The RoIAlign output size; masks are twice as large."""
-    convs: Layout[NonNegativeInt] = 4
+    convs: Layout[Layers] = 4
     """The number of 3x3 convolutions."""
-    channels: Layout[PositiveInt] = 256
+    channels: Layout[Channels] = 256
     """The channels of each convolution."""
     norm: NormLayout[HeadNorm] = "none"
     """The normalisation after each convolution, as for `model.fpn.norm`."""
@@ -234,9 +240,9 @@ class MaskHeadSettings:
     """Paste a mask into its exact box, or the box truncated to whole pixels and grown by one."""
     class_agnostic: InheritedIfOn[bool] = False
     """Predict one mask for all classes instead of one per class."""
-    loss_weight: NonNegativeFloat = 1.0
+    loss_weight: Weight = 1.0
     """The weight of the mask loss."""
-    box_only_labels: Adjustable[Auto[list[NonNegativeInt]]] = default_list()
+    box_only_labels: Adjustable[Auto[list[Annotated[int, Field(ge=0, le=10**9)]]]] = default_list()
     """The classes, by label from 0, that get no mask. `auto`: those with none in training."""
 
 
@@ -250,7 +256,7 @@ class DetectionSettings:
     """The IoU threshold of NMS among the detections of one class."""
     min_size: NonNegativeFloat = 0.0
     """Both sides of a detection must be longer than this, in resized pixels."""
-    limit: Auto[PositiveInt] = 100
+    limit: Auto[Annotated[int, Field(gt=0, le=10**8)]] = 100
     """Maximum detections per image; raising it raises the proposals too. `auto`: by the data."""
 
 
@@ -303,15 +309,17 @@ class ModelSettings:
 class PreprocessSettings:
     """`preprocess`: how images are resized and normalised."""
 
-    short_side: Adjustable[Auto[PositiveInt | None]] = 800
+    short_side: Adjustable[Auto[Side | None]] = 800
     """Images are resized to this shorter side; `null` keeps their size."""
-    max_long_side: Adjustable[Auto[PositiveInt | None]] = 1333
+    max_long_side: Adjustable[Auto[Count | None]] = 1333
     """The maximum longer side after resizing. Unused if `short_side` is `null`."""
     resize: Adjustable[Literal["antialiased", "plain"]] = "antialiased"
     """Pillow's bilinear filter; or, in prediction only, bilinear sampling with sides floored."""
     white_level: OutsideGraph[PositiveFloat | None] = None
     """The value that is white in 16-bit and float images; `null` takes each image's bit depth."""
-    pixel_mean: Inherited[Auto[Triple[float]]] = default_list(0.485, 0.456, 0.406)
+    pixel_mean: Inherited[Auto[Triple[Annotated[float, Field(ge=-1e30, le=1e30)]]]] = default_list(
+        0.485, 0.456, 0.406
+    )
     """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
     pixel_std: Inherited[Auto[Triple[PositiveFloat]]] = default_list(0.229, 0.224, 0.225)
     """The standard deviations that then divide each channel. `auto`: the backbone's own."""

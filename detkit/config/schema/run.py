@@ -2,13 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from detkit.config.schema.fields import (
+    BatchSize,
+    Count,
+    Epochs,
+    Factor,
     Fraction,
     NonEmpty,
     Pair,
     PositiveFraction,
+    ProposalCount,
+    Side,
+    Weight,
     default_list,
     section,
 )
@@ -19,9 +26,9 @@ from detkit.config.schema.traits import Auto, Code, FixedOnResume, InCheckpoint,
 class AugmentSettings:
     """`augment`: training augmentation."""
 
-    scales: NonEmpty[PositiveFloat] = default_list(1.0)
+    scales: NonEmpty[Factor] = default_list(1.0)
     """Multi-scale training: each batch multiplies `preprocess.short_side` by one of these."""
-    zoom: Pair[PositiveFloat] = default_list(1.0, 1.0)
+    zoom: Pair[Annotated[float, Field(gt=0, le=1e12)]] = default_list(1.0, 1.0)
     """Scale jitter: an image is zoomed by a factor in this range, then cropped to its old size."""
     horizontal_flip: Fraction = 0.5
     """The probability of a horizontal flip."""
@@ -43,17 +50,17 @@ class AugmentSettings:
 class AutoSettings:
     """`auto`: the targets and bounds of the rules that resolve `auto` values."""
 
-    short_sides: Pair[PositiveInt] = default_list(640, 1024)
+    short_sides: Pair[Side] = default_list(640, 1024)
     """The range from which `preprocess.short_side` is chosen."""
     object_side: PositiveFloat = 32
     """The target object size: the short side is the smallest at which 75% of objects reach it."""
-    proposals: PositiveInt = 1000
+    proposals: ProposalCount = 1000
     """The minimum number of proposals per image."""
     cascade: bool = False
     """Make a model with an FPN a Cascade R-CNN, unless it starts from a detector's weights."""
-    epochs: PositiveFloat = 24
+    epochs: Epochs = 24
     """`train.epochs`, unless that gives a number of steps outside `auto.steps`."""
-    steps: Pair[PositiveInt] = default_list(1000, 90000)
+    steps: Pair[Count] = default_list(1000, 90000)
     """The minimum and maximum number of steps."""
 
 
@@ -65,15 +72,15 @@ class OptimSettings:
     """The optimiser."""
     lr: PositiveFloat = 0.02
     """The peak learning rate. A preset's is scaled to `train.batch_size`; yours is kept."""
-    lr_batch_size: PositiveInt | None = None
+    lr_batch_size: Count | None = None
     """The batch size that `lr` is for. `lr` scales linearly, or by the square root with AdamW."""
-    backbone_lr_scale: FixedOnResume[Auto[PositiveFloat]] = 1.0
+    backbone_lr_scale: FixedOnResume[Auto[Factor]] = 1.0
     """The backbone's lr multiplier. `auto`: caps its lr at 1e-4 for a pretrained ViT in AdamW."""
     layer_decay: FixedOnResume[Auto[PositiveFraction]] = 1.0
     """Layer-wise lr decay, per block or stage from the top. `auto`: only in a pretrained ViT."""
     momentum: FixedOnResume[Annotated[float, Field(ge=0, lt=1)]] = 0.9
     """SGD's momentum, or AdamW's first beta."""
-    weight_decay: NonNegativeFloat = 1e-4
+    weight_decay: Weight = 1e-4
     """Weight decay. It skips norm layers, and a transformer's position embeddings and tokens."""
     clip_norm: PositiveFloat | None = None
     """Clip the gradient to this norm."""
@@ -89,17 +96,17 @@ class OptimSettings:
 class TrainSettings:
     """`train`: the batch size, the run's length, validation and checkpointing."""
 
-    batch_size: FixedOnResume[PositiveInt] = 16
+    batch_size: FixedOnResume[BatchSize] = 16
     """Images per optimiser step, over all processes."""
-    accumulate: PositiveInt = 1
+    accumulate: BatchSize = 1
     """Gradient accumulation: micro-batches per step in each process. More need less memory."""
-    epochs: RunLength[Auto[PositiveFloat | None]] = None
+    epochs: RunLength[Auto[Epochs | None]] = None
     """Passes over the data. The run ends at the first of its three limits."""
     max_steps: RunLength[PositiveInt | None] = None
     """The maximum number of optimiser steps."""
     max_minutes: RunLength[PositiveFloat | None] = None
     """The whole time budget, loading and validation included. The schedule adapts to it."""
-    validations: PositiveInt = 5
+    validations: Count = 5
     """Evenly spaced validations, the last at the end. A time budget may skip some."""
     patience: PositiveInt | None = None
     """Early stopping: stop after this many validations in a row without a better AP."""
@@ -131,7 +138,7 @@ class PredictSettings:
     """Whether a detection whose mask has no pixel is returned. `eval` always scores it."""
     pictures: bool = True
     """Draw the detections on a copy of each image."""
-    tile_size: InCheckpoint[Annotated[int, Field(ge=32)] | None] = None
+    tile_size: InCheckpoint[Annotated[int, Field(ge=32, le=2**63 - 1)] | None] = None
     """Predict on overlapping tiles of this size, in `eval` too. By default `data.crop_size`."""
     tile_overlap: InCheckpoint[Annotated[float, Field(ge=0.05, le=0.75)]] = 0.25
     """The fraction of a tile that overlaps its neighbour."""

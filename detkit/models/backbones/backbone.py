@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -182,7 +181,7 @@ def _create(settings: BackboneSettings, pretrained: bool | str) -> nn.Module:
     else:
         body = create_timm_network(settings, download=pretrained is True)
     if isinstance(pretrained, str):
-        load_backbone_weights(body, settings.label, Path(pretrained).expanduser())
+        load_backbone_weights(body, settings.label, pretrained)
     return body
 
 

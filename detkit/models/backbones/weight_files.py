@@ -9,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from detkit.errors import InputError, abridge
+from detkit.utils.integrity import non_finite, verify_checksums
+from detkit.utils.timm_sources import fetch, is_source
+
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth")
 
 # Maps the DINOv2 and ViT key names of Hugging Face's transformers to timm's.
 _TRANSFORMERS_NAMES = {
@@ -28,15 +32,19 @@ _TRANSFORMERS_NAMES = {
 }
 
 
-def load_backbone_weights(network: nn.Module, name: str, path: Path) -> None:
+def load_backbone_weights(network: nn.Module, name: str, source: str) -> None:
     """Load a state dict with timm's or transformers' key names into `network`.
 
-    `name` is the network's name, for messages. Any missing or mismatched key is an `InputError`.
+    `source` is a file, or a `hf-hub:` or `local-dir:` name. `name` is the network's name, for
+    messages. Any missing or mismatched key is an `InputError`.
     """
-    where = f"model.backbone.pretrained={path}"
+    where = f"model.backbone.pretrained={source}"
+    path = fetch(source, _FILE_NAMES) if is_source(source) else Path(source).expanduser()
     if not path.is_file():
         raise InputError(f"{where}: there is no such file.")
     try:
+        with path.open("rb") as file:
+            verify_checksums(file)
         loaded = timm.models.load_state_dict(str(path), weights_only=True)
     except Exception as error:
         raise InputError(f"{where} is damaged, or holds more than weights.") from error
@@ -70,6 +78,8 @@ def load_backbone_weights(network: nn.Module, name: str, path: Path) -> None:
     ]
     if mismatched:
         raise InputError(f"{where} does not hold a {name}. Mismatched keys: {abridge(mismatched)}.")
+    if damaged := sorted(set(non_finite(state)) - set(non_finite(network.state_dict()))):
+        raise InputError(f"{where} is damaged: it has NaN or infinity in {abridge(damaged)}.")
     network.load_state_dict(state)
 
 
