@@ -10,7 +10,10 @@ from detkit.checkpoint.format import Checkpoint, from_content, is_own
 from detkit.checkpoint.unpickling import load_content
 from detkit.checkpoint.zoo.download import fetch
 from detkit.checkpoint.zoo.published import PUBLISHED
-from detkit.errors import InputError
+from detkit.config import schema
+from detkit.config.schema import Trait
+from detkit.errors import InputError, abridge
+from detkit.utils.integrity import non_finite
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +25,29 @@ def read_checkpoint(name: str | Path, class_names: Sequence[str] | None = None) 
     """
     path = locate(name)
     content = load_content(path)
-    if not is_own(content):
-        return import_content(content, path, class_names)
-    if class_names is not None:
+    if is_own(content) and class_names is not None:
         log.warning("%s stores its own class names, so class_names is not used.", path)
-    return from_content(content, path)
+    checkpoint = (
+        from_content(content, path)
+        if is_own(content)
+        else import_content(content, path, class_names)
+    )
+    _check_finite(checkpoint, path)
+    return checkpoint
+
+
+def _check_finite(checkpoint: Checkpoint, path: Path) -> None:
+    """Refuse weights with a NaN or an infinity. Only a user's own module may need one."""
+    if not (names := non_finite(checkpoint.weights)):
+        return
+    found = f"{path} has NaN or infinity in {len(names):,} tensors ({abridge(names, 2)})"
+    if any(schema.with_trait(checkpoint.settings, Trait.CODE).values()):
+        log.warning("%s. Unless your own modules hold those on purpose, it is damaged.", found)
+    else:
+        raise InputError(
+            f"{found}: its training diverged, or the file is damaged. Use an earlier checkpoint, "
+            "or train again with a lower optim.lr."
+        )
 
 
 def locate(name: str | Path) -> Path:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import pickle
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,15 @@ import torch
 from torch import Tensor
 
 from detkit.errors import InputError
+from detkit.utils.integrity import verify_checksums
+from detkit.utils.shared import shared
 
 _ZIP, _OLD_TORCH = b"PK", b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _NUMBER_TYPES = ("f2", "f4", "f8", "i4", "i8")
+SAVE_HINT = (
+    "A checkpoint also needs the settings and the classes, so write it with "
+    "detkit.save(model, FILE, class_names)."
+)
 
 
 class _Stub:
@@ -86,6 +93,11 @@ class _Unpickler(pickle.Unpickler):
         return found
 
 
+@shared
+def _stubs_allowed() -> contextlib.AbstractContextManager[None]:
+    return torch.serialization.safe_globals([(stub, name) for name, stub in _STUBS.items()])
+
+
 def load_content(path: Path) -> Any:
     """Load a checkpoint file onto the CPU, allowing only tensors, arrays and plain values.
 
@@ -100,13 +112,15 @@ def load_content(path: Path) -> Any:
             file.seek(0)
             if not start.startswith(_ZIP) and _OLD_TORCH not in start:
                 return _Unpickler(file, encoding="latin-1").load()
-            allowed: list[Any] = [(stub, name) for name, stub in _STUBS.items()]
-            with torch.serialization.safe_globals(allowed):
+            verify_checksums(file)
+            with _stubs_allowed():
                 return torch.load(file, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except Exception as error:  # a damaged file fails in many ways
         if named := str(error).partition("GLOBAL ")[2].split():
+            if named[0].startswith("detkit."):
+                raise InputError(f"{path} is a pickled detkit model. {SAVE_HINT}") from None
             raise InputError(
                 f"{path} holds code besides its weights ({named[0][:80]}), which detkit never "
                 "runs. If you trust the file, open it where it was made and save the weights "

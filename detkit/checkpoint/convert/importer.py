@@ -1,6 +1,7 @@
 """Imports another framework's file as a `Checkpoint`, and logs the settings that were assumed."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from detkit.checkpoint.convert.architecture import count_classes, read_architect
 from detkit.checkpoint.convert.coco_classes import COCO_CLASSES, LAST_ID
 from detkit.checkpoint.convert.renaming import StateDictMismatch
 from detkit.checkpoint.format import Checkpoint, describe_model
-from detkit.checkpoint.unpickling import as_tensor
+from detkit.checkpoint.restore import OBJECTNESS
+from detkit.checkpoint.unpickling import SAVE_HINT, as_tensor
 from detkit.checkpoint.zoo.published import PublishedWeights, identify
 from detkit.config import schema
 from detkit.config.schema.keypoints import COCO_SIGMAS
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 _CONVERTERS = (from_torchvision, from_detectron2)
 _WRAPPERS = ("model", "model_state_dict", "state_dict")
 _PREFIXES = ("module.", "_orig_mod.", "model.")  # of DDP, `torch.compile` and Lightning
+_WRAPPED_PART = r"\b(module|_orig_mod)\."
 
 _LOGGED_KEYS = (
     "model.anchors.sizes",
@@ -43,6 +46,11 @@ def import_content(content: Any, path: Path, class_names: Sequence[str] | None) 
     model's order, without the background.
     """
     state = _find_state_dict(content)
+    if any(re.sub(_WRAPPED_PART, "", key).endswith(OBJECTNESS) for key in state):
+        raise InputError(
+            f"{path} is only the state_dict of a detkit model. {SAVE_HINT} To get that model, "
+            "call detkit.build_model as before, and then load_state_dict."
+        )
     converter = next((each for each in _CONVERTERS if each.recognises(state)), None)
     if converter is None:
         found = state or (content if isinstance(content, Mapping) else [type(content).__name__])
