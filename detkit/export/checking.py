@@ -2,16 +2,19 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from detkit.config.schema import Settings
 from detkit.errors import InputError, abridge
+from detkit.export.near_ties import reruns
 from detkit.images.resizing import resized_size
 from detkit.inference.runners import Runner
+from detkit.ops.boxes import box_iou
 from detkit.ops.pairing import mutual_best_matches
 from detkit.structures import EXTRA_PREFIX, Instances, named_outputs
 from detkit.utils.console import print_table
@@ -25,8 +28,8 @@ PIXEL_TOLERANCE = 0.05
 _EXTRA_TOLERANCE = 1e-2
 _NOT_COMPARED = ("labels", "mask_frames")
 _MAX_PAIR_DISTANCE = 20  # in tolerances: boxes further apart are different detections
-# Rounding can flip a near tie in NMS, and a weak detection then differs altogether.
-_MAX_UNMATCHED_FRACTION = 0.1
+_MAX_UNMATCHED_FRACTION = 0.1  # for weak detections, whose near ties are many and need no proof
+_NEIGHBOUR_IOU = 0.1
 _FLAT_SCORE_TOLERANCE = 0.05
 
 
@@ -37,6 +40,20 @@ class Comparison(NamedTuple):
     unmatched: int  # those without a match within the tolerances
     differences: dict[str, float]  # by output: the largest between paired detections
     passed: bool
+    near_ties: int = 0  # the unmatched ones that a rerun explained
+
+
+class _Unmatched(NamedTuple):
+    """The detections of two sets that have no match in the other."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    is_found: Tensor  # in the second set, and not in the first
+
+    def count_of(self, rows: Tensor | bool = True) -> int:
+        """Count `rows` on the side that has more, so that a moved box counts once."""
+        return int(max((rows & self.is_found).sum(), (rows & ~self.is_found).sum()))
 
 
 def compare(
@@ -45,13 +62,52 @@ def compare(
     threshold: float,
     downscale: float = 1,
     is_flat: bool = False,
+    display_threshold: float = 0.5,
+    alternatives: Iterable[Instances] = (),
 ) -> Comparison:
     """Match the `found` detections of one image to the `expected` ones, and measure the errors.
 
-    `threshold` is the model's score threshold, and `downscale` is image pixels per resized pixel.
-    In an image of one colour (`is_flat`) all positions tie, and rounding alone decides which are
-    chosen. There it is enough that the outputs are finite and the best scores are close.
+    Args:
+        threshold: The model's score threshold.
+        downscale: Image pixels per resized pixel.
+        is_flat: The image has one colour, so all positions tie. It is then enough that the outputs
+            are finite and the best scores are close.
+        display_threshold: Each detection above it must match, as must the best one.
+        alternatives: What `expected` becomes with other rounding. A difference is a near tie if
+            one of them agrees with `found` around it. No more are read than are needed.
     """
+    unmatched, differences = _match(expected, found, threshold, downscale)
+    count = max(len(expected.scores), len(found.scores))
+    is_shown = ~(unmatched.scores <= display_threshold)  # as NaN is
+    if len(expected.scores):
+        is_shown |= unmatched.scores >= expected.scores.max()
+    is_open = torch.ones_like(is_shown)
+
+    def passes() -> bool:
+        is_few = unmatched.count_of(is_open) <= _MAX_UNMATCHED_FRACTION * count
+        return is_few and not (is_open & is_shown).any()
+
+    passed = passes() or (is_flat and _best_scores_agree(expected, found))
+    for alternative in () if passed else alternatives:
+        is_open &= _has_neighbour(unmatched, _match(alternative, found, threshold, downscale)[0])
+        if passed := passes():
+            break
+    return Comparison(
+        count, unmatched.count_of(), differences, passed, unmatched.count_of(~is_open)
+    )
+
+
+def _has_neighbour(own: _Unmatched, others: _Unmatched) -> Tensor:
+    """Return whether each of `own` overlaps one of `others` of its class that is not far weaker."""
+    is_apart = box_iou(own.boxes, others.boxes) < _NEIGHBOUR_IOU
+    is_weaker = others.scores < own.scores[:, None] / 2
+    return (~is_apart & ~is_weaker & (own.labels[:, None] == others.labels)).any(1)
+
+
+def _match(
+    expected: Instances, found: Instances, threshold: float, downscale: float
+) -> tuple[_Unmatched, dict[str, float]]:
+    """Return the detections without a match, and each output's largest difference in a pair."""
     pixel = PIXEL_TOLERANCE * max(downscale, 1)
     rows, found_rows = _pair(expected, found, _MAX_PAIR_DISTANCE * pixel)
     is_match, differences = torch.ones(len(rows), dtype=torch.bool), {}
@@ -68,21 +124,18 @@ def compare(
             )
             differences[name] = float(errors.max())
 
-    def unmatched(objects: Instances, paired: torch.Tensor) -> int:
+    sides = []
+    for objects, paired, is_found in ((expected, rows, False), (found, found_rows, True)):
         # A score at the threshold may fall on either side of it.
         is_unmatched = ~(objects.scores <= threshold + _TOLERANCES["scores"])
         is_unmatched[paired] = ~is_match
-        return int(is_unmatched.sum())
-
-    count = max(len(expected.scores), len(found.scores))
-    misses = max(unmatched(expected, rows), unmatched(found, found_rows))
-    passed = misses <= _MAX_UNMATCHED_FRACTION * count or (
-        is_flat and _best_scores_agree(expected, found)
-    )
-    return Comparison(count, misses, differences, passed)
+        side = torch.full_like(is_unmatched, is_found)
+        fields = (objects.boxes, objects.scores, objects.labels, side)
+        sides.append([field[is_unmatched] for field in fields])
+    return _Unmatched(*map(torch.cat, zip(*sides, strict=True))), differences
 
 
-def _extra_tolerance(output: torch.Tensor) -> float:
+def _extra_tolerance(output: Tensor) -> float:
     """Return the tolerance for an extra head's output: relative, as its unit is unknown."""
     if not output.is_floating_point():
         return 0
@@ -97,16 +150,14 @@ def _best_scores_agree(expected: Instances, found: Instances) -> bool:
     return is_finite and bool(abs(expected.scores[0] - found.scores[0]) <= _FLAT_SCORE_TOLERANCE)
 
 
-def _compared_outputs(objects: Instances) -> dict[str, torch.Tensor]:
+def _compared_outputs(objects: Instances) -> dict[str, Tensor]:
     fields = {k: v for k, v in named_outputs(objects).items() if k not in _NOT_COMPARED}
     if (points := objects.keypoints) is not None:
         fields |= {"keypoints": points[..., :2], "keypoint_scores": points[..., 2]}
     return fields
 
 
-def _pair(
-    expected: Instances, found: Instances, max_distance: float
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _pair(expected: Instances, found: Instances, max_distance: float) -> tuple[Tensor, Tensor]:
     """Return the rows of the detections that share a label and are each other's nearest box."""
     distance = (expected.boxes[:, None] - found.boxes).abs().amax(2)
     allowed = (distance <= max_distance) & (expected.labels[:, None] == found.labels)
@@ -129,12 +180,15 @@ def check_export(
 
     Print a table of the differences, and raise `InputError` if any image fails.
     """
-    threshold, results = settings.model.detections.score_threshold, []
+    threshold, shown = settings.model.detections.score_threshold, settings.predict.score_threshold
+    results: list[Comparison] = []
     for _, image in images:
         size = (image.height, image.width)
         downscale = max(size) / max(resized_size(size, settings.preprocess))
         is_flat = image.getcolors(maxcolors=1) is not None
-        results.append(compare(reference(image), exported(image), threshold, downscale, is_flat))
+        others = reruns(reference, image) if all(r.passed for r in results) else ()  # slow
+        pair = reference(image), exported(image)
+        results.append(compare(*pair, threshold, downscale, is_flat, shown, others))
     _print_comparisons(images, results)
     if failed := [name for (name, _), r in zip(images, results, strict=True) if not r.passed]:
         raise InputError(
@@ -150,10 +204,17 @@ def check_export(
             "The model found nothing in any image, so the check proves little. "
             "Give images that show its objects: input=PATH."
         )
+    if near_ties := sum(r.near_ties for r in results):
+        log.info(
+            "%d detections differ at near ties: with other rounding, the checkpoint itself gives "
+            "the exported file's answer.",
+            near_ties,
+        )
     return {
         "images": len(results),
         "detections": detections,
         "without_twin": sum(r.unmatched for r in results),
+        "near_ties": near_ties,
         "largest_difference": largest,
     }
 
@@ -163,7 +224,9 @@ def _print_comparisons(
 ) -> None:
     outputs = list(largest_differences(results))
     rows = []
-    for (name, image), (detections, unmatched, differences, _) in zip(images, results, strict=True):
+    for (name, image), (detections, unmatched, differences, *_) in zip(
+        images, results, strict=True
+    ):
         errors = [f"{differences[output]:.1e}" if differences else "-" for output in outputs]
         rows.append(
             [name, f"{image.height} x {image.width}", str(detections), str(unmatched), *errors]

@@ -1,10 +1,16 @@
+import itertools
 import math
 
 import pytest
 import torch
+from PIL import Image
 
-from detkit.export.checking import compare
+from detkit.config.schema import Settings
+from detkit.errors import InputError
+from detkit.export.checking import check_export, compare
+from detkit.export.near_ties import reruns
 from detkit.export.probes import make_probes
+from detkit.inference.loading import load_runner
 from detkit.structures import Instances
 
 
@@ -49,16 +55,90 @@ def test_order_and_scores_at_the_threshold_do_not_count():
     assert compare(objects(), objects().select(torch.arange(3)), 0.2995).unmatched == 0
 
 
-def test_one_unmatched_among_many_is_reported_but_passes():
-    result = compare(objects(20), nudged("boxes", 5, 20), 0.05)
+def moved(row, count=20, by=5):
+    changed = objects(count)
+    changed.boxes[row, 0] += by
+    return changed
+
+
+def without(row, count=20):
+    return objects(count).select(torch.tensor([r for r in range(count) if r != row]))
+
+
+def test_one_weak_unmatched_among_many_is_reported_but_passes():
+    result = compare(objects(20), moved(19), 0.05)
     assert (result.passed, result.unmatched, result.detections) == (True, 1, 20)
 
 
+@pytest.mark.parametrize("row", [0, 12])
+@pytest.mark.parametrize("change", [moved, without])
+def test_one_displayed_detection_that_differs_fails(change, row):
+    assert not compare(objects(20), change(row), 0.05, alternatives=[objects(20)]).passed
+    assert not compare(change(row), objects(20), 0.05).passed
+
+
+def test_the_best_detection_counts_below_the_display_threshold_too():
+    assert not compare(objects(20), without(0), 0.05, display_threshold=0.95).passed
+    assert compare(objects(20), without(1), 0.05, display_threshold=0.95).passed
+
+
+def test_a_near_tie_excuses_only_the_answer_that_it_gives():
+    result = compare(objects(20), moved(0), 0.05, alternatives=[objects(20), moved(0)])
+    assert (result.passed, result.unmatched, result.near_ties) == (True, 1, 1)
+    for wrong in (without(0), moved(0, by=3), moved(1)):
+        assert not compare(objects(20), wrong, 0.05, alternatives=[moved(0)]).passed
+
+
+def test_each_near_tie_may_be_shown_by_another_rerun():
+    both = moved(0)
+    both.boxes[3, 0] += 5
+    assert not compare(objects(20), both, 0.05, alternatives=[moved(0)]).passed
+    assert compare(objects(20), both, 0.05, alternatives=[moved(0), moved(3)]).passed
+
+
+def two_rivals(margin, winner=None):
+    """A detector in which two overlapping boxes' logits differ by `margin`, before NMS."""
+
+    def run(image):
+        logits = torch.nn.functional.linear(torch.ones(1), torch.tensor([[2.0], [2.0 - margin]]))
+        row = logits.argmax() if winner is None else winner
+        boxes = torch.tensor([[0.0, 0, 20, 20], [3, 0, 23, 20]])
+        return Instances(boxes[row][None], logits[row].sigmoid()[None], torch.tensor([0]))
+
+    return run
+
+
+def test_the_check_finds_a_near_tie_by_itself_and_says_so(messages):
+    images = [("noise", Image.effect_noise((800, 800), 9))]
+    summary = check_export(two_rivals(1e-6), two_rivals(1e-6, 1), images, Settings())
+    assert summary["near_ties"] == 1
+    assert "1 detections differ at near ties" in messages()
+    with pytest.raises(InputError, match="does not give the detections"):
+        check_export(two_rivals(2e-3), two_rivals(2e-3, 1), images, Settings())
+
+
+@pytest.mark.parametrize("fault", ["moved", "missing"])
+def test_a_real_model_whose_best_detection_differs_fails(trained, shapes, fault):
+    runner, settings, *_ = load_runner(str(trained.best_checkpoint), {"device": "cpu"})
+    image = Image.open(shapes / "images/val_001.jpg")
+
+    def faulty(image):
+        found = runner(image)
+        found.boxes[0] += 1
+        return found.select(torch.arange(int(fault == "missing"), len(found.scores)))
+
+    for rerun in itertools.islice(reruns(runner, image), 2):  # noise stays inside the tolerances
+        result = compare(runner(image), rerun, 0.05)
+        assert result.unmatched == 0 < result.differences["scores"]
+    with pytest.raises(InputError, match="does not give the detections"):
+        check_export(runner, faulty, [("scene", image)], settings)
+
+
 def test_in_a_flat_image_ties_may_fall_elsewhere():
-    moved = objects()._replace(boxes=objects().boxes + 64)
-    assert not compare(objects(), moved, 0.05).passed
-    assert compare(objects(), moved, 0.05, is_flat=True).passed
-    nothing, weaker = moved.select(torch.arange(0)), moved._replace(scores=moved.scores / 2)
+    shifted = objects()._replace(boxes=objects().boxes + 64)
+    assert not compare(objects(), shifted, 0.05).passed
+    assert compare(objects(), shifted, 0.05, is_flat=True).passed
+    nothing, weaker = shifted.select(torch.arange(0)), shifted._replace(scores=shifted.scores / 2)
     for wrong in (nothing, weaker, nudged("masks", math.nan)):
         assert not compare(objects(), wrong, 0.05, is_flat=True).passed
 
