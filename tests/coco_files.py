@@ -5,8 +5,10 @@ import json
 import numpy as np
 from PIL import Image
 
+from detkit.config.schema import DataSettings
 from detkit.data.checks.problems import Problems
 from detkit.data.formats.coco import read_annotations
+from detkit.data.loading import load_training_data, read_splits
 
 
 def square(x, y, side):
@@ -67,6 +69,19 @@ def read_file(path):
 
 def read(folder, data):
     return read_file(write(folder / "labels.json", data))
+
+
+def load(root, **settings):
+    return load_training_data(DataSettings(root=str(root), **settings), seed=0)
+
+
+def check(root, depth="headers", announce=False, **settings):
+    """The training split under `root`, and the count of each kind of problem in both splits."""
+    problems = Problems()
+    train, _ = read_splits(DataSettings(root=str(root), **settings), depth, problems)
+    if announce:
+        problems.announce()
+    return train, counts(problems)
 
 
 def counts(problems):

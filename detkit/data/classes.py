@@ -32,11 +32,11 @@ def as_text(value: Any) -> str:
 
 
 def make_class_table(
-    entries: list[Any], used: Sequence[Key], file: Path, problems: Problems
+    entries: list[Any], used: Mapping[Key, int], file: Path, problems: Problems
 ) -> tuple[list[Category], dict[Key, int]]:
     """Return the classes sorted by id, and the label (class index) of each category id.
 
-    `entries` are the file's categories, and `used` the ids that its annotations refer to. Unused
+    `entries` are the file's categories, and `used` counts the annotations of each id. Unused
     placeholders, such as a background or a supercategory, are dropped; repeated names are merged.
     """
     names = _read_names(entries, file, problems)
@@ -49,6 +49,7 @@ def make_class_table(
 
     table: dict[str, Category] = {}
     labels: dict[Key, str] = {}
+    total = sum(used.values())
     spare_id = max((key for key in names if isinstance(key, int)), default=0) + 1
     for key in sorted(names, key=lambda key: (0, key) if isinstance(key, int) else (1, 0)):
         name = names[key]
@@ -58,15 +59,21 @@ def make_class_table(
         if key not in used and (is_placeholder or is_parent):
             problems.add(file, "category_placeholder", [f"{name}, id {key}"])
             continue
+        is_stray = used.get(key) == 1 and total >= 20
+        if is_stray and (normalize_name(name) in _BACKGROUNDS or is_parent):
+            problems.add(file, "category_stray", [f"{name}, id {key}"])
         if name in table:
             problems.add(file, "category_repeated", [f"{name}, id {key}"])
         else:
             table[name] = Category(key if isinstance(key, int) else spare_id + len(table), name)
+            if isinstance(key, str):
+                problems.add(file, "category_ids_replaced", [f"{key} is {table[name].id}"])
         labels[key] = name
     order = {name: label for label, name in enumerate(table)}
     by_key = {key: order[name] for key, name in labels.items()}
-    if len(table) == 1:
-        by_key.setdefault(None, 0)  # with one class, an annotation need not name it
+    if len(table) == 1 and None not in by_key:
+        by_key[None] = 0  # with one class, an annotation need not name it
+        problems.add(file, "category_missing", table, used.get(None, 0))
     return list(table.values()), by_key
 
 
@@ -141,6 +148,9 @@ def remap_classes(split: Split, table: Sequence[Category], problems: Problems) -
                 problems.add(
                     split.file, "category_respelt", [f"'{category_in_file.name}' is '{other}'"]
                 )
+            elif other != category_in_file.name:
+                example = f"'{category_in_file.name}' is '{other}'"
+                problems.add(split.file, "category_by_id", [example])
         elif present[label]:
             hint = suggest(category_in_file.name, [category.name for category in table])
             problems.add(split.file, "class_unknown", [f"'{category_in_file.name}'. {hint}"])

@@ -30,6 +30,8 @@ def remap_keypoints(
         list(names),
     ):
         indices = list(range(len(names)))
+        pairs = [f"'{a}' is '{b}'" for a, b in zip(source.names, names, strict=True) if a != b]
+        problems.add(split.file, "keypoints_by_position", pairs, len(pairs))
     renamed = {
         name: names[index] for name, index in zip(source.names, indices, strict=True) if index >= 0
     }

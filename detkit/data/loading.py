@@ -1,8 +1,6 @@
 """Loads checked splits from the `data` settings, for training, evaluation and `check_data`."""
 
-import collections
 import contextlib
-import filecmp
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 
 from detkit.config.schema import AttributeTable, DataSettings, KeypointHeadSettings
 from detkit.data.checks.attributes import encode_attributes
+from detkit.data.checks.copies import check_copies, check_overlap
 from detkit.data.checks.images import inspect_images, skip_budget
 from detkit.data.checks.problems import Problems
 from detkit.data.classes import remap_classes
@@ -25,8 +24,8 @@ from detkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# How far the images are checked: only located if present, their headers read, or fully decoded
-# if there are any at all.
+# How far the images are checked: the headers of those that are present, the headers of all, or
+# fully decoded if there are any at all.
 Depth = Literal["optional", "headers", "decode"]
 
 _NO_KEYPOINTS = KeypointHeadSettings()
@@ -55,13 +54,16 @@ def read_split(
     """
     raw = read_annotations(source.annotations, problems, source.with_keypoints, with_attributes)
     unusable: dict[int, str] = {}
+    rotation = source.settings.exif_rotation
     if depth == "optional":
         with contextlib.suppress(InputError):
             locate_images(raw.split, source, Problems())
+        if (raw.split.paths != "").any():  # so that the labels are those that training sees
+            inspect_images(raw, False, rotation, problems)
     else:
         locate_images(raw.split, source, problems)
         if (raw.split.paths != "").any():
-            unusable = inspect_images(raw.split, raw.label_extents(), depth == "decode", problems)
+            unusable = inspect_images(raw, depth == "decode", rotation, problems)
         elif depth == "decode" and source.images is None:
             problems.add(source.annotations, "images_absent", [], len(raw.split))
         else:
@@ -71,8 +73,9 @@ def read_split(
                 f"Set their folder with data.{source.role}.images=FOLDER."
             )
     split = raw.finish()
-    if held_out and 2 * (chosen := _among(split, held_out)).sum() > len(held_out):
+    if held_out and 2 * (chosen := _among(split, held_out)).sum() > len(set(held_out)):
         log.info("Scoring the %d images that training held out of %s.", chosen.sum(), split.file)
+        _check_held_out(split, held_out, problems)
         lost = [text for image, text in unusable.items() if chosen[image]]
         problems.add(split.file, "image_unusable", lost, len(lost))
         return split.subset(chosen)
@@ -125,11 +128,18 @@ def read_splits(
     if val_source is None or (
         val_source.annotations == source.annotations and not settings.val.annotations
     ):
+        if depth == "decode":  # training looks when it holds images out
+            check_copies(train, problems)
         return train, None
     val = read_split(val_source, depth, problems, with_attributes=with_attributes)
     val = remap_classes(val, train.classes, problems)
     val = remap_keypoints(val, head, train.keypoints and train.keypoints.names, problems)
-    _check_overlap(train, val, problems)
+    if len(absent := [split for split in (train, val) if (split.paths == "").all()]) == 1:
+        lost = (f"{name} was not found" for name in absent[0].names.tolist())
+        problems.add(absent[0].file, "image_unusable", lost, len(absent[0]))
+    else:
+        check_overlap(train, val, problems)
+    _check_scorable(val, problems, train)
     return train, val
 
 
@@ -152,11 +162,7 @@ def load_training_data(
         log.warning("%s has one image, so it is used for validation too.", train.file)
         val = train
     elif val is None:
-        if held_out is None:
-            chosen = hold_out(train, settings.val_fraction, seed)
-        else:
-            chosen = _among(train, held_out)
-        train, val = train.subset(~chosen), train.subset(chosen)
+        train, val = _hold_out(train, settings.val_fraction, seed, held_out)
         names = val.names.tolist()
         log.info("There is no validation split, so %d images are held out as one.", len(val))
     if not settings.keep_empty:
@@ -165,6 +171,23 @@ def load_training_data(
         log.info("data.keep_empty=false skips %d images.", is_empty.sum())
         train = train.subset(~is_empty)
     return TrainingData(train, val, names)
+
+
+def _hold_out(
+    split: Split, fraction: float, seed: int, held_out: Sequence[str] | None
+) -> tuple[Split, Split]:
+    """Divide `split` for training and validation: by the names `held_out`, or else at random."""
+    problems = Problems()
+    if held_out is None:
+        chosen = hold_out(split, fraction, seed, check_copies(split, problems))
+    else:
+        chosen = _among(split, held_out)
+        _check_held_out(split, held_out, problems)
+    train, val = split.subset(~chosen), split.subset(chosen)
+    check_overlap(train, val, problems)  # a stored list may predate a copy
+    _check_scorable(val, problems, train)
+    problems.announce()
+    return train, val
 
 
 def with_attribute_targets(data: TrainingData, table: AttributeTable | None) -> TrainingData:
@@ -186,6 +209,19 @@ def load_evaluation_data(
     with_keypoints: bool = False,
 ) -> Split:
     """Load the split `data.split`. `held_out` names the checkpoint's validation images."""
+    split = _read_evaluation_split(settings, depth, problems, held_out, with_keypoints)
+    if settings.split != "test":  # which may well have no labels
+        _check_scorable(split, problems)
+    return split
+
+
+def _read_evaluation_split(
+    settings: DataSettings,
+    depth: Depth,
+    problems: Problems,
+    held_out: Sequence[str] | None,
+    with_keypoints: bool,
+) -> Split:
     source = find_source(settings, settings.split, with_keypoints)
     if source and (settings.split != "val" or settings.val.annotations):
         return read_split(source, depth, problems)
@@ -208,21 +244,19 @@ def _among(split: Split, names: Sequence[str]) -> np.ndarray:
     return np.array([name in name_set for name in split.names.tolist()])
 
 
-def _check_overlap(train: Split, val: Split, problems: Problems) -> None:
-    """Report images that are in both splits: by content, or by name if there are no files."""
-    if (val.paths == "").all():
-        shared = val.names[_among(val, train.names.tolist())].tolist()
-    else:
-        by_file_size = collections.defaultdict(list)
-        for path in filter(None, train.paths.tolist()):
-            by_file_size[Path(path).stat().st_size].append(path)
-        shared = []
-        for path in filter(None, val.paths.tolist()):
-            candidates = by_file_size.get(Path(path).stat().st_size, [])
-            if len(candidates) > 50:  # uncompressed images all have the same file size
-                candidates = [other for other in candidates if Path(other).name == Path(path).name]
-            if duplicate := next(
-                (p for p in candidates if filecmp.cmp(p, path, shallow=False)), None
-            ):
-                shared.append(path if duplicate == path else f"{path} is {duplicate}")
-    problems.add(val.file, "image_in_both", shared, len(shared))
+def _check_held_out(split: Split, held_out: Sequence[str], problems: Problems) -> None:
+    gone = sorted(set(held_out) - set(split.names.tolist()))
+    problems.add(split.file, "held_out_missing", gone, len(gone))
+
+
+def _check_scorable(val: Split, problems: Problems, train: Split | None = None) -> None:
+    """Report a validation split that gives no AP: at all, or for a task that `train` has."""
+    if len(val.non_crowd) == 0:
+        problems.add(val.file, "nothing_to_score", [], len(val))
+    elif train is not None:
+        lacks = {
+            "masks": train.has_masks and not val.has_masks,
+            "keypoints": len(train.with_keypoints()) and not len(val.with_keypoints()),
+        }
+        if tasks := [task for task, is_lacking in lacks.items() if is_lacking]:
+            problems.add(val.file, "task_unscored", tasks, len(val))

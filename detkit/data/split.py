@@ -12,6 +12,7 @@ from pycocotools import mask as coco_mask
 
 from detkit.data.attributes import Column
 from detkit.data.masks import Segmentations, encode
+from detkit.images.orientation import StoredSize
 from detkit.structures import Category
 
 OBJECT = np.dtype(
@@ -65,6 +66,9 @@ class Split:
     keypoints: Keypoints | None = None  # read only for a model that needs them
     attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # also optional
     attribute_targets: np.ndarray | None = None  # float32 [A, T] by `row`, as `Targets` holds them
+    # For a file that is listed under several image ids: each further id, and the one in `ids`.
+    merged_ids: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
+    ignores_exif: bool = False  # whether all labels refer to the stored pixels
 
     def __len__(self) -> int:
         return len(self.names)
@@ -79,7 +83,8 @@ class Split:
 
     def size_of(self, image: int) -> tuple[int, int]:
         """Return an image's height and width, or zeros if they are unknown."""
-        return int(self.sizes[image, 0]), int(self.sizes[image, 1])
+        size = int(self.sizes[image, 0]), int(self.sizes[image, 1])
+        return StoredSize(size) if self.ignores_exif else size
 
     def frame_of(self, image: int) -> tuple[int, int]:
         """Return an image's size or, if that is unknown, a size that contains its labels."""

@@ -9,9 +9,19 @@ import pytest
 from detkit.config.schema import DataSettings, SplitSettings
 from detkit.data.checks.problems import Problems
 from detkit.data.holdout import hold_out
-from detkit.data.loading import load_evaluation_data, load_training_data, read_splits
+from detkit.data.loading import load_evaluation_data, load_training_data
 from detkit.errors import InputError
-from tests.coco_files import annotation, content, counts, orientation, read, write, write_image
+from tests.coco_files import (
+    annotation,
+    check,
+    content,
+    counts,
+    load,
+    orientation,
+    read,
+    write,
+    write_image,
+)
 
 # The annotation file, the images' folder, and the prefix of each file name.
 LAYOUTS = {
@@ -28,15 +38,6 @@ WORDS = {
     "train": {"role": "train", "roboflow": "train", "cvat": "Train", "fiftyone": "train"},
     "val": {"role": "val", "roboflow": "valid", "cvat": "Validation", "fiftyone": "validation"},
 }
-
-
-def load(root, **settings):
-    return load_training_data(DataSettings(root=str(root), **settings), seed=0)
-
-
-def check(root, depth="headers"):
-    problems = Problems()
-    return read_splits(DataSettings(root=str(root)), depth, problems)[0], counts(problems)
 
 
 def plain(root, train=None, val=None):

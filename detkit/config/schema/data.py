@@ -37,6 +37,8 @@ class DataSettings:
     """Train on images without objects too."""
     crowds: Literal["ignore", "drop"] = "ignore"
     """`ignore` samples no background inside crowd regions; `drop` treats them as background."""
+    exif_rotation: Literal["auto", "apply", "ignore"] = "auto"
+    """Whether photos were labelled with their EXIF rotation applied. `auto` infers it."""
     crop_size: Annotated[int, Field(ge=32)] | None = None
     """Train on square crops of this size: at full resolution, unless you set a `short_side`."""
     repeat_threshold: Fraction = 0.0

@@ -6,17 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from detkit.data.checks.habits import (
+    EDGE_TOLERANCE,
+    Habit,
+    find_corners,
+    find_fractions,
+    nearly_all,
+)
+from detkit.data.checks.loose_keypoints import attach_keypoints
+from detkit.data.checks.overlaps import find_repeats
 from detkit.data.checks.problems import Problems
 from detkit.data.classes import as_text
 from detkit.data.masks import MAX_COORDINATE
 from detkit.data.split import Split
 
-_EDGE_TOLERANCE = 1.0  # pixels by which tools round a box past the edge
 _MIN_SIDE = 1e-2
 
 
 class RawSplit:
     """A split before its repairs: the objects are as the file has them, and in its order."""
+
+    # What a reader may know beyond the split.
+    from_label_studio = False
+    loose_keypoints: int | None = None  # the label of a class that is keypoints and no objects
+    listings: np.ndarray | None = None  # [M]: each object's image id, if a file has several
 
     def __init__(self, split: Split, annotation_ids: Sequence[Any], problems: Problems) -> None:
         self.split, self._ids, self._problems = split, annotation_ids, problems
@@ -50,30 +63,63 @@ class RawSplit:
         self.report(kind, affected)
         self._keep &= ~affected
 
-    def label_extents(self) -> np.ndarray:
-        """Return the largest y and x of each image's labels, as [N, 2].
+    @property
+    def is_polygon(self) -> np.ndarray:
+        """A mask [M] of the objects that have a polygon."""
+        return np.isfinite(self._extents[:, 0]) & (self.split.shapes.rle_sizes[:, 0] == 0)
 
-        An RLE mask spans its whole image, so an image that has one gets NaN.
-        """
-        objects = self.split.objects[self._keep]
-        boxes = np.nan_to_num(objects["bbox"], nan=0, posinf=0, neginf=0)
-        reach = np.zeros((len(self.split), 2))
-        np.maximum.at(reach, objects["image"], (boxes[:, :2] + boxes[:, 2:])[:, ::-1])
-        reach[objects["image"][self.split.shapes.rle_sizes[self._keep, 0] > 0]] = np.nan
-        return reach
+    def count_misfits(self, sizes: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+        """Count each image's objects, of the mask `among` [M], that do not fit `sizes` [N, 2]."""
+        objects, rle_sizes = self.split.objects, self.split.shapes.rle_sizes
+        boxes, own = objects["bbox"], sizes[objects["image"]]
+        with np.errstate(all="ignore"):
+            is_xyxy = find_corners(boxes, self._has_box(), self._limits(), self._extents).rows
+            end = boxes[:, 2:] + np.where(is_xyxy[:, None], 0, boxes[:, :2])
+            end = np.where(self.is_polygon[:, None], self._extents[:, 2:], end)
+            misfits = (end[:, ::-1] > 1.02 * own + 1).any(1)
+        misfits = np.where(rle_sizes[:, 0] > 0, (rle_sizes != own).any(1), misfits) & self._keep
+        misfits = misfits if among is None else misfits & among
+        return np.bincount(objects["image"][misfits], minlength=len(sizes))
+
+    def stretch_polygons(self, images: np.ndarray, factors: np.ndarray) -> None:
+        """Scale the polygons of the mask `images` [N], with their boxes, by y and x [N, 2]."""
+        objects = self.split.objects
+        rows, by_row = self.is_polygon & images[objects["image"]], factors[objects["image"], ::-1]
+        self.report("polygons_stretched", rows)
+        self._scale_polygons(rows, by_row)
+        objects["bbox"][rows] *= np.tile(by_row[rows], 2)
+
+    def _scale_polygons(self, rows: np.ndarray, factors: np.ndarray) -> None:
+        for row in np.flatnonzero(rows).tolist():
+            self.split.shapes.scale(row, factors[row])
+        self._extents[rows] *= np.tile(factors[rows], 2)
+
+    def _limits(self) -> np.ndarray:
+        """Return the width and height [M, 2] of each object's image; infinite if unknown."""
+        sizes = self.split.sizes[self.split.objects["image"]]
+        return np.where(sizes > 0, sizes, np.inf)[:, ::-1]
+
+    def _has_box(self) -> np.ndarray:
+        boxes = self.split.objects["bbox"]
+        return self._keep & np.isfinite(boxes).all(1) & boxes.any(1)
 
     def finish(self) -> Split:
         """Run all checks, and return the repaired split with its objects sorted by image."""
         objects = self.split.objects
-        sizes = self.split.sizes[objects["image"]]
-        limits = np.where(sizes > 0, sizes, np.inf)[:, ::-1]  # [M, 2]: width and height
+        sizes, limits = self.split.sizes[objects["image"]], self._limits()
         with np.errstate(all="ignore"):
             self._check_masks(sizes)
             self._check_box_format(limits)
             if self.split.keypoints and self.split.keypoints.names:
                 self._check_keypoints(self.split.keypoints.points, limits)
             self._check_boxes(limits)
+            if self.loose_keypoints is not None:
+                label = self.loose_keypoints
+                self.split = attach_keypoints(self.split, label, self._keep, self.report)
+            if self.split.keypoints and self.split.keypoints.names:
+                self._check_keypoints_in_boxes(self.split.keypoints.points)
         self._check_crowds()
+        self._check_merged_images()
         self._check_ids()
         objects["area"][~((objects["area"] > 0) & np.isfinite(objects["area"]))] = np.nan
         self.report("area_missing", np.isnan(objects["area"]))
@@ -91,51 +137,46 @@ class RawSplit:
         self.split.objects["has_mask"] = has_area & ~size_mismatch
 
     def _check_box_format(self, limits: np.ndarray) -> None:
-        """Convert a file whose boxes are all normalised or XYXY to XYWH in pixels."""
+        """Convert a file's normalised or XYXY boxes to XYWH in pixels, and its polygons too."""
         objects = self.split.objects
-        boxes, masked = objects["bbox"], objects["has_mask"]
-        given = self._keep & np.isfinite(boxes).all(1) & boxes.any(1)
-        start, rest, edge = boxes[given, :2], boxes[given, 2:], limits[given]
-        if not given.any() or not np.isfinite(edge).all():
-            return
-        if boxes[given].max() <= 1 and (rest < 1).any() and edge.min() > 8:
-            self.report("boxes_as_fractions", given)
-            boxes[given] *= np.tile(edge, 2)
-            for row in np.flatnonzero(given & masked & (self._extents.max(1) <= 1)).tolist():
-                self.split.shapes.scale(row, limits[row])
-                self._extents[row] *= np.tile(limits[row], 2)
-            objects["area"][given & (objects["area"] <= 1)] = np.nan
-        elif ((rest >= start) & (rest <= edge + _EDGE_TOLERANCE)).all(1).mean() >= 0.95:
-            # Boxes at the top left pass that test in either format, so it takes more evidence.
-            far_outside = (start + rest > 1.1 * edge).any(1)
-            as_corners = np.abs(boxes - self._extents)[given & masked].max(1) <= 2
-            as_sizes = np.abs(start + rest - self._extents[given, 2:])[masked[given]].max(1) <= 2
-            overflows = far_outside.sum() >= max(3, len(start) / 5)
-            if as_corners.sum() > 2 * as_sizes.sum() if len(as_sizes) else overflows:
-                self.report("boxes_as_corners", given)
-                boxes[given, 2:] = rest - start
+        boxes, given = objects["bbox"], self._has_box()
+        fractions = find_fractions(boxes, given, limits)
+        self.report("boxes_as_fractions", fractions.rows)
+        boxes[fractions.rows] *= np.tile(limits[fractions.rows], 2)
+        outlines = find_fractions(self._extents, self._keep & self.is_polygon, limits)
+        self.report("polygons_as_fractions", outlines.rows & ~fractions.rows)
+        self._scale_polygons(outlines.rows, limits)
+        objects["area"][(fractions.rows | outlines.rows) & (objects["area"] <= 1)] = np.nan
+
+        extents = np.where(objects["has_mask"][:, None], self._extents, np.nan)
+        corners = find_corners(boxes, given, limits, extents)
+        self.report("boxes_as_corners", corners.rows)
+        boxes[corners.rows, 2:] -= boxes[corners.rows, :2]
+        self.report("format_outlier", fractions.outliers | outlines.outliers | corners.outliers)
 
     def _check_keypoints(self, points: np.ndarray, limits: np.ndarray) -> None:
-        objects, xy, labelled = self.split.objects, points[..., :2], points[..., 2:] > 0
-        boxes, has_points = objects["bbox"], labelled.any((1, 2)) & self._keep
-        if has_points.any() and xy[has_points].max() <= 1 and limits[has_points].min() > 8:
-            is_known = has_points & np.isfinite(limits).all(1)
-            self.report("keypoints_as_fractions", is_known)
-            xy[is_known] *= limits[is_known, None]
-        low = xy.min(1, where=labelled, initial=np.inf)
-        high = xy.max(1, where=labelled, initial=-np.inf)
+        objects, xy = self.split.objects, points[..., :2]
+        boxes, has_points = objects["bbox"], (points[..., 2] > 0).any(1) & self._keep
+        fractions = find_fractions(xy.reshape(len(xy), 2 * xy.shape[1]), has_points, limits)
+        self.report("keypoints_as_fractions", fractions.rows)
+        self.report("format_outlier", fractions.outliers)
+        xy[fractions.rows] *= limits[fractions.rows, None]
         has_box = np.isfinite(boxes).all(1) & (np.abs(boxes[:, 2:]) >= _MIN_SIDE).all(1)
         derived = has_points & ~has_box & ~objects["has_mask"]
-        self.report("box_from_keypoints", derived)
-        boxes[derived] = np.hstack([low, high - low + 1])[derived]
+        self.report("box_from_keypoints", derived & ~self._is_loose())
+        low, high = _point_extents(points[derived])
+        boxes[derived] = np.hstack([low, high - low + 1])
+
+    def _check_keypoints_in_boxes(self, points: np.ndarray) -> None:
+        boxes, (low, high) = self.split.objects["bbox"], _point_extents(points)
         # A wrist just past its box is common in COCO, and is not reported.
-        centre, radius = (
-            boxes[:, :2] + boxes[:, 2:] / 2,
-            0.6 * np.abs(boxes[:, 2:]) + _EDGE_TOLERANCE,
-        )
+        centre, radius = boxes[:, :2] + boxes[:, 2:] / 2, 0.6 * boxes[:, 2:] + EDGE_TOLERANCE
         self.report(
             "keypoints_outside", ((low < centre - radius) | (high > centre + radius)).any(1)
         )
+
+    def _is_loose(self) -> np.ndarray:
+        return self.split.objects["label"] == self.loose_keypoints
 
     def _check_boxes(self, limits: np.ndarray) -> None:
         objects = self.split.objects
@@ -152,13 +193,13 @@ class RawSplit:
             extents[derived, :2],
             extents[derived, 2:] - extents[derived, :2],
         )
-        self._drop("box_unusable", ~usable & ~masked)
+        self._drop("box_unusable", ~usable & ~masked & ~self._is_loose())
 
         end = start + size
         visible = np.minimum(end, limits) - np.maximum(start, 0)
-        self._drop("box_outside", (visible < _MIN_SIDE).any(1))
+        self._drop("box_outside", (visible < _MIN_SIDE).any(1) & ~self._is_loose())
         self.report(
-            "box_past_edge", ((start < -_EDGE_TOLERANCE) | (end > limits + _EDGE_TOLERANCE)).any(1)
+            "box_past_edge", ((start < -EDGE_TOLERANCE) | (end > limits + EDGE_TOLERANCE)).any(1)
         )
         gap = np.abs(np.hstack([start, end]) - extents)
         self.report("box_mask_mismatch", masked & (gap > np.tile(size, 2) / 2 + 2).any(1))
@@ -170,17 +211,31 @@ class RawSplit:
         """
         objects = self.split.objects
         crowd, is_rle = objects["crowd"], self.split.shapes.rle_sizes[:, 0] > 0
-        count = (crowd & self._keep).sum()
+        count, total = (crowd & self._keep).sum(), self._keep.sum()
         # True crowds are rare: one annotation in a hundred in COCO.
-        flagged_by_format = (crowd == is_rle)[self._keep].all() and count > self._keep.sum() / 2
-        if count == self._keep.sum() or (flagged_by_format and count >= 20):
-            self.report("all_crowds", crowd)
-            crowd[:] = False
-        elif count >= max(5, self._keep.sum() / 5):
+        by_format = nearly_all((crowd == is_rle)[self._keep].sum(), total) and count > total / 2
+        if nearly_all(count, total):
+            habit = Habit(crowd.copy(), ~crowd)
+        elif by_format and count >= 20:
+            habit = Habit(crowd & is_rle, crowd != is_rle)
+        else:
+            habit = Habit(*np.zeros((2, len(crowd)), bool))
+        self.report("all_crowds", habit.rows)
+        self.report("crowd_outlier", habit.outliers)
+        crowd[habit.rows] = False
+        if (crowd & self._keep).sum() >= max(5, total / 5):
             self.report("many_crowds", crowd)
 
+    def _check_merged_images(self) -> None:
+        if self.listings is None:
+            return
+        objects, repeated = self.split.objects[self._keep], np.zeros_like(self._keep)
+        groups = np.column_stack([objects["image"], objects["label"], objects["crowd"]])
+        repeated[self._keep] = find_repeats(objects["bbox"], groups, self.listings[self._keep])
+        self._drop("object_merged", repeated)
+
     def _check_ids(self) -> None:
-        ids = [id if isinstance(id, int | str) else 0 for id in self._ids]
+        ids = [id if isinstance(id, int | float | str) else 0 for id in self._ids]
         if len(distinct := set(ids)) < len(ids) or 0 in distinct:
             first = {id: row for row, id in reversed(list(enumerate(ids)))}
             affected = [id == 0 or first[id] != row for row, id in enumerate(ids)]
@@ -195,3 +250,9 @@ class RawSplit:
         repeated = np.zeros(len(objects), bool)
         repeated[order[1:]] = (columns[order[1:]] == columns[order[:-1]]).all(1)
         self.report("object_repeated", repeated)
+
+
+def _point_extents(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest and the highest x and y [M, 2] of the labelled `points` [M, K, 3]."""
+    xy, labelled = points[..., :2], points[..., 2:] > 0
+    return xy.min(1, where=labelled, initial=np.inf), xy.max(1, where=labelled, initial=-np.inf)

@@ -4,6 +4,7 @@ import array
 import dataclasses
 import json
 import math
+import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +22,14 @@ from detkit.data.split import OBJECT, Split, string_array
 from detkit.errors import InputError
 from detkit.images.decoding import MAX_PIXELS
 
+# Entries of one file name are different images if any of these differs.
+_IDENTITY = ("coco_url", "path", "folder", "video_id", "frame_id")
+
 
 class _Images(NamedTuple):
-    rows: dict[Any, int]  # by id
+    listings: dict[Any, int]  # by id: an index into `rows`
+    rows: list[int]  # the image of each distinct id
+    merged: dict[Any, Any]  # as `Split.merged_ids`
     ids: list[str]
     names: list[str]
     aliases: list[str]
@@ -38,18 +44,22 @@ def read_annotations(
         content = read_coco_file(file)
         images = _read_images(content.images, file, problems)
         attributes = AttributeCollector() if with_attributes else None
-        reader = _ObjectReader(images.rows, file, problems, attributes)
+        reader = _ObjectReader(images.listings, file, problems, attributes)
         points = KeypointReader() if with_keypoints else None
         reader.read(points.watch(content.annotations) if points else content.annotations)
-    classes, labels = make_class_table(content.categories, list(reader.keys), file, problems)
+    numbers = np.frombuffer(reader.numbers, np.float64).reshape(-1, 8)
+    listings, keys = numbers[:, 4:6].T.astype(np.int64)
+    uses = dict(zip(reader.keys, np.bincount(keys).tolist(), strict=True))
+    classes, labels = make_class_table(content.categories, uses, file, problems)
 
     objects = np.zeros(len(reader.ids), OBJECT)
-    numbers = np.frombuffer(reader.numbers, np.float64).reshape(-1, 8)
-    objects["bbox"], objects["image"], objects["area"] = numbers[:, :4], *numbers[:, [4, 6]].T
+    objects["bbox"], objects["area"] = numbers[:, :4], numbers[:, 6]
+    objects["image"] = np.array([*images.rows, -1])[listings]
     by_key = np.array([labels.get(key, -1) for key in reader.keys], np.int32)
-    objects["label"] = by_key[numbers[:, 5].astype(np.int64)]
+    objects["label"] = by_key[keys]
     objects["crowd"], objects["row"] = numbers[:, 7] > 0, np.arange(len(objects))
-    folder = content.info.get("image_folder") if isinstance(content.info, dict) else None
+    info = content.info if isinstance(content.info, dict) else {}
+    folder = info.get("image_folder")
     split = Split(
         file,
         classes,
@@ -62,15 +72,30 @@ def read_annotations(
         shapes=reader.shapes.finish(),
         image_folder=folder if isinstance(folder, str) else "",
         attributes=attributes.finish() if attributes else {},
+        merged_ids=images.merged,
     )
     raw = RawSplit(split, reader.ids, problems)
+    raw.listings = listings if images.merged else None
+    raw.from_label_studio = str(info.get("contributor")).casefold() == "label studio"
+    raw.loose_keypoints = _loose_keypoints(content.categories, labels, raw)
     raw.report("iscrowd_missing", np.isnan(numbers[:, 7]))
     if points:
         found = points.finish(
-            content.categories, classes, labels, objects["label"], file, raw.report
+            content.categories, classes, labels, objects["label"], file, raw.report, problems
         )
         raw.split = dataclasses.replace(split, keypoints=found)
     return raw
+
+
+def _loose_keypoints(categories: list[Any], labels: dict[Key, int], raw: RawSplit) -> int | None:
+    """Return the label of Label Studio's class for keypoints, unless they are all there is."""
+    for entry in categories:
+        is_theirs = raw.from_label_studio or entry.get("supercategory") == "default"
+        if is_theirs and entry.get("name") == "default" and entry.get("keypoints"):
+            label, used = labels.get(as_id(entry["id"])), raw.split.objects["label"]
+            has_hosts = ((used >= 0) & (used != label)).any()
+            return label if has_hosts or not (used == label).any() else None
+    return None
 
 
 def _by_id(numbered: tuple[int, Any]) -> tuple[int, Any]:
@@ -84,7 +109,8 @@ def _by_id(numbered: tuple[int, Any]) -> tuple[int, Any]:
 def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
     if not entries:
         raise InputError(f"{file} lists no images.")
-    images = _Images({}, [], [], [], [])
+    images = _Images({}, [], {}, [], [], [], [])
+    by_file: dict[tuple[Any, ...], tuple[int, Any]] = {}  # the image, and its first id
     for position, entry in sorted(enumerate(entries), key=_by_id):
         if not isinstance(entry, dict):
             raise InputError(
@@ -98,8 +124,8 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
         if (key := as_id(written)) is None:
             key = written = position
             problems.add(file, "image_id_missing", [name])
-        if key in images.rows:
-            if (first := images.names[images.rows[key]]) != name:
+        if key in images.listings:
+            if _plain(first := images.names[images.rows[images.listings[key]]]) != _plain(name):
                 raise InputError(
                     f"{file}: image id {key} is used for both {first} and {name}, so their labels "
                     "are ambiguous. Give each image its own id."
@@ -114,12 +140,23 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
             raise InputError(
                 f"{file}: {name} has a listed size over the limit of {MAX_PIXELS:,} pixels."
             )
-        images.rows[key] = len(images.ids)
+        identity = (_plain(name), height, width, *[str(entry.get(field)) for field in _IDENTITY])
+        row, first_id = by_file.setdefault(identity if name else (key,), (len(images.ids), key))
+        images.listings[key] = len(images.rows)
+        images.rows.append(row)
+        if first_id != key:
+            images.merged[key] = first_id
+            problems.add(file, "image_ids_merged", [f"{name}: ids {first_id} and {key}"])
+            continue
         images.ids.append(json.dumps(written) if isinstance(written, str) else str(key))
         images.names.append(name)
         images.aliases.append(alias.rpartition("/")[2])
         images.sizes.append((round(height), round(width)))
     return images
+
+
+def _plain(name: str) -> str:
+    return posixpath.normpath(name.replace("\\", "/"))
 
 
 class _ObjectReader:
@@ -159,6 +196,8 @@ class _ObjectReader:
                 box, crowd = self._repair_cvat(entry, box, crowd)
             if self._attributes and extra and not self._attributes.add(len(self.ids) - 1, extra):
                 report("attribute_invalid")
+            if get("ignore") in (1, "1") and crowd != 1:
+                report("ignore_unread")
             row = [*box, image, key, area, crowd]
             try:
                 self.numbers.fromlist(row)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from detkit.config.schema.keypoints import numbered_points
+from detkit.data.checks.problems import Problems
 from detkit.data.classes import Key, as_text
 from detkit.data.formats.json_file import as_id, as_number
 from detkit.data.masks import MAX_COORDINATE
@@ -51,6 +52,7 @@ class KeypointReader:
         labels: np.ndarray,
         file: Path,
         report: Report,
+        problems: Problems,
     ) -> Keypoints:
         """Return the recorded keypoints, and report those that are malformed.
 
@@ -71,6 +73,13 @@ class KeypointReader:
             raise InputError(
                 f"{file} has {len(names):,} keypoint names; the limit is {MAX_POINTS:,}."
             )
+
+        unnamed = [
+            category.name
+            for category, listed in zip(classes, class_points, strict=True)
+            if listed and listed == numbered_points(len(listed))
+        ]
+        problems.add(file, "keypoints_unnamed", unnamed, len(unnamed))
 
         points = np.zeros((len(lengths), len(names), 3))
         unread, is_odd = lengths > 0, np.isin(np.arange(len(lengths)), self._odd_layout)
@@ -93,7 +102,7 @@ class KeypointReader:
         edges = [
             e
             for label, listed in enumerate(class_points)
-            for e in _edges(entries.get(label, {}), listed)
+            for e in _edges(entries.get(label, {}), listed, file, problems)
         ]
         by_class = {
             category.name: listed for category, listed in zip(classes, class_points, strict=True)
@@ -124,15 +133,23 @@ def _names(category: Any, lengths: np.ndarray, name: str, file: Path) -> list[st
     return names
 
 
-def _edges(category: Any, names: list[str]) -> list[tuple[str, str]]:
+def _edges(
+    category: Any, names: list[str], file: Path, problems: Problems
+) -> list[tuple[str, str]]:
     """Return the skeleton as pairs of keypoint names, which only drawing uses.
 
     COCO counts keypoints from 1 here, and some tools from 0.
     """
     listed = category.get("skeleton")
-    pairs = [p for p in listed if isinstance(p, list)] if isinstance(listed, list) else []
-    ends = [(as_id(pair[0]), as_id(pair[1])) for pair in pairs if len(pair) == 2]
-    first = 0 if any(0 in pair for pair in ends) else 1
+    pairs = listed if isinstance(listed, list) else []
+    ends = [(as_id(p[0]), as_id(p[1])) for p in pairs if isinstance(p, list) and len(p) == 2]
+    # Only a count from 0 has a point 0, and only a count from 1 has a point K.
+    uses = collections.Counter(end for pair in ends for end in pair)
+    first = 0 if uses[0] > uses[len(names)] else 1
     known: dict[Key, str] = {name: name for name in names}
     known |= dict(enumerate(names, first))
-    return [(known[a], known[b]) for a, b in ends if a in known and b in known]
+    edges = [(known[a], known[b]) for a, b in ends if a in known and b in known]
+    name = [as_text(category.get("name"))]
+    problems.add(file, "skeleton_from_zero", name, first == 0)
+    problems.add(file, "skeleton_invalid", name, len(pairs) - len(edges))
+    return edges

@@ -1,115 +1,126 @@
 """Resolves each `file_name` to an image on disk, even if it was written on another computer."""
 
 import collections
-import functools
 import os
-import unicodedata
-import urllib.parse
 from pathlib import Path
 
 from detkit.data.checks.problems import Problems
-from detkit.data.formats.layouts import Source, words_of
+from detkit.data.formats.image_index import ImageIndex, path_parts
+from detkit.data.formats.json_file import read_coco_file
+from detkit.data.formats.layouts import Source, find_other_splits, words_of
 from detkit.data.split import Split
 from detkit.errors import InputError, abridge
-from detkit.images.decoding import SUFFIXES
-from detkit.utils.files import walk
 
-_MAX_DEPTH = 6
-_MAX_FILES = 5_000_000
 _SAMPLE_SIZE = 50
 
 
 def locate_images(split: Split, source: Source, problems: Problems) -> None:
     """Fill `split.paths` in place. An image that is not found gets an empty path."""
-    key = f"data.{source.role}.images"
     folder = source.images or _best_folder(split, source)
     names = split.names.tolist()
     paths = [os.path.join(folder, name) for name in names]  # noqa: PTH118 (pathlib is slow)
     paths = [path if os.path.isfile(path) else "" for path in paths]  # noqa: PTH113
     # If most names resolve, a file of the same name outside this folder is a different image.
-    # So is a file that another entry already owns.
     is_settled = source.images or 2 * paths.count("") <= len(paths)
-    finder = _Finder(folder if is_settled else source.root, source.annotations, key)
-    owners = {path: name for path, name in zip(paths, names, strict=True) if path}
-    for image, name in enumerate(names):
-        if not paths[image]:
-            found = finder.find(name) or finder.find(split.aliases[image])
-            if found and _parts(owners.setdefault(found, name)) == _parts(name):
-                paths[image] = found
-                problems.add(split.file, "path_repaired", [f"{name} is {found}"])
+    searched = _search(split, paths, folder if is_settled else source.root, source)
+    paths = [searched.get(image, path) for image, path in enumerate(paths)]
+    if not source.images and (searched or not _is_within(folder, source.export)):
+        paths = _without_other_splits(paths, source, problems)
+    repaired = [f"{names[n]} is {paths[n]}" for n in sorted(searched) if paths[n]]
+    problems.add(split.file, "path_repaired", repaired, len(repaired))
+    shared = {path: n for path, n in collections.Counter(filter(None, paths)).items() if n > 1}
+    problems.add(split.file, "image_shared", shared, sum(shared.values()))
     split.paths[:] = paths
 
 
 def _best_folder(split: Split, source: Source) -> Path:
     """Return the folder in which most file names resolve as written; on a tie, the nearest."""
-    beside, root = source.annotations.parent, source.root
+    beside, export, root = source.annotations.parent, source.export, source.root
     split_name = source.annotations.stem.rpartition("_")[2]  # instances_train2017 -> train2017
-    folders = [
-        beside / split_name,
-        beside / "images" / split_name,
-        root / split_name,
-        root / "images" / split_name,
-    ]
-    folders += [beside, beside / "images", beside / "data", root / "images", root]
-    folders.append(beside / split.image_folder)
+    named = (split_name, f"images/{split_name}")
+    folders = [parent / name for parent in (beside, export, root) for name in named]
+    folders += [beside, beside / "images", beside / "data", export / "images", export]
+    folders += [root / "images", root, beside / split.image_folder]
     sample = split.names[:: max(1, len(split) // _SAMPLE_SIZE)].tolist()
     return max(folders, key=lambda f: sum(os.path.isfile(f / name) for name in sample))  # noqa: PTH113
 
 
-def _parts(name: str) -> list[str]:
-    name = unicodedata.normalize("NFKC", urllib.parse.unquote(name)).casefold().strip("\0")
-    return name.replace("\\", "/").replace("?d=", "/").strip().split("/")
+def _is_within(folder: Path, parent: Path) -> bool:
+    return Path(os.path.abspath(folder)).is_relative_to(os.path.abspath(parent))  # noqa: PTH100 (it keeps links)
 
 
-class _Finder:
-    """Searches a folder tree for the image whose path ends most like a given name."""
+def _nearness(folder: Path, source: Source) -> tuple[int, bool, int]:
+    """Rank `folder` as the home of a file's images: in its export, beside it, named like it."""
+    export = Path(os.path.abspath(source.export))  # noqa: PTH100
+    words = set(words_of(Path(*source.annotations.parts[-2:]))) - {"json"}
+    return (
+        len(export.parts) * _is_within(folder, export),
+        _is_within(folder, source.annotations.parent),
+        len(words & set(words_of(folder))),
+    )
 
-    def __init__(self, root: Path, annotations: Path, key: str) -> None:
-        self._root, self._annotations, self._key = root, annotations, key
-        self._words = set(words_of(Path(*annotations.parts[-2:]))) - {"json"}
 
-    @functools.cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
-        files = collections.defaultdict(list)
-        for folder, names in walk(self._root, _MAX_DEPTH):
-            for name in names:
-                if (path := folder / name).suffix.lower() in SUFFIXES:
-                    files[_parts(path.stem)[-1]].append(path)
-            if len(files) > _MAX_FILES:
-                raise InputError(f"{self._root} holds too many images to search. Set {self._key}.")
-        return files
-
-    def find(self, name: str) -> str:
-        target = _parts(name)
-        stem, dot, _ = target[-1].rpartition(".")
-        # Label Studio puts a hash before an uploaded file's name.
-        prefix, _, plain = stem.partition("-")
-        is_hash = len(prefix) == 8 and all(digit in "0123456789abcdef" for digit in prefix)
-        for key in (stem if dot else "", target[-1], plain if is_hash else ""):
-            found = self._by_stem.get(key, []) if key else []
-            # A file of another image format may be a mask or a visualisation.
-            found = [path for path in found if not dot or _format(path.name) == _format(target[-1])]
-            if found:
-                return str(self._choose(found, target, name))
-        return ""
-
-    def _choose(self, paths: list[Path], target: list[str], name: str) -> Path:
-        def similarity(path: Path) -> tuple[int, ...]:
-            pairs = zip(reversed(_parts(str(path))), reversed(target), strict=False)
-            shared = next((n for n, (a, b) in enumerate(pairs) if a != b), len(target))
-            is_beside = path.is_relative_to(self._annotations.parent)
-            return shared, is_beside, len(self._words & set(words_of(path.parent)))
-
-        best = max(map(similarity, paths))
-        paths = [path for path in paths if similarity(path) == best]
-        if len({path.resolve() for path in paths}) > 1:
+def _search(split: Split, paths: list[str], root: Path, source: Source) -> dict[int, str]:
+    """Search `root` for the images whose path is empty, and return the paths found, by image."""
+    if all(paths):
+        return {}
+    key = f"data.{source.role}.images"
+    index = ImageIndex(root, lambda folder: _nearness(folder, source), key)
+    names = split.names.tolist()
+    parts = [tuple(path_parts(name)) for name in names]
+    matches = {
+        image: node
+        for image, name in enumerate(names)
+        if not paths[image] and (node := index.find(name) or index.find(split.aliases[image]))
+    }
+    # How many of its last folders each listed folder shares with a real one.
+    depths = {parts[image][:-1]: len(parts[image]) - 1 for image, p in enumerate(paths) if p}
+    for image, node in matches.items():
+        depths[parts[image][:-1]] = max(depths.get(parts[image][:-1], 0), node.depth)
+    repeats = collections.Counter(name[-1] for name in set(parts))
+    owners = {path: parts[image] for image, path in enumerate(paths) if path}
+    found, exhausted = {}, set()
+    for image, node in sorted(matches.items(), key=lambda match: -match[1].depth):
+        name = parts[image]
+        if node in exhausted or (repeats[name[-1]] > 1 and node.depth < depths[name[:-1]]):
+            continue  # it is missing from its folder, and these are other folders' frames
+        if len(node.best) == 1:
+            if owners.setdefault(node.best[0], name) == name:
+                found[image] = node.best[0]
+        elif all(path in owners for path in node.best):
+            exhausted.add(node)
+        else:
             raise InputError(
-                f"{self._annotations}: {name} could be any of {abridge(paths)}. "
-                f"Name the right folder with {self._key}=FOLDER."
+                f"{source.annotations}: {names[image]} could be any of {abridge(node.best)}. "
+                f"Name the right folder with {key}=FOLDER."
             )
-        return paths[0]
+    return found
 
 
-def _format(name: str) -> str:
-    suffix = name.lower().rpartition(".")[2]
-    return {"jpeg": "jpg", "jfif": "jpg", "tiff": "tif"}.get(suffix, suffix)
+def _without_other_splits(paths: list[str], source: Source, problems: Problems) -> list[str]:
+    """Blank the paths in a folder that is another split's: nearer to its file, which lists them.
+
+    Two exports of one tool both count their frames from 0.
+    """
+    by_folder = collections.defaultdict(list)
+    for path in filter(None, paths):
+        by_folder[os.path.dirname(path)].append(path)  # noqa: PTH120
+    foreign: set[str] = set()
+    for other in find_other_splits(source):
+        nearer = [f for f in by_folder if _nearness(Path(f), other) > _nearness(Path(f), source)]
+        listed = _listed_names(other.annotations) if nearer else set()
+        for folder in nearer:
+            members = by_folder[folder]
+            if 2 * sum(path_parts(path)[-1] in listed for path in members) > len(members):
+                foreign.update(members)
+                example = f"{folder} goes with {other.annotations}"
+                problems.add(source.annotations, "images_of_other_split", [example], len(members))
+    return ["" if path in foreign else path for path in paths]
+
+
+def _listed_names(file: Path) -> set[str]:
+    try:
+        entries = read_coco_file(file).images
+    except InputError:  # it is reported if that split is read
+        return set()
+    return {path_parts(str(e.get("file_name")))[-1] for e in entries if isinstance(e, dict)}

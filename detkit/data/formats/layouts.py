@@ -1,5 +1,6 @@
 """Finds each split's annotation file under `data.root`, whichever tool laid the folder out."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from detkit.config.schema import DataSettings
 from detkit.errors import InputError, abridge, suggest
-from detkit.utils.files import walk
+from detkit.utils.folders import walk
 
 _MAX_DEPTH = 3  # folders below the root
 _SNIFF_BYTES = 1 << 16  # bytes read from each end of a file to tell what it is
@@ -17,6 +18,7 @@ _ROLES = {
     "val": ("val", "valid", "validation", "dev", "eval", "minival"),
     "test": ("test", "testing"),
 }
+_LABEL_FOLDERS = ("annotations", "labels")
 _OTHER_TASKS = {"captions", "panoptic", "stuff"}
 
 
@@ -28,6 +30,13 @@ class Source(NamedTuple):
     images: Path | None  # the folder that the user named
     root: Path  # under which images are searched for otherwise
     with_keypoints: bool = False  # whether to read keypoints
+    settings: DataSettings = DataSettings()
+
+    @property
+    def export(self) -> Path:
+        """The folder that the labelling tool saved this file in, with its images."""
+        beside = self.annotations.parent
+        return beside.parent if beside.name.lower() in _LABEL_FOLDERS else beside
 
 
 def find_source(settings: DataSettings, role: str, with_keypoints: bool = False) -> Source | None:
@@ -45,9 +54,20 @@ def find_source(settings: DataSettings, role: str, with_keypoints: bool = False)
     elif root is None or (file := _find_file(root, role, settings, with_keypoints)) is None:  # type: ignore[assignment]
         return None
     if root is None or root.is_file():
-        in_subfolder = file.resolve().parent.name.lower() in ("annotations", "labels")
+        in_subfolder = file.resolve().parent.name.lower() in _LABEL_FOLDERS
         root = file.resolve().parent.parent if in_subfolder else file.parent
-    return Source(role, file, images, root, with_keypoints)
+    return Source(role, file, images, root, with_keypoints, settings)
+
+
+def find_other_splits(source: Source) -> Iterator[Source]:
+    """Yield the sources of the data set's other splits, as far as they are unambiguous."""
+    for role in _ROLES:
+        other = None
+        with contextlib.suppress(InputError):
+            if role != source.role:
+                other = find_source(source.settings, role, source.with_keypoints)
+        if other and not other.annotations.samefile(source.annotations):
+            yield other
 
 
 def find_other_annotation_files(source: Source, without_role: bool = False) -> list[Path]:
@@ -75,8 +95,9 @@ def _find_file(root: Path, role: str, settings: DataSettings, with_keypoints: bo
     files = list(_coco_files(root))
     if not files:
         raise InputError(
-            f"data.root={root} holds no COCO annotation file (*.json). Export your labels in the "
-            f"COCO format and unpack them there, or name the file with data.{role}.annotations."
+            f"data.root={root} holds no COCO annotation file (*.json) within {_MAX_DEPTH} levels. "
+            "Export your labels in the COCO format and unpack them there, or name the file with "
+            f"data.{role}.annotations."
         )
     roles = {file: _role(file.relative_to(root)) for file in files}
     found = [file for file in files if roles[file] == role]
