@@ -1,6 +1,7 @@
 """Error analysis: bootstrap intervals of AP, the best score threshold, and error types."""
 
 import collections
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from detkit.evaluation.metrics import TaskResult, per_image_matches
 RECALLS = np.linspace(0, 1, 101)
 
 _RESAMPLES = 200
+_VALUES_AT_ONCE = 1 << 18
 
 
 class ClassMatches(NamedTuple):
@@ -35,7 +37,8 @@ def collect_matches(scored: TaskResult, task: str) -> list[ClassMatches]:
     """Return each class's matches between detections and ground truth, for one task."""
     by_class = collections.defaultdict(list)
     for entry in sorted(per_image_matches(scored.evaluator, task), key=lambda e: e["image_id"]):
-        by_class[entry["category_id"]].append(entry)
+        image = scored.images.get(entry["image_id"], entry["image_id"])
+        by_class[entry["category_id"]].append(entry | {"image_id": image})
     return [_join(entries) for entries in by_class.values()]
 
 
@@ -64,32 +67,58 @@ def weighted_ap(matches: list[ClassMatches], weights: np.ndarray) -> np.ndarray:
 
     A resampling without any object gives NaN.
     """
-    sums, classes = np.zeros(len(weights)), np.zeros(len(weights))
-    for match in matches:
-        objects = weights[:, match.object_images].sum(1)
-        classes += objects > 0
-        counted = weights[:, match.images]  # [R, D]
-        ranks = counted.cumsum(1)
-        # Precision matters only where recall rises, so only true positives are visited.
-        for hit, ignored in zip(match.hit, match.ignored, strict=True):
-            hit_rows, ignored_rows = np.flatnonzero(hit), np.flatnonzero(ignored)
-            hits = counted[:, hit_rows].cumsum(1)
-            skipped = np.pad(counted[:, ignored_rows].cumsum(1), ((0, 0), (1, 0)))[
-                :, ignored_rows.searchsorted(hit_rows)
-            ]
-            precision = hits / np.maximum(ranks[:, hit_rows] - skipped, 1)
-            envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-            reached = RECALLS.searchsorted(hits / np.maximum(objects, 1)[:, None], side="right")
-            sums += (envelope * np.diff(reached, prepend=0)).sum(1) / (10 * len(RECALLS))
+    if not (matches := [match for match in matches if len(match.object_images)]):
+        return np.full(len(weights), np.nan)
+    # All classes one after the other, so that no loop runs over them.
+    joined = ClassMatches(*(np.concatenate(field, axis=-1) for field in zip(*matches, strict=True)))
+    labels = np.arange(len(matches)).repeat([len(match.scores) for match in matches])
+    object_starts = np.cumsum([0, *(len(match.object_images) for match in matches[:-1])])
+    count = math.ceil(len(weights) * (len(labels) + len(joined.object_images)) / _VALUES_AT_ONCE)
+    parts = np.array_split(weights, min(count, len(weights)))
+    return np.concatenate([_mean_ap(joined, labels, object_starts, part) for part in parts])
+
+
+def _mean_ap(
+    joined: ClassMatches, labels: np.ndarray, object_starts: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Return `weighted_ap` for detections that are sorted by `labels` [D]."""
+    objects = np.add.reduceat(weights[:, joined.object_images], object_starts, axis=1)  # [R, K]
+    counted, sums = weights[:, joined.images], np.zeros(len(weights))  # [R, D], [R]
+    class_starts = labels.searchsorted(labels)
+
+    def totals(values: np.ndarray) -> np.ndarray:
+        """Return the sums [R, N + 1] of the first 0 to N `values`."""
+        return np.pad(values, ((0, 0), (1, 0))).cumsum(1)
+
+    ranks = totals(counted)
+    # Precision matters only where recall rises, so only true positives are visited.
+    for hit, ignored in zip(joined.hit, joined.ignored, strict=True):
+        rows, ignored_rows = np.flatnonzero(hit), np.flatnonzero(ignored)
+        starts, own = class_starts[rows], labels[rows]
+        hits, skipped = totals(counted[:, rows]), totals(counted[:, ignored_rows])
+        hits = hits[:, 1:] - hits[:, first_hits := rows.searchsorted(starts)]
+        skipped = (
+            skipped[:, ignored_rows.searchsorted(rows)]
+            - skipped[:, ignored_rows.searchsorted(starts)]
+        )
+        precision = hits / np.maximum(ranks[:, rows + 1] - ranks[:, starts] - skipped, 1)
+        # Lowered class by class, so that the running maximum does not pass from one to the next.
+        envelope = np.maximum.accumulate((precision - own)[:, ::-1], axis=1)[:, ::-1] + own
+        reached = RECALLS.searchsorted(hits / np.maximum(objects, 1)[:, own], side="right")
+        before = np.roll(reached, 1, axis=1) * (first_hits < np.arange(len(rows)))
+        sums += (envelope * (reached - before)).sum(1) / (10 * len(RECALLS))
+    classes = (objects > 0).sum(1)
     return sums / np.where(classes > 0, classes, np.nan)
 
 
 def ap_interval(matches: list[ClassMatches], images: int) -> tuple[float, float] | None:
     """Return the 95% bootstrap interval of AP over the images, or None if it is undefined."""
+    if images < 2:
+        return None
     rng = np.random.default_rng(0)
     draws = rng.multinomial(images, np.full(images, 1 / images), _RESAMPLES).astype(np.int32)
-    aps = np.concatenate([weighted_ap(matches, part) for part in np.split(draws, 10)])
-    if images < 2 or np.isnan(aps).all():
+    aps = weighted_ap(matches, draws)
+    if np.isnan(aps).all():
         return None
     low, high = np.nanpercentile(aps, [2.5, 97.5])
     return float(low), float(high)
@@ -120,9 +149,9 @@ def errors_by_image(matches: list[ClassMatches], images: int, score: float) -> n
     errors = np.zeros((images, 2), np.int64)
     for match in matches:
         shown = (match.scores > score) & ~match.ignored[0]
-        errors[:, 0] += np.bincount(match.object_images, minlength=images)
-        errors[:, 0] -= np.bincount(match.images[shown & match.hit[0]], minlength=images)
-        errors[:, 1] += np.bincount(match.images[shown & ~match.hit[0]], minlength=images)
+        np.add.at(errors[:, 0], match.object_images, 1)
+        np.add.at(errors[:, 0], match.images[shown & match.hit[0]], -1)
+        np.add.at(errors[:, 1], match.images[shown & ~match.hit[0]], 1)
     return errors
 
 
@@ -156,4 +185,6 @@ def confusions(scored: TaskResult, score: float) -> np.ndarray | None:
     if not hasattr(scored.evaluator, "confusion_matrix"):
         return None
     above = float(np.nextafter(score, 2))
-    return scored.evaluator.confusion_matrix(min_score=above)["matrix"].astype(np.int64)
+    # Its default cap would count an image's detections of all classes together.
+    found = scored.evaluator.confusion_matrix(min_score=above, max_det=1 << 30)
+    return found["matrix"].astype(np.int64)

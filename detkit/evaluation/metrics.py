@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detkit.data.rasterizing import encode, is_heavy, to_polygon
+from detkit.evaluation.crowded import best_results, split_crowded
 from detkit.structures import Size
 
 Entry = dict[str, Any]
@@ -39,6 +40,7 @@ class TaskResult(NamedTuple):
     metrics: dict[str, Any]  # as `metrics.json` holds them for this task
     precision: np.ndarray  # [10 IoUs, 101 recalls, K]; -1 for a class without ground truth
     evaluator: Any  # the library's COCOeval, for `analysis`
+    images: dict[int, int]  # for each of its ids that is a part of a crowded image, that image's
 
 
 def detection_cap(ground_truth: Entry, default: int = 100) -> int:
@@ -82,15 +84,22 @@ def score(
     sigmas = ground_truth.pop("sigmas", None)
     if task == "keypoints":
         options["kpt_oks_sigmas"] = np.array(sigmas)
-    evaluator = _run(ground_truth, results, task, options, library)
+    # OKS does not depend on overlap.
+    parts = None if task == "keypoints" else split_crowded(ground_truth, results, task, cap)
+    if parts:
+        evaluator = _run(parts.ground_truth, parts.results, task, {"maxDets": [cap]}, library)
+        # The lower caps count detections in the whole image.
+        best = best_results(results, caps[-1])
+        capped = _run(ground_truth, best, task, {"maxDets": list(caps)}, library)
+    else:
+        evaluator = capped = _run(ground_truth, results, task, options, library)
 
     precision = np.asarray(evaluator.eval["precision"])[..., -1]  # [T, R, K, A]
     recall = np.asarray(evaluator.eval["recall"])  # [T, K, A, M]
     metrics: dict[str, Any] = _summary(precision)
     metrics |= {f"AP{size}": _mean(precision[..., area]) for area, size in enumerate(sizes) if size}
-    metrics |= {
-        f"AR{max_dets}": _mean(recall[:, :, 0, index]) for index, max_dets in enumerate(caps)
-    }
+    by_cap = np.asarray(capped.eval["recall"]) if parts else recall
+    metrics |= {f"AR{most}": _mean(by_cap[:, :, 0, index]) for index, most in enumerate(caps)}
     metrics |= {f"AR{size}": _mean(recall[:, :, area, -1]) for area, size in enumerate(sizes)}
     metrics["max_detections"] = cap
     if task == "keypoints":
@@ -111,7 +120,7 @@ def score(
         }
         for label, category in enumerate(ground_truth["categories"])
     }
-    return TaskResult(metrics, precision[..., 0], evaluator)
+    return TaskResult(metrics, precision[..., 0], evaluator, parts.images if parts else {})
 
 
 def _summary(precision: np.ndarray) -> dict[str, float | None]:
