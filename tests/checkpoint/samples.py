@@ -33,7 +33,7 @@ SETTINGS = {
 def detect(path):
     y, x, colour = np.indices((50, 70, 3))
     image = ((y * y + 3 * x * y) // 7 + 80 * colour).astype(np.uint8)
-    found = detkit.Predictor(path, 0, device="cpu")(image)
+    found = detkit.Predictor(path, 0, device="cpu", settings={"predict.empty_masks": "keep"})(image)
     shares = torch.stack([mask.float().mean() for mask in found.masks])
     return {"boxes": found.boxes, "scores": found.scores, "labels": found.labels, "masks": shares}
 

@@ -99,12 +99,12 @@ def test_the_rest_go_on_after_a_failure_and_resume_retries_it(sweep, tmp_path, m
     assert table(tmp_path / "s", "folder", "status") == [("0", "done"), ("1", "done")]
 
 
-@pytest.mark.parametrize(("when", "status"), [("step", "stopped"), ("validation", "done")])
-def test_ctrl_c_gives_the_table_so_far(sweep, tmp_path, messages, monkeypatch, when, status):
+@pytest.mark.parametrize("when", ["step", "validation"])
+def test_ctrl_c_gives_the_table_so_far(sweep, tmp_path, messages, monkeypatch, when):
     folder = tmp_path / "s"
     monkeypatch.setattr(Saboteur, "when", when)
     assert sweep("seed=0,1,2", HOOK) == 130
-    assert table(folder, "status") == [("done",), (status,), ("not run",)]
+    assert table(folder, "status") == [("done",), ("stopped",), ("not run",)]
     assert "not run" in messages() and f"-m resume=true output_dir={folder}" in messages()
     assert main(["train", "-m", "resume=true", f"output_dir={folder}"]) == 2
     assert "uses code from outside" in messages()
