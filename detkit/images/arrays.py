@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from detkit.errors import InputError
 from detkit.images.decoding import read_image
 from detkit.images.levels import to_rgb, to_uint8
+from detkit.images.orientation import read_orientation, turn_upright
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor
 
@@ -24,7 +25,8 @@ def as_image(image: ImageLike, white_level: float | None) -> Image.Image:
     if isinstance(image, bytes) or hasattr(image, "read"):
         return read_image(_copy_of(image), white_level)
     if isinstance(image, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(image), white_level)
+        image.load()  # a TIFF turns itself upright here
+        return to_rgb(turn_upright(image.copy(), read_orientation(image)), white_level)
     if not isinstance(image, np.ndarray | Tensor):
         kind = type(image).__name__
         raise InputError(f"An image must be a file, a PIL image, an array or a tensor, not {kind}.")

@@ -13,6 +13,7 @@ from PIL import Image
 from detkit.errors import InputError, first_line
 from detkit.images.levels import to_rgb
 from detkit.images.orientation import StoredSize, read_orientation, turn_upright
+from detkit.images.png_metadata import without_large_metadata
 from detkit.images.size_guard import load_unguarded, open_unguarded
 from detkit.structures import Size
 
@@ -39,7 +40,7 @@ class Header(NamedTuple):
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with path.open("rb") as file:
-            image = open_unguarded(file, _FORMATS)
+            image = open_unguarded(without_large_metadata(file), _FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
             yield image

@@ -13,6 +13,14 @@ from detkit.config.schema.attributes import FLAG_VALUES
 from detkit.ops.masks import MaskPatch, MaskRuns, paste_mask
 from detkit.structures import PIXEL_CENTRE, Category, Instances, MaskFragments, Size
 
+Rows = slice | Tensor | np.ndarray | list[int] | list[bool]
+
+
+def _pick(count: int, index: int | Rows) -> Tensor:
+    """Return the numbers of the rows that `index` picks of `count`, as NumPy would."""
+    rows = np.arange(count)[index.cpu().numpy() if isinstance(index, Tensor) else index]
+    return torch.from_numpy(np.array(rows))
+
 
 class Masks(Sequence[Tensor]):
     """A lazy sequence of full-size boolean masks [H, W].
@@ -36,13 +44,29 @@ class Masks(Sequence[Tensor]):
     @overload
     def __getitem__(self, index: int) -> Tensor: ...
     @overload
-    def __getitem__(self, index: slice) -> "Masks": ...
-    def __getitem__(self, index: int | slice) -> "Tensor | Masks":
-        if isinstance(index, slice):
-            rows, own = enumerate(range(len(self))[index]), self._fragments
-            fragments = {new: own[old] for new, old in rows if old in own}
-            return Masks(self._grids[index], self._boxes[index], self._size, fragments)
-        return torch.from_numpy(self.patch(index).to_full(*self._size))
+    def __getitem__(self, index: Rows) -> "Masks": ...
+    def __getitem__(self, index: int | Rows) -> "Tensor | Masks":
+        rows, own = _pick(len(self), index), self._fragments
+        if rows.ndim == 0:
+            return torch.from_numpy(self.patch(int(rows)).to_full(*self._size))
+        fragments = {new: own[old] for new, old in enumerate(rows.tolist()) if old in own}
+        return Masks(self._grids[rows], self._boxes[rows], self._size, fragments)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        stacked = np.zeros((len(self), *self._size), dtype or bool)
+        for row in range(len(self)):
+            stacked[row] = self.patch(row).to_full(*self._size)
+        return stacked
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        """Paste the masks for a torch function: a list for `stack` and `cat`, else [N, H, W]."""
+        if not any(isinstance(value, cls) for value in args):
+            return NotImplemented
+        stacks = (torch.from_numpy(np.asarray(v)) if isinstance(v, cls) else v for v in args)
+        first, *rest = stacks
+        first = list(first) if function in (torch.stack, torch.cat) else first
+        return function(first, *rest, **(kwargs or {}))
 
     def patch(self, index: int) -> MaskPatch:
         """Return the mask cropped to its box, as `pixels`, `top` and `left`."""
@@ -97,6 +121,25 @@ class Prediction:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def __getitem__(self, rows: int | Rows) -> "Prediction":
+        """Select detections.
+
+        Args:
+            rows: An index, a slice, indices or a boolean mask.
+
+        Returns:
+            Those detections.
+        """
+        picked = _pick(len(self), rows).reshape(-1)
+        kept: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor | Masks):
+                kept[name] = value[picked]
+            elif isinstance(value, list) and value:
+                kept[name] = [value[row] for row in picked.tolist()]
+        extras = {name: value[picked] for name, value in self.extras.items()}
+        return dataclasses.replace(self, **kept, extras=extras)
+
     def above(self, score: float) -> "Prediction":
         """Filter by score.
 
@@ -106,11 +149,7 @@ class Prediction:
         Returns:
             The detections that score above it.
         """
-        count = int((self.scores > score).sum())
-        fields = {k: v for k, v in vars(self).items() if k not in ("size", "extras")}
-        kept = {name: value[:count] for name, value in fields.items() if value is not None}
-        extras = {name: value[:count] for name, value in self.extras.items()}
-        return dataclasses.replace(self, **kept, extras=extras)
+        return self[self.scores > score]
 
 
 def make_prediction(

@@ -1,11 +1,12 @@
 """Finding annotation files and images: links, several exports, and paths of other computers."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from detkit.config.schema import DataSettings
+from detkit.config.schema import DataSettings, SplitSettings
 from detkit.data.checks.problems import Problems
 from detkit.data.formats import image_index
 from detkit.data.loading import load_evaluation_data
@@ -128,3 +129,13 @@ def test_the_search_parses_each_path_a_fixed_number_of_times(tmp_path, monkeypat
     monkeypatch.setattr(image_index, "path_parts", lambda name: parsed.append(name) or parse(name))
     assert check(tmp_path)[0].paths.tolist() == list(map(str, paths))
     assert len(parsed) <= 3 * len(paths)
+
+
+@pytest.mark.parametrize("place", ["data/folds/fold.json", "elsewhere/fixed.json"])
+def test_a_subset_of_the_training_file_keeps_its_images(place, shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "data")
+    (file := tmp_path / place).parent.mkdir()
+    content = json.loads((root / "train.json").read_text())
+    file.write_text(json.dumps(content | {"images": content["images"][:5]}))
+    settings = DataSettings(root=str(root), val=SplitSettings(annotations=str(file)))
+    assert len(load_evaluation_data(settings, "headers", Problems(), None, False)) == 5

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from detkit.images.decoding import read_image
 from detkit.images.png_metadata import without_large_metadata
 from tests.coco_files import orientation, write_image
 
@@ -18,6 +19,7 @@ def test_oversized_metadata_goes_and_the_pixels_and_orientation_stay(tmp_path, k
     with (tmp_path / "a.png").open("rb") as file:
         image = Image.open(without_large_metadata(file))
     assert np.array_equal(image, pixels) and image.getexif()[0x0112] == 6
+    assert np.array_equal(read_image(tmp_path / "a.png", None), np.rot90(pixels, -1))
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg"])

@@ -107,6 +107,8 @@ def _without_other_splits(paths: list[str], source: Source, problems: Problems) 
         by_folder[os.path.dirname(path)].append(path)  # noqa: PTH120
     foreign: set[str] = set()
     for other in find_other_splits(source):
+        if not _are_sibling_exports(source, other):
+            continue  # such as a fold, or corrected labels, of the other file's images
         nearer = [f for f in by_folder if _nearness(Path(f), other) > _nearness(Path(f), source)]
         listed = _listed_names(other.annotations) if nearer else set()
         for folder in nearer:
@@ -116,6 +118,13 @@ def _without_other_splits(paths: list[str], source: Source, problems: Problems) 
                 example = f"{folder} goes with {other.annotations}"
                 problems.add(source.annotations, "images_of_other_split", [example], len(members))
     return ["" if path in foreign else path for path in paths]
+
+
+def _are_sibling_exports(first: Source, second: Source) -> bool:
+    """Whether two label files lie as one tool lays out two exports, each in a folder of its own."""
+    in_label_folders = all(own.export != own.annotations.parent for own in (first, second))
+    is_alike = in_label_folders or first.annotations.name == second.annotations.name
+    return is_alike and not _is_within(first.export, second.export)
 
 
 def _listed_names(file: Path) -> set[str]:
