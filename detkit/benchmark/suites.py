@@ -10,7 +10,7 @@ import torch
 import torchvision
 
 import detkit
-from detkit.benchmark import data, finetune, models, ops, throughput
+from detkit.benchmark import data, finetune, models, ops, scaling, throughput
 from detkit.benchmark.timing import Case
 from detkit.commands.output import choose_output
 from detkit.config.compose import Config
@@ -45,6 +45,7 @@ def run(config: Config) -> None:
         "data": lambda: data.run_data(settings),
         "annotations": data.run_annotations,
         "eval": data.run_eval,
+        "scaling": scaling.run_scaling,
         "finetune": lambda: finetune.run_finetune(settings, device, folder),
     }
     machine = _describe_machine(device)
@@ -81,7 +82,7 @@ def _show(case: Case) -> str:
         return f"{entry[f'{prefix}seconds']:.4g} s" + (f" (spread {spread:.0%})" if spread else "")
 
     lines = [f"{case['name']}: {timed(case, '')}"]
-    for baseline in [case, *case.get("other_peers", [])]:
+    for baseline in [case, *case.get("other_peers", [])] if "peer" in case else ():
         lines.append(
             f"{baseline['speedup']:.2f}x against {baseline['peer']}: {timed(baseline, 'peer_')}"
         )

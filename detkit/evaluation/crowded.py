@@ -56,7 +56,7 @@ def split_crowded(ground_truth: Entry, results: list[Entry], task: str, cap: int
         others = [entry for entry in objects[id] if not entry["iscrowd"]]
         shapes = [_shapes(own, task, images[id]) for own in (found[id], others, crowds)]
         labels = [np.array([e["category_id"] for e in own]) for own in (found[id], others)]
-        parts = next_id + _pack(_links(*shapes[:2], *labels), len(found[id]) + len(others))
+        parts = next_id + _pack(_links(shapes[0], shapes[1], *labels), len(found[id]) + len(others))
         for entry, part in zip(found[id] + others, parts.tolist(), strict=True):
             entry["image_id"], sources[part] = part, id
         # A crowd takes any number of detections, so each part that meets it gets a copy.

@@ -94,8 +94,10 @@ def score(
     else:
         evaluator = capped = _run(ground_truth, results, task, options, library)
 
-    precision = np.asarray(evaluator.eval["precision"])[..., -1]  # [T, R, K, A]
-    recall = np.asarray(evaluator.eval["recall"])  # [T, K, A, M]
+    curves = evaluator.eval  # hotcoco copies them each time
+    precision = np.asarray(curves["precision"])[..., -1]  # [T, R, K, A]
+    recall = np.asarray(curves["recall"])  # [T, K, A, M]
+    del curves
     metrics: dict[str, Any] = _summary(precision)
     metrics |= {f"AP{size}": _mean(precision[..., area]) for area, size in enumerate(sizes) if size}
     by_cap = np.asarray(capped.eval["recall"]) if parts else recall
@@ -120,7 +122,7 @@ def score(
         }
         for label, category in enumerate(ground_truth["categories"])
     }
-    return TaskResult(metrics, precision[..., 0], evaluator, parts.images if parts else {})
+    return TaskResult(metrics, precision[..., 0].copy(), evaluator, parts.images if parts else {})
 
 
 def _summary(precision: np.ndarray) -> dict[str, float | None]:

@@ -27,6 +27,11 @@ class TileView(NamedTuple):
     masks: np.ndarray | None  # [N, M, M]
     is_truncated: np.ndarray  # bool [N]: it reaches an edge that has another tile beyond it
 
+    def select(self, rows: slice) -> "TileView":
+        masks = None if self.masks is None else self.masks[rows]
+        fields = (self.boxes[rows], self.scores[rows], self.labels[rows])
+        return TileView(*fields, masks, self.is_truncated[rows])
+
     def shapes(self, rows: np.ndarray) -> np.ndarray:
         """Return masks [R, M, M] scaled to a maximum of 1. Without a mask, the box is filled.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from detkit.inference.seams import OUTWARD, TileView, box_ious, match_across_seam
 from detkit.ops.masks import MaskRuns, paste_mask, reframe_masks
-from detkit.structures import Instances, MaskFragments
+from detkit.structures import Instances, MaskFragments, Size
 
 _EDGE_MARGIN = 0.015  # of a tile's side: a box this near an inner edge may be truncated
 
@@ -41,14 +41,21 @@ def detect_in_tiles(
     tiles = tile_boxes(image.height, image.width, side, overlap)
     if len(tiles) == 1:
         return detect(image)
-    parts = []
-    for tile in tiles:
-        found = detect(image.crop(tuple(tile.tolist())))
-        if (points := found.keypoints) is not None:
-            shift = torch.nn.functional.pad(tile[:2], (0, 1)) * (points[..., 2:] > 0)
-            found = found._replace(keypoints=points + shift)
-        parts.append(found._replace(boxes=found.boxes + tile[:2].repeat(2)))
+    parts = [translate(detect(image.crop(tuple(tile))), *tile[:2]) for tile in tiles.tolist()]
     return merge_tiles(parts, tiles.float(), nms_iou)
+
+
+def translate(found: Instances, left: int, top: int) -> Instances:
+    """Move the detections of a crop whose corner is at `left`, `top` into the whole image."""
+    shift = torch.tensor([left, top, left, top])
+    if (points := found.keypoints) is not None:
+        found = found._replace(
+            keypoints=points + torch.tensor([left, top, 0]) * (points[..., 2:] > 0)
+        )
+    if found.mask_frames is not None:
+        found = found._replace(mask_frames=found.mask_frames + shift)
+    fragments = {row: own._replace(boxes=own.boxes + shift) for row, own in found.fragments.items()}
+    return found._replace(boxes=found.boxes + shift, fragments=fragments)
 
 
 class _Grid:
@@ -125,8 +132,8 @@ def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instan
     owners = np.full(len(boxes), -1)
     for index, (rows, _) in enumerate(whole + joined):
         owners[rows] = index
-    sources = [rows for _, rows in whole + joined]
-    mask_iou = _MaskIou(view, sources, tuple(grid.tiles[-1, :1:-1].astype(int).tolist()))
+    members, sources = [own for own, _ in whole + joined], [own for _, own in whole + joined]
+    mask_iou = _MaskIou(view, sources, (int(tiles[-1, 3]), int(tiles[-1, 2])))
 
     def is_duplicate(first: int, second: int) -> bool:
         # Two that one tile sees whole have been through the model's own suppression.
@@ -135,7 +142,6 @@ def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instan
         )
         return not set.intersection(*seen_by) and mask_iou(first, second) > nms_iou
 
-    members = [rows for rows, _ in whole + joined]
     return merged.select(_suppress(merged, owners[candidates], nms_iou, is_duplicate))
 
 
@@ -148,10 +154,7 @@ def _group(
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Return the rows of each object, and the pairs of rows [P, 2] that overlap across tiles."""
     starts = tile_ids.searchsorted(np.arange(len(grid.tiles) + 1)).tolist()
-    views = [
-        view._make(None if field is None else field[start:end] for field in view)
-        for start, end in itertools.pairwise(starts)
-    ]
+    views = [view.select(slice(*span)) for span in itertools.pairwise(starts)]
     links, candidates = [], [np.zeros((0, 2), np.int64)]
     for first, second, is_direct in grid.seams():
         if len(views[first].boxes) and len(views[second].boxes):
@@ -179,7 +182,7 @@ def _group(
 class _MaskIou:
     """The IoU of two merged objects, each the union of the shapes of its `sources` rows."""
 
-    def __init__(self, view: TileView, sources: list[np.ndarray], size: tuple[int, ...]) -> None:
+    def __init__(self, view: TileView, sources: list[np.ndarray], size: Size) -> None:
         self._view, self._sources, self._size = view, sources, size
         self._runs = functools.cache(self._paste)
 

@@ -1,12 +1,15 @@
 """Tracks a run's progress, by its steps or by its time budget, whichever is further along."""
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from detkit.config.schema import TrainSettings
+
+log = logging.getLogger(__name__)
 
 _MAX_VALIDATION_SHARE = 0.06  # of a time budget; only the final validation may exceed it
 _CLOSING_SECONDS = 1.0  # reserved for the end of the run
@@ -40,6 +43,12 @@ class Clock:
         self.validation_seconds = validation_seconds
         affordable = int(_MAX_VALIDATION_SHARE * self._budget / validation_seconds)
         self.validations = max(1, min(self._requested_validations, affordable))
+        if not self._step_seconds and self.seconds + validation_seconds > self._budget:
+            log.warning(
+                "Starting took %.0f s and a validation takes about %.0f s, which leaves nothing "
+                "of the budget's %.0f s to train in. Raise train.max_minutes.",
+                *(self.seconds, validation_seconds, self._budget),
+            )
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from detkit import ops
-from detkit.benchmark import data, models, timing
+from detkit.benchmark import data, models, scaling, suites, timing
 from detkit.benchmark import ops as ops_suite
 from detkit.cli import main
 
@@ -43,6 +43,24 @@ def test_a_wrong_answer_is_not_timed(monkeypatch):
 def test_both_readers_see_the_generated_file_alike(tmp_path):
     case = data._annotations_case(data.write_like_coco(tmp_path / "labels.json", 118), 118)
     assert case["objects"] == 860
+
+
+@pytest.mark.parametrize(
+    ("job", "sizes"),
+    [
+        (scaling._merge_tiles, (4, 9)),
+        (scaling._find_images, (6, 12)),
+        (lambda count, folder: scaling._score(folder, count, 2, 3), (10, 20)),
+        (scaling._load_crops, (100_000, 200_000)),
+        pytest.param(scaling._validate_in_a_budget, (50_000, 100_000), marks=pytest.mark.slow),
+    ],
+)
+def test_a_scaling_job_is_measured_at_two_sizes(job, sizes, monkeypatch):
+    seconds = iter([3, 2, 4, 9, 8, 10])
+    monkeypatch.setattr(scaling, "_cpu_seconds", lambda work: next(seconds))
+    case = scaling.measure("job", job, *sizes)
+    assert (case["sizes"], case["time_ratio"]) == (list(sizes), 4)
+    assert "time_ratio 4" in suites._show(case)
 
 
 @pytest.mark.slow

@@ -63,6 +63,16 @@ class Settings:
     """What `export` writes: ONNX, a torch.export program, or an AOTInductor package."""
     export: ExportSettings = ExportSettings()
     suite: Invocation[
-        Literal["ops", "train", "throughput", "infer", "data", "annotations", "eval", "finetune"]
+        Literal[
+            "ops",
+            "train",
+            "throughput",
+            "infer",
+            "data",
+            "annotations",
+            "eval",
+            "scaling",
+            "finetune",
+        ]
     ] = "ops"
     """What to benchmark."""

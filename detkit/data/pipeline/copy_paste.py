@@ -103,7 +103,7 @@ def _occlude(example: Example, covered: np.ndarray, cover: Image.Image) -> Examp
     example = crop_objects(example, np.flatnonzero(is_cut & _has_area(boxes)), boxes)
     keep &= _has_area(example.boxes)
     masks = example.masks.copy()
-    for row in np.flatnonzero(is_cut & keep & (masks.shape[-1] > 0)):
+    for row in np.flatnonzero(is_cut & keep & (masks.shape[-1] > 0)).tolist():
         region = example.boxes[row].clip(0, cover.size * 2).tolist()
         shade = np.asarray(cover.resize((MASK_SIDE,) * 2, Image.Resampling.BILINEAR, region))
         masks[row] = masks[row] * (1 - shade / 255)

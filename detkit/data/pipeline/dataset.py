@@ -17,6 +17,8 @@ from detkit.images.decoding import read_image
 from detkit.images.resizing import resize_factor, resized_size, scaled_size
 from detkit.structures import MASK_SIDE, PIXEL_CENTRE, Size
 
+_MIN_CACHED = 0.1  # of the images: a cache of fewer is not worth its memory
+
 
 class BatchStyle(NamedTuple):
     """The scale and 90-degree rotation that a batch's images share, to keep padding small."""
@@ -41,18 +43,16 @@ def load_example(
     objects = split.objects_of(index)
     corners, non_crowd = split.corners(objects), ~objects["crowd"]
     boxes = (corners * np.tile(np.divide(image.size, frame[::-1]), 2)).astype(np.float32)
-    objects, side = objects[non_crowd], MASK_SIDE if with_masks else 0
-    masks = np.zeros((len(objects), side, side), np.uint8)
-    rows, frames = objects["row"].tolist(), corners[non_crowd]
-    for i in np.flatnonzero(objects["has_mask"] & with_masks).tolist():
-        masks[i] = split.shapes.in_box(rows[i], frames[i])
+    objects = objects[non_crowd]
+    masks = np.zeros((len(objects), 0, 0), np.uint8)
     labels = objects["label"].astype(np.int64)
     example = Example(
         image, boxes[non_crowd], labels, masks, objects["has_mask"], boxes[~non_crowd]
     )
-    example = example._replace(
-        outlines=Outlines(split.shapes, objects["row"], frames.reshape(-1, 2, 2))
-    )
+    frames = corners[non_crowd].reshape(-1, 2, 2)
+    example = example._replace(outlines=Outlines(split.shapes, objects["row"], frames))
+    if with_masks:
+        example = _draw_masks(example)
     if split.attribute_targets is not None:
         example = example._replace(attributes=split.attribute_targets[objects["row"]])
     if split.keypoints is None:
@@ -62,16 +62,24 @@ def load_example(
     return example._replace(keypoints=points)
 
 
+def _draw_masks(example: Example) -> Example:
+    """Rasterise the masks of an example that was loaded without them."""
+    assert example.outlines is not None
+    masks = np.zeros((len(example.boxes), MASK_SIDE, MASK_SIDE), np.uint8)
+    for row in np.flatnonzero(example.has_mask).tolist():
+        masks[row] = example.outlines.grid(row)
+    return example._replace(masks=masks, outlines=example.outlines)
+
+
 def load_validation_example(split: Split, index: int, settings: Settings) -> Example:
     """Load an image without augmentation: resized, and centre-cropped to any `data.crop_size`."""
     preprocess, with_masks = settings.preprocess, settings.model.mask_head.enabled
     size = resized_size(split.size_of(index), preprocess)
-    example = load_example(split, index, preprocess.white_level, with_masks, size)
+    example = load_example(split, index, preprocess.white_level, False, size)
     height, width = (min(side, settings.data.crop_size or side) for side in size)
     corner = ((size[0] - height) // 2, (size[1] - width) // 2)
-    return transforms.resize_and_crop(example, size, corner, (height, width))._replace(
-        outlines=None
-    )
+    example = transforms.resize_and_crop(example, size, corner, (height, width))
+    return (_draw_masks(example) if with_masks else example)._replace(outlines=None)
 
 
 class TrainingSet:
@@ -93,18 +101,20 @@ class TrainingSet:
 
         # A downscaled image is at most twice as wide and as high as it needs to be.
         pixels = split.sizes.prod(1) * np.minimum(2 * self._max_factor, 1) ** 2
-        needed = 4 * pixels.sum() + len(split.objects) * MASK_SIDE**2
-        fits = needed * copies <= self._data.cache_megabytes << 20
-        self._cache: dict[int, Example] | None = {} if fits else None
+        needed = 4 * pixels + split.objects_per_image() * MASK_SIDE**2
+        fitting = int((needed.cumsum() * copies <= self._data.cache_megabytes << 20).sum())
+        self._cached_images = fitting if fitting >= _MIN_CACHED * len(split) else 0  # the first
+        self._cache: dict[int, Example] = {}
 
     def _load(self, index: int) -> Example:
-        if self._cache is not None and index in self._cache:
+        """Load an image. Unless it is cached, its masks are left to be drawn after the crop."""
+        if index in self._cache:
             return self._cache[index]
         min_size = scaled_size(self.split.size_of(index), self._max_factor[index])
-        white = self._preprocess.white_level
-        example = load_example(self.split, index, white, self._with_masks, min_size)
+        white, is_cached = self._preprocess.white_level, index < self._cached_images
+        example = load_example(self.split, index, white, self._with_masks and is_cached, min_size)
         example = example._replace(mirror=self._flip_indices)
-        if self._cache is not None:
+        if is_cached:
             self._cache[index] = example
         return example
 
@@ -126,6 +136,8 @@ class TrainingSet:
     def _augmented(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
         augment = self._augment
         example = self._random_crop(self._load(index), self.split.size_of(index), style.scale, rng)
+        if self._with_masks and example.masks.shape[-1] == 0:
+            example = _draw_masks(example)
         if rng.random() < augment.horizontal_flip:
             example = transforms.flip(example, vertically=False)
         if rng.random() < augment.vertical_flip:

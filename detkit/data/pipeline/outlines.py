@@ -46,8 +46,8 @@ class Outlines(NamedTuple):
 
     def crop(
         self, index: int, box: np.ndarray, part: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """Return the tight box, grid and frame of an object's mask inside `part`, if it has any."""
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the tight box and the frame of an object's mask inside `part`, if it has any."""
         window = np.sort(self._frame(index, box, part), axis=0).ravel()
         bounds = self.shapes.bounds(self.rows[index], window)
         if bounds is None or (bounds[2:] - bounds[:2]).min() < 1e-3:
@@ -55,8 +55,13 @@ class Outlines(NamedTuple):
         start, end = self.frames[index]
         frame = np.where(start < end, bounds.reshape(2, 2), bounds.reshape(2, 2)[::-1])
         tight = box[:2] + self._swap((frame - start) / (end - start)) * (box[2:] - box[:2])
-        grid = self._orient(self.shapes.in_box(self.rows[index], bounds), frame)
-        return tight.clip(part[:2], part[2:]).ravel(), grid, frame
+        return tight.clip(part[:2], part[2:]).ravel(), frame
+
+    def grid(self, index: int) -> np.ndarray:
+        """Rasterise an object's mask inside its box, as a row of `Example.masks`."""
+        frame = self.frames[index]
+        grid = self.shapes.in_box(self.rows[index], np.sort(frame, axis=0).ravel())
+        return self._orient(grid, frame)
 
     def footprint(self, index: int, box: np.ndarray, part: np.ndarray) -> np.ndarray:
         """Return which pixels of `part`, a box of whole pixels, an object touches."""

@@ -168,14 +168,15 @@ def crop_objects(example: Example, rows: np.ndarray, boxes: np.ndarray) -> Examp
         boxes[rows] = _tighten(_reframe(masks[rows], whole[rows], boxes[rows]), boxes[rows])
         masks[rows] = _reframe(masks[rows], whole[rows], boxes[rows])
         return example._replace(boxes=boxes, masks=masks)
-    frames, side = outlines.frames.copy(), masks.shape[-1]
+    outlines = outlines._replace(frames=outlines.frames.copy())
     for row in rows.tolist():
         if cropped := outlines.crop(row, whole[row], boxes[row]):
-            boxes[row], grid, frames[row] = cropped
-            masks[row] = grid[:side, :side]  # a model without masks takes only the box
+            boxes[row], outlines.frames[row] = cropped
+            if masks.shape[-1]:
+                masks[row] = outlines.grid(row)
         else:
             boxes[row] = 0
-    return example._replace(boxes=boxes, masks=masks, outlines=outlines._replace(frames=frames))
+    return example._replace(boxes=boxes, masks=masks, outlines=outlines)
 
 
 def _reframe(masks: np.ndarray, frames: np.ndarray, boxes: np.ndarray) -> np.ndarray:

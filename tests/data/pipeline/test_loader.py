@@ -188,3 +188,14 @@ def test_colour_jitter_gives_torchvisions_pixels(seed):
         expected = adjust(expected, rng.uniform(0.5, 1.5))
     found = transforms.change_colors(example, 0.5, 0, np.random.default_rng(seed)).image
     assert found.tobytes() == expected.tobytes()
+
+
+def test_as_many_images_are_cached_as_fit(tmp_path):
+    entries = [annotation(n, n) for n in range(1, 5)]
+    for name in ("train", "val"):
+        write(tmp_path / f"{name}.json", content(entries, images=4, size=(300, 400)), tmp_path)
+    keys = {"preprocess.short_side": None, "data.crop_size": 64, "data.cache_megabytes": 1}
+    dataset = TrainingSet(*prepare(tmp_path, **keys))
+    for index in range(4):
+        dataset.example(index, BatchStyle(), np.random.default_rng(0))
+    assert list(dataset._cache) == [0, 1]
