@@ -19,7 +19,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from detkit.benchmark.timing import Case
 from detkit.commands.train import train
 from detkit.config import schema
-from detkit.config.compose import Config
+from detkit.config.compose import Config, ResolvedValues
 from detkit.config.schema import PreprocessSettings, Settings
 from detkit.data.loading import TrainingData, load_training_data
 from detkit.data.pipeline.dataset import load_example
@@ -176,7 +176,7 @@ def run_finetune(settings: Settings, device: torch.device, folder: Path) -> Iter
         "overwrite": True,
     }
     start = time.monotonic()
-    run = train(Config("finetune_lite", given | overrides))
+    run = train(Config("finetune_lite", ResolvedValues(given | overrides)))
     seconds = time.monotonic() - start
 
     data = load_training_data(settings.data, settings.seed)

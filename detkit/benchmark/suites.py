@@ -12,15 +12,16 @@ import torchvision
 import detkit
 from detkit.benchmark import data, finetune, models, ops, scaling, throughput
 from detkit.benchmark.timing import Case
-from detkit.commands.output import choose_output
+from detkit.commands.output import open_output
 from detkit.config.compose import Config
 from detkit.ops import backends
 from detkit.training.fast_path_check import enable_fast_paths
 from detkit.utils.devices import choose_device, describe_device
-from detkit.utils.files import make_folder, write_json
+from detkit.utils.files import write_json
 
 log = logging.getLogger(__name__)
 
+_FILE = "benchmark.json"
 _HEADLINE = (
     "name",
     "seconds",
@@ -36,7 +37,8 @@ _HEADLINE = (
 def run(config: Config) -> None:
     """Run the suite that `suite` names, log its cases and write `benchmark.json`."""
     settings = config.settings()
-    device, folder = choose_device(settings.device), choose_output(settings, "benchmark")
+    device, output = choose_device(settings.device), open_output(config, "benchmark", [_FILE])
+    folder = output.path
     suites = {
         "ops": lambda: ops.run_ops(device),
         "train": lambda: models.run_train(settings, device),
@@ -53,13 +55,13 @@ def run(config: Config) -> None:
     enable_fast_paths(device)
     torch.manual_seed(settings.seed)
     cases = []
-    for case in suites[settings.suite]():
-        cases.append(case)
-        log.info("%s", _show(case))
-    write_json(
-        make_folder(folder) / "benchmark.json", {"cases": cases, "machine": machine}, indent=2
-    )
-    log.info("Wrote %s.", folder / "benchmark.json")
+    with output:
+        for case in suites[settings.suite]():
+            cases.append(case)
+            log.info("%s", _show(case))
+            with output.replacing(_FILE) as path:
+                write_json(path, {"cases": cases, "machine": machine}, indent=2)
+    log.info("Wrote %s.", folder / _FILE)
 
 
 def _describe_machine(device: torch.device) -> dict[str, Any]:

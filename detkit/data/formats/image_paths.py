@@ -107,7 +107,8 @@ def _without_other_splits(paths: list[str], source: Source, problems: Problems) 
         by_folder[os.path.dirname(path)].append(path)  # noqa: PTH120
     foreign: set[str] = set()
     for other in find_other_splits(source):
-        if not _are_sibling_exports(source, other):
+        is_named = getattr(source.settings, source.role).annotations is not None
+        if is_named and not _are_sibling_exports(source, other):
             continue  # such as a fold, or corrected labels, of the other file's images
         nearer = [f for f in by_folder if _nearness(Path(f), other) > _nearness(Path(f), source)]
         listed = _listed_names(other.annotations) if nearer else set()
