@@ -16,11 +16,13 @@ from detkit.training.own_loop import Data
 from detkit.training.run_folder import Run
 from detkit.training.setup import resolve_with_data
 from detkit.training.starting_weights import build_initial_model, find_starting_weights
-from detkit.utils.console import start_logging
+from detkit.utils.console import default_logging
+from detkit.utils.host import library_call
 
 PathLike = str | os.PathLike[str]
 
 
+@library_call()
 def train(
     config: PathLike, overrides: Mapping[str, Any] | None = None, *, hooks: Sequence[Hook] = ()
 ) -> Run:
@@ -37,12 +39,12 @@ def train(
     Raises:
         InputError: The config or the data has a mistake, which the message names.
     """
-    start_logging()
     composed = Config(config, overrides)
     composed.restrict("train", SECTIONS["train"])
     return train_command.train(composed, hooks)
 
 
+@library_call()
 def evaluate(
     checkpoint: PathLike | None, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
@@ -59,12 +61,12 @@ def evaluate(
     Raises:
         InputError: The config, the data or the checkpoint has a mistake, which the message names.
     """
-    start_logging()
     composed = Config(None, {**(overrides or {}), "checkpoint": checkpoint})
     composed.restrict("eval", SECTIONS["eval"])
     return evaluate_command.evaluate(composed)
 
 
+@default_logging()
 def build_model(
     config: PathLike, overrides: Mapping[str, Any] | None = None, *, num_classes: int
 ) -> RCNN:
@@ -81,7 +83,6 @@ def build_model(
     Raises:
         InputError: The config has a mistake, which the message names.
     """
-    start_logging()
     composed = Config(config, overrides)
     start = find_starting_weights(composed)
     inherited = dict(start.settings) if start else {}
@@ -94,6 +95,7 @@ def build_model(
     return build_initial_model(settings, classes, start)
 
 
+@default_logging()
 def load_data(config: PathLike, overrides: Mapping[str, Any] | None = None) -> Data:
     """Read and check a data set for a loop of your own, and choose the `auto` values for it.
 
@@ -107,7 +109,6 @@ def load_data(config: PathLike, overrides: Mapping[str, Any] | None = None) -> D
     Raises:
         InputError: The config or the data has a mistake, which the message names.
     """
-    start_logging()
     composed = Config(config, overrides)
     composed.restrict("load_data", SECTIONS["train"])
     start = find_starting_weights(composed)
