@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 NAME, PRETRAINED = "model.backbone.name", "model.backbone.pretrained"
 
 _MAX_BYTES = 1 << 26  # it may list the classifier's labels
-# timm's arguments that leave a trained network's feature maps as they are.
-_HARMLESS = {"num_classes", "global_pool", "drop_rate", "drop_path_rate"}
+# timm's arguments that leave the feature maps as they are, or else make the weights not fit.
+_HARMLESS = {"num_classes", "global_pool", "drop_rate", "drop_path_rate", "in_chans", "img_size"}
 
 
 def expand_source(values: Mapping[str, Any]) -> dict[str, Any]:

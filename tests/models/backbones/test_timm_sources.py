@@ -21,6 +21,7 @@ def folder(tmp_path, monkeypatch):
     (folder := tmp_path / "net").mkdir()
     pixels = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
     described = {"architecture": "test_resnet", "num_classes": 3, "pretrained_cfg": pixels}
+    described["model_args"] = {"in_chans": 3, "num_classes": 3}  # as timm writes them
     (folder / "config.json").write_text(json.dumps(described))
     network = timm.create_model("test_resnet", num_classes=3)
     network.bn1.bias.data.fill_(0.25)
@@ -59,7 +60,7 @@ def test_the_users_own_keys_win(folder):
         ("local-dir:{}/missing", {}, "there is no config.json"),
         ("hf-hub:owner/other", {}, "could not be downloaded"),
         ("local-dir:{}", {"model_type": "dinov2"}, "is not a timm model"),
-        ("local-dir:{}", {"architecture": "resnet18", "model_args": {"in_chans": 1}}, "in_chans"),
+        ("local-dir:{}", {"architecture": "resnet18", "model_args": {"act_layer": "elu"}}, "act_l"),
         ("local-dir:{}", {"architecture": "resnet18"}, "does not hold a resnet18"),
     ],
 )
