@@ -12,7 +12,7 @@ OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each side of a box 
 
 _MATCH_IOU = 0.5
 _MIN_SHARE = 0.5  # of the smaller detection's part in the overlap, for a fragment to match
-_MIN_CONTINUED_SHARE = 0.1  # the same, for two fragments with similar scores
+_MIN_CONTINUED_SHARE = 0.1  # the same, for two fragments that both go on beyond the overlap
 _MIN_PROBABILITY = 0.1  # relative to a mask's highest
 _MAX_GAP = 0.05  # of the overlap: by how much a box without a mask may stop short of a seam
 _PAIRS_AT_ONCE = 256
@@ -88,13 +88,17 @@ def match_across_seam(first: TileView, second: TileView, overlap: np.ndarray) ->
     iou = iou[*pairs.T]
     scores = np.stack([first.scores[pairs[:, 0]], second.scores[pairs[:, 1]]])
     is_cut = np.stack([first.is_truncated[pairs[:, 0]], second.is_truncated[pairs[:, 1]]])
-    may_continue = is_cut.all(0) & (2 * scores.min(0) >= scores.max(0))
+    boxes = np.stack([first.boxes[pairs[:, 0]], second.boxes[pairs[:, 1]]])
+    # Looser rules would merge touching objects through a weak detection that spans both.
+    is_alike = 2 * scores.min(0) >= scores.max(0)
+    may_continue = is_alike & (is_cut & ((boxes - overlap) * OUTWARD > 0).any(2)).all(0)
     needed = np.where(may_continue, _MIN_CONTINUED_SHARE, _MIN_SHARE)
-    needed = np.where(is_cut.any(0), needed * np.minimum(a.areas[ours], b.areas[theirs]), np.inf)
+    needed = needed * np.minimum(a.areas[ours], b.areas[theirs])
+    needed[~(is_alike & is_cut.any(0))] = np.inf
     # Weighted by score, so that a weak duplicate does not take a detection's match away.
     affinity = (similarity + 0.01 * iou) * scores.prod(0)
     if first.masks is None:
-        gaps = _gaps(first.boxes[pairs[:, 0]], second.boxes[pairs[:, 1]], overlap)
+        gaps = _gaps(boxes[0], boxes[1], overlap)
         affinity, needed = (
             affinity / (1 + gaps / _MAX_GAP),
             np.where(gaps > _MAX_GAP, np.inf, needed),
