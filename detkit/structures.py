@@ -191,7 +191,8 @@ class Instances(NamedTuple):
         """Join the rows of `parts`, which have the same outputs."""
         outputs = [named_outputs(part) for part in parts]
         joined = cls.from_outputs({k: torch.cat([own[k] for own in outputs]) for k in outputs[0]})
-        fragments, first = {}, 0
+        fragments: dict[int, MaskFragments] = {}
+        first = 0
         for part in parts:
             fragments |= {first + row: own for row, own in part.fragments.items()}
             first += len(part.boxes)

@@ -5,8 +5,6 @@ The ground truth is a COCO data set whose image, category and annotation ids cou
 """
 
 import collections
-import contextlib
-import io
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ import numpy as np
 from detkit.data.rasterizing import encode, is_heavy, to_polygon
 from detkit.evaluation.crowded import best_results, split_crowded
 from detkit.structures import Size
+from detkit.utils.console import mute_prints
 
 Entry = dict[str, Any]
 
@@ -167,7 +166,7 @@ def _run(ground_truth: Entry, results: list[Entry], task: str, options: Entry, l
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    with contextlib.redirect_stdout(io.StringIO()):
+    with mute_prints():
         coco_gt = COCO()
         coco_gt.dataset = {"info": {}, **ground_truth}
         coco_gt.createIndex()
@@ -185,7 +184,7 @@ def _accumulate(evaluator: Any, options: Entry) -> Any:
 
 def per_image_matches(evaluator: Any, task: str) -> list[Entry]:
     """Return COCOeval's `evalImgs`, recomputed for the area range "all" and the largest maxDets."""
-    with contextlib.redirect_stdout(io.StringIO()):
+    with mute_prints():
         rerun = type(evaluator)(evaluator.cocoGt, evaluator.cocoDt, task)
         rerun.params.maxDets = evaluator.params.maxDets[-1:]
         rerun.params.areaRng, rerun.params.areaRngLbl = evaluator.params.areaRng[:1], ["all"]

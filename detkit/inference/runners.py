@@ -92,7 +92,9 @@ class ModelRunner:
             Instances.from_outputs({name: value[index, valid] for name, value in outputs.items()})
             for index, valid in enumerate(outputs.pop("valid"))
         )
-        return [_finish(objects, self._settings, self.notices) for objects in per_image]
+        return [
+            _finish(objects, self._settings, self.notices, "Raise {}.") for objects in per_image
+        ]
 
     @torch.no_grad()
     def region_features(self, image: Image.Image, boxes: Tensor) -> Tensor:
@@ -121,16 +123,19 @@ class ExportedRunner:
             )
         outputs = dict(self._run(to_tensor(image).permute(1, 2, 0)))
         rows = torch.arange(int(outputs.pop("count")))
-        return _finish(Instances.from_outputs(outputs).select(rows), self._settings, self.notices)
+        objects = Instances.from_outputs(outputs).select(rows)
+        return _finish(objects, self._settings, self.notices, "Export again with a higher {}.")
 
 
-def _finish(objects: Instances, settings: Settings, notices: Notices) -> Instances:
-    """Note if a cap was reached, and set the masks' frames if they differ from the boxes."""
+def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) -> Instances:
+    """Note if a cap was reached, and set the masks' frames if they differ from the boxes.
+
+    `fix` is the advice, with a place for the cap's key.
+    """
     model = settings.model
     count = int((objects.scores > settings.predict.score_threshold).sum())
     where = "Tiles" if settings.predict.tile_size else "Images"
     limit, proposals = model.detections.limit, model.rpn.test_proposals
-    fix = "Raise {}, when you export if this is an exported model."
     if count >= limit:
         what = f"{where} that reached the limit of {limit:,} detections, and may hold more objects"
         notices.add(what, fix=fix.format("model.detections.limit"))

@@ -57,7 +57,7 @@ class Validator:
         self, split: Split, settings: Settings, device: torch.device, group: ProcessGroup
     ) -> None:
         self._split, self._settings, self._device, self._group = split, settings, device, group
-        self._sample = Sample(split)
+        self._sample, self._has_reported = Sample(split), False
 
     def __call__(self, model: RCNN) -> Validation:
         (split, windows), settings = self._sample, self._settings
@@ -71,13 +71,15 @@ class Validator:
                 edges = settings.model.keypoint_head.edge_indices
                 pictures.append(draw_prediction(image, shown, _PICTURE_SIDE, edges))
 
-        runner = with_tiles(self._runner(model), settings)
+        runner = with_tiles(untiled := self._runner(model), settings)
         if windows:
             results, damaged = self._predict_windows(runner, windows, draw)
         else:
             results, damaged = predict_split(
                 runner, split, settings, self._device, self._group, draw
             )
+        if not self._has_reported:
+            self._has_reported = untiled.notices.report()
         for message in damaged:
             log.warning("%s Its objects count as missed in validation.", message)
         if split is not self._split:

@@ -27,8 +27,8 @@ class Notices:
             if example is not None and len(examples := self._examples[what, fix]) < _EXAMPLES:
                 examples.append(example)
 
-    def report(self, growth: float = 1) -> None:
-        """Warn of each kind whose count is over `growth` times what was last reported."""
+    def report(self, growth: float = 1) -> bool:
+        """Warn of each count that is over `growth` times its last report. Return whether any is."""
         with self._lock:
             due = {k: n for k, n in self._counts.items() if n > growth * self._reported[k]}
             self._reported |= collections.Counter(due)
@@ -36,6 +36,7 @@ class Notices:
             examples = self._examples.get((what, fix))
             shown = f" ({abridge(examples)}{', ...' * (count > len(examples))})" if examples else ""
             log.warning("%s", f"{what}: {count:,}{shown}. {fix}".rstrip())
+        return bool(due)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Notices, ()  # a lock cannot be pickled, and a copy counts for itself

@@ -46,4 +46,4 @@ class DataSettings:
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """Loader workers. `auto`: one per core, up to 16, for a GPU; one per 8 cores on a CPU."""
     cache_megabytes: NonNegativeInt = 1024
-    """Cache the decoded training images if they all fit into this much memory."""
+    """Cache as many decoded training images as fit into this much memory, if a tenth do."""

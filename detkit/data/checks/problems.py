@@ -97,7 +97,10 @@ KINDS = {
     "object_repeated": ("warning", "objects duplicate another's class and box; both are kept"),
     "ring_short": ("warning", "polygon rings have under three points; dropped"),
     "ring_odd": ("warning", "polygon rings hold an odd count of numbers; the last is dropped"),
-    "mask_invalid": ("warning", "masks are damaged or of another size; the box alone is used"),
+    "mask_invalid": (
+        "warning",
+        "masks are damaged, of another size, or too large to draw; the box alone is used",
+    ),
     "mask_missing": ("warning", "objects have no mask while others do; the box alone is used"),
     "keypoints_invalid": ("warning", "objects have damaged or miscounted keypoints; dropped"),
     "keypoints_outside": ("warning", "objects have keypoints outside their box; not learnt"),

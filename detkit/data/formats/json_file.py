@@ -12,6 +12,7 @@ import msgspec
 
 from detkit.errors import InputError, first_line
 from detkit.utils.files import decode_text, read_bytes
+from detkit.utils.shared import shared
 
 MAX_FILE_BYTES = 16 << 30
 
@@ -88,6 +89,7 @@ def _decode_each(entries: list[msgspec.Raw], path: Path) -> Iterator[Any]:
             yield _parse(bytes(entry), path)
 
 
+@shared
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
     """Disable the garbage collector inside the block.
