@@ -132,6 +132,12 @@ KINDS = {
 }
 
 
+def declare(kind: str, severity: str, message: str) -> str:
+    """Add a kind of problem that only one format has, and return `kind`."""
+    KINDS[kind] = severity, message
+    return kind
+
+
 @dataclasses.dataclass
 class Problem:
     """All cases of one kind of problem in one file."""

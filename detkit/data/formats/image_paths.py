@@ -7,7 +7,8 @@ from pathlib import Path
 from detkit.data.checks.problems import Problems
 from detkit.data.formats.image_index import ImageIndex, path_parts
 from detkit.data.formats.json_file import read_coco_file
-from detkit.data.formats.layouts import Source, find_other_splits, words_of
+from detkit.data.formats.layouts import Source, find_other_splits
+from detkit.data.formats.roles import words_of
 from detkit.data.split import Split
 from detkit.errors import InputError, abridge
 

@@ -8,16 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detkit.config.schema import DataSettings
+from detkit.data.formats.roles import ROLES, role_of, words_of
 from detkit.errors import InputError, abridge, suggest
 from detkit.utils.folders import walk
 
 _MAX_DEPTH = 3  # folders below the root
 _SNIFF_BYTES = 1 << 16  # bytes read from each end of a file to tell what it is
-_ROLES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev", "eval", "minival"),
-    "test": ("test", "testing"),
-}
 _LABEL_FOLDERS = ("annotations", "labels")
 _OTHER_TASKS = {"captions", "panoptic", "stuff"}
 
@@ -61,7 +57,7 @@ def find_source(settings: DataSettings, role: str, with_keypoints: bool = False)
 
 def find_other_splits(source: Source) -> Iterator[Source]:
     """Yield the sources of the data set's other splits, as far as they are unambiguous."""
-    for role in _ROLES:
+    for role in ROLES:
         other = None
         with contextlib.suppress(InputError):
             if role != source.role:
@@ -76,7 +72,7 @@ def find_other_annotation_files(source: Source, without_role: bool = False) -> l
     With `without_role`, return only those whose path names no split.
     """
     files = [file for file in _coco_files(source.root) if file != source.annotations]
-    return [file for file in files if not (without_role and _role(file.relative_to(source.root)))]
+    return [file for file in files if not (without_role and role_of(file.relative_to(source.root)))]
 
 
 def _existing(text: str, key: str) -> Path:
@@ -99,7 +95,7 @@ def _find_file(root: Path, role: str, settings: DataSettings, with_keypoints: bo
             "Export your labels in the COCO format and unpack them there, or name the file with "
             f"data.{role}.annotations."
         )
-    roles = {file: _role(file.relative_to(root)) for file in files}
+    roles = {file: role_of(file.relative_to(root)) for file in files}
     found = [file for file in files if roles[file] == role]
     if role == "train" and not found:
         named = [getattr(settings, other).annotations for other in ("val", "test")]
@@ -114,21 +110,6 @@ def _find_file(root: Path, role: str, settings: DataSettings, with_keypoints: bo
             f"{abridge(found, 10)}. Choose one with data.{role}.annotations=FILE."
         )
     return found[0] if found else None
-
-
-def words_of(path: Path) -> list[str]:
-    """Return the lower-case words of a path, splitting camelCase too."""
-    spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", str(path))
-    return re.findall(r"[a-z]+", spaced.lower())
-
-
-def _role(path: Path) -> str | None:
-    """Return the split that the file's name implies, or else its nearest folder's name."""
-    for part in reversed(path.parts):
-        words = words_of(Path(part))
-        if roles := [role for word in words for role, names in _ROLES.items() if word in names]:
-            return "test" if {"test", "dev"} <= set(words) else roles[-1]  # COCO has a `test-dev`
-    return None
 
 
 def _coco_files(root: Path) -> Iterator[Path]:
@@ -150,10 +131,10 @@ def _looks_like_coco(file: Path) -> bool:
         return True  # reading it will report the error
     text = (head + tail).replace(b"\0", b"").strip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     # A split that is truncated or damaged must be reported, not skipped.
-    if file.stem.lower() in (name for names in _ROLES.values() for name in names):
+    if file.stem.lower() in (name for names in ROLES.values() for name in names):
         return True
     if not text.endswith((b"}", b"]")):
-        return _role(Path(*file.parts[-2:])) is not None or b'"images"' in text
+        return role_of(Path(*file.parts[-2:])) is not None or b'"images"' in text
     return text.startswith(b"{") and bool(
         re.search(rb'"(images|annotations|categories)"\s*:\s*\[', text)
     )
