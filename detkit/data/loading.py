@@ -13,10 +13,14 @@ from detkit.data.checks.attributes import encode_attributes
 from detkit.data.checks.copies import check_copies, check_overlap
 from detkit.data.checks.images import inspect_images, skip_budget
 from detkit.data.checks.problems import Problems
+from detkit.data.checks.repairs import RawSplit
 from detkit.data.classes import remap_classes
-from detkit.data.formats.coco import read_annotations
+from detkit.data.formats.base import Request
+from detkit.data.formats.coco import read_annotations, to_raw_split
 from detkit.data.formats.image_paths import locate_images
-from detkit.data.formats.layouts import Source, find_other_annotation_files, find_source
+from detkit.data.formats.json_file import gc_paused
+from detkit.data.formats.layouts import Layout, Source
+from detkit.data.formats.registry import FORMATS
 from detkit.data.holdout import hold_out
 from detkit.data.keypoints import remap_keypoints
 from detkit.data.split import Split
@@ -52,7 +56,7 @@ def read_split(
     With `may_skip`, a few missing or damaged images are skipped instead of being an error.
     If the file lists most of the images in `held_out`, only those are kept.
     """
-    raw = read_annotations(source.annotations, problems, source.with_keypoints, with_attributes)
+    raw = _read_labels(source, problems, with_attributes)
     unusable: dict[int, str] = {}
     rotation = source.settings.exif_rotation
     if depth == "optional":
@@ -85,10 +89,21 @@ def read_split(
     return split.subset(~np.isin(np.arange(len(split)), list(unusable))) if unusable else split
 
 
-def find_training_source(settings: DataSettings, with_keypoints: bool = False) -> Source:
-    """Return where the training split's files are, or raise `InputError`."""
-    if source := find_source(settings, "train", with_keypoints):
+def _read_labels(source: Source, problems: Problems, with_attributes: bool) -> RawSplit:
+    options = (source.annotations, problems, source.with_keypoints, with_attributes)
+    if source.tree is None:
+        return read_annotations(*options)
+    if len(source.listings) > 1:
+        raise InputError(f"{source.annotations} holds several sets of labels for one split.")
+    with gc_paused():
+        request = Request(source.listings[0], source.tree, problems, source.settings)
+        return to_raw_split(FORMATS[source.format].read(request), *options, source.format)
+
+
+def _training_source(layout: Layout) -> Source:
+    if source := layout.source("train"):
         return source
+    settings = layout.settings
     if settings.root:
         raise InputError(
             f"data.root={settings.root} has no training split. Set data.train.annotations=FILE."
@@ -104,14 +119,12 @@ def read_splits(
     with_attributes: bool = False,
 ) -> tuple[Split, Split | None]:
     """Read the training split, and the validation split if the data has one."""
-    source = find_training_source(settings, head.enabled)
-    val_source = find_source(settings, "val", head.enabled)
+    layout = Layout(settings, head.enabled)
+    source, val_source = _training_source(layout), layout.source("val")
     if settings.root and Path(settings.root).is_dir() and not settings.train.annotations:
         named = val_source and val_source.annotations
         unread = [
-            str(file)
-            for file in find_other_annotation_files(source, without_role=True)
-            if file != named
+            str(file) for file in layout.other_labels(source, without_role=True) if file != named
         ]
         problems.add(source.root, "file_unused", unread, len(unread))
     train = read_split(source, depth, problems, may_skip=True, with_attributes=with_attributes)
@@ -125,9 +138,7 @@ def read_splits(
             c.name for c, n in zip(train.classes, train.objects_per_class(), strict=True) if not n
         ]
         problems.add(train.file, "category_unused", unused, len(unused))
-    if val_source is None or (
-        val_source.annotations == source.annotations and not settings.val.annotations
-    ):
+    if val_source is None or (val_source.has_labels_of(source) and not settings.val.annotations):
         if depth == "decode":  # training looks when it holds images out
             check_copies(train, problems)
         return train, None
@@ -222,13 +233,14 @@ def _read_evaluation_split(
     held_out: Sequence[str] | None,
     with_keypoints: bool,
 ) -> Split:
-    source = find_source(settings, settings.split, with_keypoints)
+    layout = Layout(settings, with_keypoints)
+    source = layout.source(settings.split)
     if source and (settings.split != "val" or settings.val.annotations):
         return read_split(source, depth, problems)
     if source:  # training would have split it, if it is the only file
-        is_only_file = held_out and not find_other_annotation_files(source)
+        is_only_file = held_out and not layout.other_labels(source)
         return read_split(source, depth, problems, held_out=held_out if is_only_file else None)
-    if settings.split != "val" or not (source := find_source(settings, "train", with_keypoints)):
+    if settings.split != "val" or not (source := layout.source("train")):
         key = f"data.{settings.split}.annotations=FILE"
         where = f"data.root={settings.root} has no" if settings.root else "There is no"
         raise InputError(f"{where} {settings.split} split. Set data.root=FOLDER, or {key}.")

@@ -69,6 +69,7 @@ class Split:
     # For a file that is listed under several image ids: each further id, and the one in `ids`.
     merged_ids: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
     ignores_exif: bool = False  # whether all labels refer to the stored pixels
+    format: str = "coco"  # as `data.format`
 
     def __len__(self) -> int:
         return len(self.names)

@@ -7,15 +7,28 @@ from pydantic import Field, NonNegativeInt
 from detkit.config.schema.fields import Fraction, section
 from detkit.config.schema.traits import DataPath
 
+LabelFormat = Literal[
+    "auto",
+    "coco",
+    "yolo",
+    "voc",
+    "labelme",
+    "via",
+    "cvat",
+    "label_studio",
+    "label_images",
+    "geojson",
+]
+
 
 @section
 class SplitSettings:
     """`data.train`, `data.val` and `data.test`: where one split's files are."""
 
     annotations: str | None = None
-    """The split's COCO file, if it is not found under `data.root`."""
+    """The split's label file or folder of label files, if it is not found under `data.root`."""
     images: str | None = None
-    """The folder that the split's file names are relative to, if it is not found."""
+    """The folder of the split's images, if it is not found."""
 
 
 @section
@@ -23,7 +36,9 @@ class DataSettings:
     """`data`: the data set, and how it is loaded."""
 
     root: DataPath[str | None] = None
-    """The folder that your labelling tool saved, or one COCO file."""
+    """The folder that your labelling tool saved, or one label file."""
+    format: LabelFormat = "auto"
+    """The format of the labels. `auto` tells it from the files."""
     train: DataPath[SplitSettings] = SplitSettings()
     val: DataPath[SplitSettings] = SplitSettings()
     test: DataPath[SplitSettings] = SplitSettings()

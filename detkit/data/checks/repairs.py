@@ -33,6 +33,7 @@ class RawSplit:
 
     def __init__(self, split: Split, annotation_ids: Sequence[Any], problems: Problems) -> None:
         self.split, self._ids, self._problems = split, annotation_ids, problems
+        self._is_coco = split.format == "coco"  # other formats leave no doubt about their numbers
         self._extents = split.shapes.extents()
         objects = split.objects
         self._keep = np.ones(len(objects), bool)
@@ -44,8 +45,10 @@ class RawSplit:
         split.sizes[objects["image"][gives_size]] = sizes[gives_size]
 
     @staticmethod
-    def name_annotation(ids: Sequence[Any], row: int) -> str:
-        """Return how messages refer to an annotation: by its id, or else by its index."""
+    def name_annotation(ids: Sequence[Any], row: int, is_coco: bool = True) -> str:
+        """Return how messages refer to an annotation: by its id, its index, or its place."""
+        if not is_coco:
+            return as_text(ids[row])
         is_named = isinstance(ids[row], int | float | str)
         return f"annotation id {as_text(ids[row])}" if is_named else f"annotation at index {row}"
 
@@ -54,7 +57,8 @@ class RawSplit:
         rows = np.flatnonzero(affected & self._keep)
         names, images = self.split.names, self.split.objects["image"]
         examples = (
-            self.name_annotation(self._ids, row) + (f" in {names[image]}" if image >= 0 else "")
+            self.name_annotation(self._ids, row, self._is_coco)
+            + (f" in {names[image]}" if image >= 0 and self._is_coco else "")
             for row, image in zip(rows.tolist(), images[rows], strict=True)
         )
         self._problems.add(self.split.file, kind, examples, len(rows))
@@ -109,7 +113,8 @@ class RawSplit:
         sizes, limits = self.split.sizes[objects["image"]], self._limits()
         with np.errstate(all="ignore"):
             self._check_masks(sizes)
-            self._check_box_format(limits)
+            if self._is_coco:
+                self._check_box_format(limits)
             if self.split.keypoints and self.split.keypoints.names:
                 self._check_keypoints(self.split.keypoints.points, limits)
             self._check_boxes(limits)
@@ -120,9 +125,10 @@ class RawSplit:
                 self._check_keypoints_in_boxes(self.split.keypoints.points)
         self._check_crowds()
         self._check_merged_images()
-        self._check_ids()
         objects["area"][~((objects["area"] > 0) & np.isfinite(objects["area"]))] = np.nan
-        self.report("area_missing", np.isnan(objects["area"]))
+        if self._is_coco:
+            self._check_ids()
+            self.report("area_missing", np.isnan(objects["area"]))
         if objects["has_mask"][self._keep].any():
             self.report("mask_missing", ~objects["has_mask"] & ~objects["crowd"])
         self._check_duplicates()
@@ -157,7 +163,8 @@ class RawSplit:
     def _check_keypoints(self, points: np.ndarray, limits: np.ndarray) -> None:
         objects, xy = self.split.objects, points[..., :2]
         boxes, has_points = objects["bbox"], (points[..., 2] > 0).any(1) & self._keep
-        fractions = find_fractions(xy.reshape(len(xy), 2 * xy.shape[1]), has_points, limits)
+        voters = has_points & self._is_coco
+        fractions = find_fractions(xy.reshape(len(xy), 2 * xy.shape[1]), voters, limits)
         self.report("keypoints_as_fractions", fractions.rows)
         self.report("format_outlier", fractions.outliers)
         xy[fractions.rows] *= limits[fractions.rows, None]
@@ -188,7 +195,7 @@ class RawSplit:
 
         usable = (np.abs(boxes) <= MAX_COORDINATE).all(1) & (size >= _MIN_SIDE).all(1)
         derived = ~usable & masked
-        self.report("box_from_mask", derived)
+        self.report("box_from_mask", derived & (self._is_coco | ~np.isnan(boxes[:, 0])))
         start[derived], size[derived] = (
             extents[derived, :2],
             extents[derived, 2:] - extents[derived, :2],
@@ -214,9 +221,9 @@ class RawSplit:
         count, total = (crowd & self._keep).sum(), self._keep.sum()
         # True crowds are rare: one annotation in a hundred in COCO.
         by_format = nearly_all((crowd == is_rle)[self._keep].sum(), total) and count > total / 2
-        if nearly_all(count, total):
+        if self._is_coco and nearly_all(count, total):
             habit = Habit(crowd.copy(), ~crowd)
-        elif by_format and count >= 20:
+        elif self._is_coco and by_format and count >= 20:
             habit = Habit(crowd & is_rle, crowd != is_rle)
         else:
             habit = Habit(*np.zeros((2, len(crowd)), bool))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from detkit.config.schema import DataSettings
 from detkit.data.checks.problems import Problems
 from detkit.data.formats.json_file import CocoFile
 from detkit.data.formats.roles import role_of
@@ -81,6 +82,7 @@ class Request(NamedTuple):
     listing: Listing
     tree: Tree  # of the images: `data.ROLE.images` if that is set, or else the root
     problems: Problems
+    settings: DataSettings = DataSettings()
 
 
 class Format(NamedTuple):

@@ -16,7 +16,7 @@ from detkit.data.checks.problems import Problems
 from detkit.data.checks.repairs import RawSplit
 from detkit.data.classes import Key, as_text, make_class_table
 from detkit.data.formats.coco_keypoints import KeypointReader
-from detkit.data.formats.json_file import as_id, as_number, gc_paused, read_coco_file
+from detkit.data.formats.json_file import CocoFile, as_id, as_number, gc_paused, read_coco_file
 from detkit.data.masks import SegmentationsBuilder
 from detkit.data.split import OBJECT, Split, string_array
 from detkit.errors import InputError
@@ -33,6 +33,7 @@ class _Images(NamedTuple):
     ids: list[str]
     names: list[str]
     aliases: list[str]
+    paths: list[str]
     sizes: list[tuple[int, int]]
 
 
@@ -41,10 +42,23 @@ def read_annotations(
 ) -> RawSplit:
     """Parse a COCO file. `RawSplit.finish` repairs the geometry once image sizes are known."""
     with gc_paused():
-        content = read_coco_file(file)
-        images = _read_images(content.images, file, problems)
+        return to_raw_split(read_coco_file(file), file, problems, with_keypoints, with_attributes)
+
+
+def to_raw_split(
+    content: CocoFile,
+    file: Path,
+    problems: Problems,
+    with_keypoints: bool = False,
+    with_attributes: bool = False,
+    format: str = "coco",
+) -> RawSplit:
+    """Turn a COCO file's content into arrays, or what the reader of another `format` built."""
+    is_coco = format == "coco"
+    with gc_paused():
+        images = _read_images(content.images, file, problems, is_coco)
         attributes = AttributeCollector() if with_attributes else None
-        reader = _ObjectReader(images.listings, file, problems, attributes)
+        reader = _ObjectReader(images.listings, file, problems, attributes, is_coco)
         points = KeypointReader() if with_keypoints else None
         reader.read(points.watch(content.annotations) if points else content.annotations)
     numbers = np.frombuffer(reader.numbers, np.float64).reshape(-1, 8)
@@ -66,18 +80,19 @@ def read_annotations(
         ids=string_array(images.ids),
         names=string_array(images.names),
         aliases=string_array(images.aliases),
-        paths=string_array([""] * len(images.ids)),
+        paths=string_array(images.paths),
         sizes=np.array(images.sizes, np.int64).reshape(-1, 2),
         objects=objects,
         shapes=reader.shapes.finish(),
         image_folder=folder if isinstance(folder, str) else "",
         attributes=attributes.finish() if attributes else {},
         merged_ids=images.merged,
+        format=format,
     )
     raw = RawSplit(split, reader.ids, problems)
     raw.listings = listings if images.merged else None
     raw.from_label_studio = str(info.get("contributor")).casefold() == "label studio"
-    raw.loose_keypoints = _loose_keypoints(content.categories, labels, raw)
+    raw.loose_keypoints = _loose_keypoints(content.categories, labels, raw) if is_coco else None
     raw.report("iscrowd_missing", np.isnan(numbers[:, 7]))
     if points:
         found = points.finish(
@@ -106,10 +121,10 @@ def _by_id(numbered: tuple[int, Any]) -> tuple[int, Any]:
     return 2, numbered[0]
 
 
-def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
+def _read_images(entries: list[Any], file: Path, problems: Problems, is_coco: bool) -> _Images:
     if not entries:
         raise InputError(f"{file} lists no images.")
-    images = _Images({}, [], {}, [], [], [], [])
+    images = _Images({}, [], {}, [], [], [], [], [])
     by_file: dict[tuple[Any, ...], tuple[int, Any]] = {}  # the image, and its first id
     for position, entry in sorted(enumerate(entries), key=_by_id):
         if not isinstance(entry, dict):
@@ -135,12 +150,14 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
         height, width = as_number(entry.get("height")), as_number(entry.get("width"))
         if not (height >= 1 and width >= 1):
             height = width = 0
-            problems.add(file, "size_missing", [name])
+            problems.add(file, "size_missing", [name], int(is_coco))
         elif height * width > MAX_PIXELS:
             raise InputError(
                 f"{file}: {name} has a listed size over the limit of {MAX_PIXELS:,} pixels."
             )
-        identity = (_plain(name), height, width, *[str(entry.get(field)) for field in _IDENTITY])
+        path = "" if is_coco else entry.get("found_at", "")  # only a reader may say so
+        marks = [str(entry.get(field)) for field in _IDENTITY] if is_coco else [path]
+        identity = (_plain(name), height, width, *marks)
         row, first_id = by_file.setdefault(identity if name else (key,), (len(images.ids), key))
         images.listings[key] = len(images.rows)
         images.rows.append(row)
@@ -151,6 +168,7 @@ def _read_images(entries: list[Any], file: Path, problems: Problems) -> _Images:
         images.ids.append(json.dumps(written) if isinstance(written, str) else str(key))
         images.names.append(name)
         images.aliases.append(alias.rpartition("/")[2])
+        images.paths.append(path)
         images.sizes.append((round(height), round(width)))
     return images
 
@@ -171,8 +189,9 @@ class _ObjectReader:
         file: Path,
         problems: Problems,
         attributes: AttributeCollector | None,
+        is_coco: bool,
     ) -> None:
-        self._attributes = attributes
+        self._attributes, self._is_coco = attributes, is_coco
         self._images, self._file, self._problems = images, file, problems
         self.ids: list[Any] = []
         self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they appear
@@ -192,7 +211,7 @@ class _ObjectReader:
             key = keys.setdefault(key if type(key) is int else as_id(key), len(keys))
             if type(box) is not list or len(box) != 4:
                 box = [math.nan] * 4
-            if type(extra := get("attributes")) is dict and "occluded" in extra:
+            if type(extra := get("attributes")) is dict and "occluded" in extra and self._is_coco:
                 box, crowd = self._repair_cvat(entry, box, crowd)
             if self._attributes and extra and not self._attributes.add(len(self.ids) - 1, extra):
                 report("attribute_invalid")
@@ -226,6 +245,5 @@ class _ObjectReader:
         return box, crowd
 
     def _report(self, kind: str) -> None:
-        self._problems.add(
-            self._file, kind, [RawSplit.name_annotation(self.ids, len(self.ids) - 1)]
-        )
+        place = RawSplit.name_annotation(self.ids, len(self.ids) - 1, self._is_coco)
+        self._problems.add(self._file, kind, [place])

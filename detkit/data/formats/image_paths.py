@@ -17,6 +17,11 @@ _SAMPLE_SIZE = 50
 
 def locate_images(split: Split, source: Source, problems: Problems) -> None:
     """Fill `split.paths` in place. An image that is not found gets an empty path."""
+    if (known := split.paths != "").any():  # the format's reader has found these
+        if not known.all():
+            locate_images(rest := split.subset(~known), source, problems)
+            split.paths[~known] = rest.paths
+        return
     folder = source.images or _best_folder(split, source)
     names = split.names.tolist()
     paths = [os.path.join(folder, name) for name in names]  # noqa: PTH118 (pathlib is slow)
@@ -25,7 +30,8 @@ def locate_images(split: Split, source: Source, problems: Problems) -> None:
     is_settled = source.images or 2 * paths.count("") <= len(paths)
     searched = _search(split, paths, folder if is_settled else source.root, source)
     paths = [searched.get(image, path) for image, path in enumerate(paths)]
-    if not source.images and (searched or not _is_within(folder, source.export)):
+    may_be_foreign = searched or not _is_within(folder, source.export)
+    if source.format == "coco" and not source.images and may_be_foreign:
         paths = _without_other_splits(paths, source, problems)
     repaired = [f"{names[n]} is {paths[n]}" for n in sorted(searched) if paths[n]]
     problems.add(split.file, "path_repaired", repaired, len(repaired))
@@ -36,7 +42,7 @@ def locate_images(split: Split, source: Source, problems: Problems) -> None:
 
 def _best_folder(split: Split, source: Source) -> Path:
     """Return the folder in which most file names resolve as written; on a tie, the nearest."""
-    beside, export, root = source.annotations.parent, source.export, source.root
+    beside, export, root = source.beside, source.export, source.root
     split_name = source.annotations.stem.rpartition("_")[2]  # instances_train2017 -> train2017
     named = (split_name, f"images/{split_name}")
     folders = [parent / name for parent in (beside, export, root) for name in named]
@@ -56,7 +62,7 @@ def _nearness(folder: Path, source: Source) -> tuple[int, bool, int]:
     words = set(words_of(Path(*source.annotations.parts[-2:]))) - {"json"}
     return (
         len(export.parts) * _is_within(folder, export),
-        _is_within(folder, source.annotations.parent),
+        _is_within(folder, source.beside),
         len(words & set(words_of(folder))),
     )
 
