@@ -138,9 +138,9 @@ def _score_and_write(
         write_json(path, metrics, indent=2)
     print_metrics(metrics)
     title = str(settings.checkpoint or settings.predictions)
-    white_level = settings.preprocess.white_level
+    preprocess = settings.preprocess
     with output.replacing("report.html") as path:
-        best = write_evaluation_report(path, title, split, results, scored, white_level)
+        best = write_evaluation_report(path, title, split, results, scored, preprocess)
     log.info(
         "The best F1 of the boxes is %.3f, at predict.score_threshold=%.2f.", best.f1, best.score
     )

@@ -6,8 +6,8 @@ from pathlib import Path
 from detkit.commands.output import open_output
 from detkit.config.compose import Config
 from detkit.errors import InputError, first_line
-from detkit.images.decoding import read_image
-from detkit.images.finding import find_images
+from detkit.images.decoding import open_image
+from detkit.images.finding import find_images, with_frames
 from detkit.inference.detecting import detect
 from detkit.inference.loading import LoadedModel, load_runner
 from detkit.inference.writers import COCO_FILE, CSV_FILE, PredictionWriter
@@ -28,6 +28,7 @@ def predict(config: Config) -> None:
         model = load_runner(
             requested.checkpoint, config.user, config.sources, follow_display_threshold=True
         )
+        files = list(with_frames(files, model.settings.preprocess.pages))
         writer = PredictionWriter(output, model, Path(requested.checkpoint).name, root, files)
         try:
             for file in track(files, "Predicting"):
@@ -46,7 +47,7 @@ def predict(config: Config) -> None:
 
 def _predict_file(file: Path, model: LoadedModel, writer: PredictionWriter, may_skip: bool) -> None:
     try:
-        image = read_image(file, model.settings.preprocess.white_level)
+        image = open_image(file, model.settings.preprocess)
         found = detect(model, image)
     except (InputError, MemoryError, RuntimeError) as error:  # the last: out of memory in torch
         if not may_skip:

@@ -19,7 +19,8 @@ from detkit.data.pipeline.workers import (
 )
 from detkit.data.split import Split
 from detkit.evaluation.encoding import ResultEncoder
-from detkit.images.decoding import DamagedImage, read_image
+from detkit.images.decoding import DamagedImage, open_image
+from detkit.images.windowed import AnyImage
 from detkit.inference.runners import ModelRunner, Resized, Runner, resize_images
 from detkit.ops import fast_paths
 from detkit.structures import Images, Instances, Size
@@ -36,7 +37,7 @@ _IMAGES_PER_READER, _IMAGES_PER_ENCODER = 8, 32
 
 class _Loaded(NamedTuple):
     indices: list[int]  # of the images that could be read
-    images: Resized | list[Image.Image]
+    images: Resized | list[AnyImage]
     damaged: list[str]  # a message for each of the others
 
 
@@ -50,7 +51,7 @@ class _Batches(Dataset[_Loaded]):
         images, damaged = {}, []
         for index in indices:
             try:
-                images[index] = read_labelled_image(self._split, index, self._settings.white_level)
+                images[index] = read_labelled_image(self._split, index, self._settings)
             except DamagedImage as error:
                 damaged.append(str(error))
         pictures = list(images.values())
@@ -58,10 +59,10 @@ class _Batches(Dataset[_Loaded]):
         return _Loaded(list(images), ready, damaged)
 
 
-def read_labelled_image(split: Split, index: int, white_level: float | None) -> Image.Image:
+def read_labelled_image(split: Split, index: int, settings: PreprocessSettings) -> AnyImage:
     """Read the split's image `index`, resized if needed to the size that its labels refer to."""
     frame = split.size_of(index)
-    image = read_image(Path(split.paths[index]), white_level, frame)
+    image = open_image(Path(split.paths[index]), settings, frame)
     return (
         image if image.size == frame[::-1] else image.resize(frame[::-1], Image.Resampling.BILINEAR)
     )
@@ -143,7 +144,7 @@ def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[l
     return sorted(batches)
 
 
-def _detect(runner: Runner, batch: Resized | list[Image.Image]) -> list[Instances]:
+def _detect(runner: Runner, batch: Resized | list[AnyImage]) -> list[Instances]:
     """Return each image's detections. A batch that runs out of GPU memory is retried in halves."""
     if not isinstance(batch, Resized):
         return [runner(image) for image in batch]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from PIL import Image
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from detkit.images.windowed import AnyImage
 from detkit.inference.runners import Runner
 from detkit.structures import Instances
 
@@ -37,7 +37,7 @@ class _RoundingNoise(TorchFunctionMode):
         return output
 
 
-def reruns(runner: Runner, image: Image.Image) -> Iterator[Instances]:
+def reruns(runner: Runner, image: AnyImage) -> Iterator[Instances]:
     """Yield the detections of up to `RERUNS` runs that differ only as rounding would make them."""
     for seed in range(RERUNS):
         with _RoundingNoise(_NOISE_LEVELS[seed % len(_NOISE_LEVELS)], seed):

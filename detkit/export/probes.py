@@ -68,7 +68,7 @@ def read_input_images(
         log.info("The export check uses %d of your %d images.", _MAX_IMAGES, len(files))
         files = [files[index * len(files) // _MAX_IMAGES] for index in range(_MAX_IMAGES)]
     for file in files:
-        image = read_image(file, settings.preprocess.white_level)
+        image = read_image(file, settings.preprocess)
         if side := settings.predict.tile_size:  # the export never gets more than one tile
             image = image.crop((0, 0, min(side, image.width), min(side, image.height)))
         name = file.relative_to(root).as_posix()

@@ -1,4 +1,4 @@
-"""Converts the images that Python callers pass (files, PIL images, arrays, tensors) to RGB."""
+"""Converts the images that Python callers pass (files, PIL images, arrays, tensors) for a model."""
 
 import inspect
 import io
@@ -10,27 +10,42 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from detkit.config.schema import PreprocessSettings
 from detkit.errors import InputError
-from detkit.images.decoding import read_image
+from detkit.images.bands import LoadedImage
+from detkit.images.decoding import open_image
 from detkit.images.levels import to_rgb, to_uint8
 from detkit.images.orientation import read_orientation, turn_upright
+from detkit.images.rasters import Raster, WrongBands, convert, from_pillow
+from detkit.images.windowed import AnyImage
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor
 
 
-def as_image(image: ImageLike, white_level: float | None) -> Image.Image:
-    """Return `image` as an 8-bit RGB PIL image, with its EXIF rotation applied."""
+def as_image(image: ImageLike, settings: PreprocessSettings) -> AnyImage:
+    """Return `image` as the model of `settings` takes it, with its EXIF rotation applied."""
+    white_level, takes_bands = settings.white_level, settings.bands or settings.levels
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image).expanduser(), white_level)
+        return open_image(Path(image).expanduser(), settings)
     if isinstance(image, bytes) or hasattr(image, "read"):
-        return read_image(_copy_of(image), white_level)
+        return open_image(_copy_of(image), settings)
     if isinstance(image, Image.Image):
         image.load()  # a TIFF turns itself upright here
-        return to_rgb(turn_upright(image.copy(), read_orientation(image)), white_level)
+        image = turn_upright(image.copy(), read_orientation(image))
+        return _convert(from_pillow(image), settings) if takes_bands else to_rgb(image, white_level)
     if not isinstance(image, np.ndarray | Tensor):
         kind = type(image).__name__
         raise InputError(f"An image must be a file, a PIL image, an array or a tensor, not {kind}.")
+    if takes_bands:
+        return _convert(Raster(_bands_last(image, settings)), settings)
     return to_rgb(_from_array(image, white_level), white_level)
+
+
+def _convert(raster: Raster, settings: PreprocessSettings) -> LoadedImage:
+    try:
+        return convert(raster, settings)
+    except WrongBands as error:
+        raise InputError(f"The image {error}") from None
 
 
 class _Upload(io.BytesIO):
@@ -63,14 +78,30 @@ def _copy_of(file: Any) -> Any:
     return copy
 
 
-def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.Image:
+def _layout(image: np.ndarray | Tensor) -> tuple[np.ndarray, tuple[int, int]]:
+    """Return the values, and the two axes that may be the bands, the likelier first."""
     if isinstance(image, Tensor):
         pixels = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
     else:
         pixels = image
-    pixels = pixels[:, :, None] if pixels.ndim == 2 else pixels
     # If the layout is ambiguous, a tensor is taken as channels-first and an array as channels-last.
     axes = (0, 2) if isinstance(image, Tensor) and image.ndim == 3 else (2, 0)
+    return pixels[:, :, None] if pixels.ndim == 2 else pixels, axes
+
+
+def _bands_last(image: np.ndarray | Tensor, settings: PreprocessSettings) -> np.ndarray:
+    pixels, axes = _layout(image)
+    if pixels.ndim != 3 or pixels.size == 0 or pixels.dtype.kind not in "biuf":
+        raise InputError(
+            f"An image must be a numeric [H, W], [H, W, C] or [C, H, W], not {image.dtype} "
+            f"{list(image.shape)}."
+        )
+    axis = min(axes, key=lambda a: (pixels.shape[a] != settings.band_count, pixels.shape[a]))
+    return np.moveaxis(pixels, axis, 2)
+
+
+def _from_array(image: np.ndarray | Tensor, white_level: float | None) -> Image.Image:
+    pixels, axes = _layout(image)
     axis = next(
         (axis for axis in axes if pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4)), None
     )

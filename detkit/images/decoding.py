@@ -1,22 +1,32 @@
 """Decodes image files, in the same way for training, evaluation, prediction and export.
 
-Sizes are (height, width), except in calls to Pillow.
+A path may name a frame or a window of a file, as `ImagePart` writes it. Sizes are (height, width),
+except in calls to Pillow.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageFile
 
+from detkit.config.schema import PreprocessSettings
 from detkit.errors import InputError, first_line
+from detkit.images.bands import NOTE, LoadedImage
 from detkit.images.levels import to_rgb
 from detkit.images.orientation import StoredSize, read_orientation, turn_upright
+from detkit.images.parts import ImagePart, Window
 from detkit.images.png_metadata import without_large_metadata
+from detkit.images.rasters import Raster, WrongBands, convert, from_pillow
 from detkit.images.size_guard import load_unguarded, open_unguarded
+from detkit.images.tiff import SIGNATURES, Tiff
+from detkit.images.windowed import AnyImage, WindowedImage, load
 from detkit.structures import Size
 
+MAX_LOADED_PIXELS = 1 << 24  # a larger TIFF is read one window at a time
 MAX_PIXELS = 1 << 30
 SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .avif .ppm .pgm .jp2".split()  # noqa: SIM905
@@ -30,59 +40,234 @@ class DamagedImage(InputError):
 
 
 class Header(NamedTuple):
-    """What an image's header says about its geometry."""
+    """What an image's header says."""
 
     size: Size  # after EXIF rotation
     orientation: int  # EXIF's: 1 is upright, and from 5 up the sides are swapped
+    frames: int = 1  # of the whole file
+    is_colour: bool = True  # surely 8-bit colour or grey
+    is_ambiguous: bool = False  # nothing says whether its pages are channels or frames
+
+
+class _Source:
+    """An open image file, or a part of one."""
+
+    def __init__(self, file: BinaryIO, part: ImagePart, pages: str | None) -> None:
+        self._file, self._part = file, part
+        is_tiff = file.read(4) in SIGNATURES
+        file.seek(0)
+        self.tiff = tiff = Tiff(file, part.frame, pages) if is_tiff else None
+        if tiff:
+            is_plain = tiff.dtype == np.uint8 and tiff.bands in (1, 3) and tiff.channels == 1
+            is_ambiguous = tiff.is_ambiguous and part.frame is None
+            header = Header(
+                tiff.size, 1, tiff.frames, is_plain or not tiff.has_values, is_ambiguous
+            )
+        elif part.frame:
+            raise ValueError("only TIFFs have frames")
+        else:
+            self._image = image = self._open_with_pillow()
+            # Pillow would decode a whole PNG to look for late EXIF data.
+            has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+            orientation = read_orientation(image) if has_exif else 1
+            is_deep = image.mode.startswith(("I", "F")) or _is_deep_colour_png(image)
+            size = image.size if orientation >= 5 else image.size[::-1]
+            header = Header(size, orientation, is_colour=not is_deep)
+        self.window = x1, y1, x2, y2 = part.window or (0, 0, *header.size[::-1])
+        if not (x1 < x2 <= header.size[1] and y1 < y2 <= header.size[0]):
+            raise ValueError(
+                "it is {1} x {0} pixels, so the window is not in it".format(*header.size)
+            )
+        self.header = header._replace(size=(y2 - y1, x2 - x1))
+        if part.window:  # which is of the upright image
+            self.header = self.header._replace(orientation=1)
+        self._orientation = header.orientation
+        _check_size(self.header.size if tiff and tiff.reads_windows else header.size)
+
+    def _open_with_pillow(self) -> ImageFile.ImageFile:
+        self._file.seek(0)
+        return open_unguarded(without_large_metadata(self._file), _FORMATS)
+
+    def orient_for(self, frame: Size | None) -> None:
+        """Ignore the EXIF orientation if the labels, which refer to the size `frame`, do."""
+        size = self.header.size
+        is_swapped = frame and (size[0] - size[1]) * (frame[0] - frame[1]) < 0
+        if isinstance(frame, StoredSize) or (is_swapped and self.header.orientation >= 5):
+            self._orientation = 1
+
+    def _decode(self, image: Image.Image, min_size: Size | None = None) -> Image.Image:
+        if min_size and not self._part.window:
+            image.draft(None, min_size if self._orientation >= 5 else min_size[::-1])
+        load_unguarded(image)
+        image = turn_upright(image, self._orientation)
+        if not self._part.window:
+            return image
+        return image.transform(self.header.size[::-1], Image.Transform.EXTENT, self.window)
+
+    def _decode_page(self, number: int) -> Image.Image:
+        image = self._open_with_pillow()
+        image.seek(number)
+        return self._decode(image)
+
+    def image(self, settings: PreprocessSettings | None, min_size: Size | None) -> LoadedImage:
+        """Decode the image for the model of `settings`."""
+        tiff, white_level = self.tiff, settings and settings.white_level
+        if not (settings and (settings.bands or settings.levels)):
+            if not tiff and not _is_deep_colour_png(self._image):
+                return to_rgb(self._decode(self._image, min_size), white_level)
+            if tiff and (not tiff.has_values or (tiff.is_photo and not self._part.window)):
+                return to_rgb(self._decode_page(tiff.page_numbers[0]), white_level)
+        return convert(self.raster(settings is None or settings.levels is None), settings)
+
+    def raster(self, may_lose_depth: bool = False) -> Raster:
+        """Decode the image's raw values."""
+        if not (tiff := self.tiff):
+            is_deep = _is_deep_colour_png(self._image)
+            raster = from_pillow(self._decode(self._image))
+            if not is_deep:
+                return raster
+            # Pillow keeps the high byte of each value. In the other byte order, that is the low.
+            low = self._open_with_pillow()
+            low.tile = [tile._replace(args=f"{low.mode};16L") for tile in low.tile]
+            values = raster.values.astype(np.uint16) << 8 | np.asarray(self._decode(low))
+            return raster._replace(values=values)
+        if not tiff.has_values:
+            return from_pillow(self._decode_page(tiff.page_numbers[0]))
+        values = self._without_codec(tiff, may_lose_depth) if tiff.missing_codec else None
+        return Raster(
+            tiff.read(self.window) if values is None else values,
+            tiff.has_alpha,
+            tiff.no_data,
+            is_stack=tiff.channels == tiff.bands > 1,
+            is_premultiplied=tiff.is_premultiplied and values is None,
+            is_georeferenced=tiff.is_georeferenced,
+        )
+
+    def _without_codec(self, tiff: Tiff, may_lose_depth: bool) -> np.ndarray:
+        """Decode a TIFF with Pillow, which has the common codecs but few layouts."""
+        with contextlib.suppress(ValueError, OSError):
+            values = np.dstack([self._decode_page(number) for number in tiff.page_numbers])
+            is_whole = values.shape[2] == tiff.bands and values.itemsize >= tiff.dtype.itemsize
+            if is_whole or may_lose_depth:
+                return values
+        raise ValueError(
+            f"it is damaged, or its {tiff.missing_codec} needs detkit's `tiff` extra "
+            "(pip install imagecodecs)"
+        )
+
+
+def _is_deep_colour_png(image: ImageFile.ImageFile) -> bool:
+    return image.format == "PNG" and any(t.args in ("RGB;16B", "RGBA;16B") for t in image.tile)
+
+
+def _check_size(size: Size) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+
+
+def _part_of(path: Path) -> ImagePart:
+    return ImagePart.parse(path) if isinstance(path, Path) and "#" in path.name else ImagePart(path)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path, pages: str | None) -> Iterator[_Source]:
+    part = _part_of(path)
     try:
-        with path.open("rb") as file:
-            image = open_unguarded(without_large_metadata(file), _FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-            yield image
+        with part.path.open("rb") as file:
+            yield _Source(file, part, pages)
     except FileNotFoundError:
         raise DamagedImage(f"{path}: there is no such image.") from None
+    except WrongBands as error:
+        raise DamagedImage(f"{path} {error}") from None
+    except InputError:
+        raise
     except Exception as error:  # each decoder has errors of its own
         raise DamagedImage(f"{path} cannot be read as an image: {first_line(error)}.") from error
 
 
-def _header(image: Image.Image) -> Header:
-    # Pillow rotates a TIFF by itself, and would decode a whole PNG to look for late EXIF data.
-    has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-    orientation = read_orientation(image) if has_exif else 1
-    return Header(image.size if orientation >= 5 else image.size[::-1], orientation)
+def read_header(path: Path, pages: str | None = None) -> Header:
+    """Return an image's header, without decoding its pixels. `pages` is `preprocess.pages`."""
+    with _opened(path, pages) as source:
+        return source.header
 
 
-def read_header(path: Path) -> Header:
-    """Return an image's size and EXIF orientation, without decoding its pixels."""
-    with _opened(path) as image:
-        return _header(image)
+def require_page_meaning(path: Path, header: Header) -> None:
+    """Raise an `InputError` that asks what a TIFF's pages are, if that is not known."""
+    if header.is_ambiguous:
+        raise InputError(
+            f"{path} has {header.frames:,} pages, and its metadata does not say what they are. Set "
+            "preprocess.pages=channels if they are bands of one image, or preprocess.pages=frames."
+        )
+
+
+def read_raster(path: Path, pages: str | None = None) -> Raster:
+    """Return an image's raw values, upright. `pages` is `preprocess.pages`."""
+    with _opened(path, pages) as source:
+        return source.raster()
+
+
+def window_of(path: Path, box: Window) -> Path:
+    """Return the path that names the window `box` of the image, or the part of one, at `path`."""
+    part = _part_of(path)
+    x, y = part.window[:2] if part.window else (0, 0)
+    return Path(str(part._replace(window=(box[0] + x, box[1] + y, box[2] + x, box[3] + y))))
+
+
+def _read_window(path: Path, settings: PreprocessSettings | None, box: Window) -> LoadedImage:
+    with _opened(window_of(path, box), settings and settings.pages) as source:
+        return source.image(settings, None)
+
+
+def open_image(
+    path: Path,
+    settings: PreprocessSettings | None,
+    frame: Size | None = None,
+    min_size: Size | None = None,
+) -> AnyImage:
+    """Do as `read_image` does, but leave a large TIFF on disk until its windows are asked for."""
+    with _opened(path, settings and settings.pages) as source:
+        header, tiff = source.header, source.tiff
+        if settings:
+            require_page_meaning(path, header)
+        is_large = header.size[0] * header.size[1] > MAX_LOADED_PIXELS and isinstance(path, Path)
+        # Without levels, each window would choose a white of its own.
+        has_scale = not settings or settings.levels or settings.white_level
+        image: AnyImage
+        if is_large and tiff and tiff.reads_windows and (has_scale or tiff.dtype == np.uint8):
+            image = WindowedImage(
+                header.size[::-1], functools.partial(_read_window, path, settings)
+            )
+            if note := _read_window(path, settings, (0, 0, 1, 1)).info.get(NOTE):
+                image.info[NOTE] = note
+        else:
+            source.orient_for(frame)
+            image = source.image(settings, min_size)
+        if header.frames > 1 and _part_of(path).frame is None:
+            fix = "Name another as in stack.tif#frame=1; the predict command runs them all."
+            image.info[NOTE] = ("Stacks of which only the first frame was read", fix)
+        return image
 
 
 def read_image(
-    path: Path, white_level: float | None, frame: Size | None = None, min_size: Size | None = None
-) -> Image.Image:
-    """Decode an image to 8-bit RGB, with its EXIF orientation applied.
+    path: Path,
+    settings: PreprocessSettings | None,
+    frame: Size | None = None,
+    min_size: Size | None = None,
+) -> LoadedImage:
+    """Decode an image, with its EXIF orientation applied.
 
     Args:
-        white_level: The value of a high-bit-depth image that becomes 255; see `to_uint8`.
+        settings: With `levels` the result is a `BandImage`, and otherwise an RGB PIL image.
+            `None` takes any bands, and shows the first.
         frame: The size that its labels refer to. If that is the shape of the stored pixels, or a
             `StoredSize`, the labelling tool ignored EXIF, so it is ignored here too.
         min_size: The image may be decoded at a reduced size, but not below this one.
 
     Raises:
-        DamagedImage: The file is missing, too large, or cannot be decoded.
+        DamagedImage: The file is missing or too large, cannot be decoded, or has other bands.
     """
-    with _opened(path) as image:
-        size, orientation = _header(image)
-        is_swapped = frame and (size[0] - size[1]) * (frame[0] - frame[1]) < 0
-        if isinstance(frame, StoredSize) or (is_swapped and orientation >= 5):
-            orientation = 1
-        if min_size:
-            image.draft(None, min_size if orientation >= 5 else min_size[::-1])
-        load_unguarded(image)
-        return to_rgb(turn_upright(image, orientation), white_level)
+    image = open_image(path, settings, frame, min_size)
+    if min_size and isinstance(image, WindowedImage):
+        factor = max(1, min(image.height // min_size[0], image.width // min_size[1]))
+        return image.resize((image.width // factor, image.height // factor), reducing_gap=2)
+    return load(image)

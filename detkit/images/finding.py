@@ -1,15 +1,17 @@
 """Finds the image files that `input` names."""
 
 import collections
+import contextlib
 import functools
 import glob
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from detkit.errors import InputError, abridge
-from detkit.images.decoding import SUFFIXES
+from detkit.images.decoding import SUFFIXES, DamagedImage, read_header, require_page_meaning
+from detkit.images.parts import ImagePart
 from detkit.utils.folders import OnSkip, walk
 from detkit.utils.outputs import recorded_files
 
@@ -70,6 +72,17 @@ def find_images(text: str, skip: Collection[Path] = ()) -> tuple[Path, list[Path
             f"input={text} {'holds no images' if root == path else 'names no image or folder'}."
         )
     return root, files
+
+
+def with_frames(files: Iterable[Path], pages: str | None) -> Iterator[Path]:
+    """Yield `files`, with each TIFF stack replaced by its frames. `pages` is `preprocess.pages`."""
+    for file in files:
+        frames = 1
+        if file.suffix.lower() in (".tif", ".tiff"):
+            with contextlib.suppress(DamagedImage):  # reported when it is read
+                require_page_meaning(file, header := read_header(file, pages))
+                frames = header.frames
+        yield from (Path(str(ImagePart(file, n))) if frames > 1 else file for n in range(frames))
 
 
 def _glob(root: Path, pattern: tuple[str, ...], on_skip: OnSkip) -> Iterator[Path]:

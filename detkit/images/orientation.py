@@ -2,6 +2,7 @@
 
 import struct
 
+import numpy as np
 from PIL import ExifTags, Image
 
 _TRANSPOSES = {
@@ -42,3 +43,10 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
     turned = image.transpose(_TRANSPOSES[orientation])
     turned.info = {key: value for key, value in image.info.items() if key not in _HOLD_ORIENTATION}
     return turned
+
+
+def turn_array_upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Return `values` [H, W, C] as they are displayed with this EXIF orientation."""
+    values = values.swapaxes(0, 1) if orientation >= 5 else values
+    down, across = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    return values[:: -1 if down else 1, :: -1 if across else 1]

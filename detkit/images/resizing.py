@@ -6,6 +6,7 @@ from PIL import Image
 from torch import Tensor
 
 from detkit.config.schema import PreprocessSettings
+from detkit.images.windowed import AnyImage, load
 from detkit.structures import Size
 
 
@@ -30,9 +31,9 @@ def scaled_size(size: Size, factor: float) -> Size:
     return max(1, int(size[0] * factor + 0.5)), max(1, int(size[1] * factor + 0.5))
 
 
-def to_tensor(image: Image.Image) -> Tensor:
-    """Return an RGB image as uint8 [3, H, W], channels-last in memory."""
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def to_tensor(image: AnyImage) -> Tensor:
+    """Return an image as [C, H, W], channels-last in memory: uint8 for RGB, or else float32."""
+    return torch.from_numpy(np.array(load(image))).permute(2, 0, 1)
 
 
 def input_size(size: Size, settings: PreprocessSettings) -> Size:
@@ -43,13 +44,13 @@ def input_size(size: Size, settings: PreprocessSettings) -> Size:
     return max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
 
 
-def resize(image: Image.Image, settings: PreprocessSettings) -> Tensor:
-    """Resize an RGB image to the model's input, [3, h, w].
+def resize(image: AnyImage, settings: PreprocessSettings) -> Tensor:
+    """Resize an image to the model's input, [C, h, w].
 
-    The result is uint8, or unrounded floats from 0 to 1 under `preprocess.resize=plain`.
+    The result is uint8, or floats from 0 to 1 for bands and under `preprocess.resize=plain`.
     """
     height, width = input_size((image.height, image.width), settings)
     if settings.resize == "plain":
-        pixels = to_tensor(image)[None] / 255
+        pixels = to_tensor(image)[None] / (1 if settings.levels else 255)
         return torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear")[0]
     return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))

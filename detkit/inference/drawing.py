@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from detkit.images.bands import as_rgb
+from detkit.images.windowed import AnyImage
 from detkit.inference.fonts import choose_font
 from detkit.inference.results import Prediction
 from detkit.ops.masks import MaskPatch
@@ -36,7 +38,7 @@ def class_color(label: int) -> Color:
 
 
 def draw_overlays(
-    image: Image.Image, overlays: Iterable[Overlay], long_side: int | None = None, edges: Edges = ()
+    image: AnyImage, overlays: Iterable[Overlay], long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
     """Return a copy of `image` with `overlays` drawn on it.
 
@@ -46,7 +48,7 @@ def draw_overlays(
     image_side = max(image.size)
     scale = (long_side or min(max(image_side, _MIN_SIDE), _MAX_SIDE)) / image_side
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    picture = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    picture = as_rgb(image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
     outlined = []
     for overlay in overlays:  # one at a time: a large image's masks would not all fit in memory
         if overlay.mask is not None and overlay.mask.pixels.size:
@@ -120,7 +122,7 @@ def _draw_names(
 
 
 def draw_prediction(
-    image: Image.Image, found: Prediction, long_side: int | None = None, edges: Edges = ()
+    image: AnyImage, found: Prediction, long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
     """Return a copy of `image` with the detections of `found`, their class names and scores."""
     has_mask = [True] * len(found) if found.has_mask is None else found.has_mask.tolist()

@@ -15,7 +15,7 @@ from detkit.utils.files import read_bytes
 
 MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit on one file
 
-# An exported graph: maps a uint8 image [H, W, 3] to the outputs by name.
+# An exported graph: maps an image [H, W, C] to the outputs by name.
 GraphFunction = Callable[[Tensor], Mapping[str, Tensor]]
 
 

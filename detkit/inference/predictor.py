@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from detkit.config import schema
 from detkit.errors import InputError
 from detkit.images.arrays import ImageLike, as_image
+from detkit.images.windowed import AnyImage
 from detkit.inference.detecting import detect
 from detkit.inference.loading import load_runner
 from detkit.inference.results import Prediction
@@ -72,7 +72,8 @@ class Predictor:
         Args:
             images: A path, an open file or its bytes, a PIL image, an RGB array [H, W, 3] or a
                 tensor [3, H, W]; or an iterable of those, or a 4-D array. Greyscale and RGBA work
-                too, and floats range from 0 to 1.
+                too, and floats range from 0 to 1. A model with `preprocess.levels` takes the raw
+                values of as many bands as its training images had.
 
         Returns:
             A `Prediction`, or for several images a list of them.
@@ -107,10 +108,10 @@ class Predictor:
         check_corners(boxes, "boxes")
         return self._runner.region_features(picture, boxes)
 
-    def _predict(self, image: Image.Image) -> Prediction:
+    def _predict(self, image: AnyImage) -> Prediction:
         found = detect(self._model, image)
         self._runner.notices.report(growth=10)  # and not for each frame of a video
         return found
 
-    def _as_image(self, image: ImageLike) -> Image.Image:
-        return as_image(image, self._settings.preprocess.white_level)
+    def _as_image(self, image: ImageLike) -> AnyImage:
+        return as_image(image, self._settings.preprocess)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.schema import PreprocessSettings, Settings
 from detkit.errors import InputError
+from detkit.images.rasters import undo_levels
 from detkit.images.resizing import input_size, resize, to_tensor
+from detkit.images.windowed import AnyImage
 from detkit.inference.onnx_runtime import GraphFunction
 from detkit.inference.tiling import detect_in_tiles
 from detkit.models.rcnn import RCNN
@@ -25,8 +26,8 @@ from detkit.utils.notices import Notices
 class Runner(Protocol):
     """A callable that detects objects in one image: a model, an exported file, or either tiled."""
 
-    def __call__(self, image: Image.Image, /) -> Instances:
-        """Return all detections in an RGB image, in that image's pixels."""
+    def __call__(self, image: AnyImage, /) -> Instances:
+        """Return all detections in an image, in that image's pixels."""
 
 
 class Resized(NamedTuple):
@@ -41,13 +42,14 @@ class Resized(NamedTuple):
         return (self.original_sizes.double() / self.images.sizes).flip(1).repeat(1, 2).float()
 
 
-def resize_images(pictures: Sequence[Image.Image], settings: PreprocessSettings) -> Resized:
-    """Resize RGB images, and pad them to the largest."""
+def resize_images(pictures: Sequence[AnyImage], settings: PreprocessSettings) -> Resized:
+    """Resize images, and pad them to the largest."""
     resized = [resize(picture, settings) for picture in pictures]
     sizes = torch.tensor([image.shape[1:] for image in resized])
     pixels = resized[0][None]
     if len(resized) > 1:
-        pixels = pixels.new_zeros((len(resized), *sizes.amax(0).tolist(), 3)).permute(0, 3, 1, 2)
+        shape = (len(resized), *sizes.amax(0).tolist(), pixels.shape[1])
+        pixels = pixels.new_zeros(shape).permute(0, 3, 1, 2)
         for padded, image in zip(pixels, resized, strict=True):
             padded[:, : image.shape[1], : image.shape[2]] = image
     original_sizes = torch.tensor([picture.size[::-1] for picture in pictures])
@@ -73,7 +75,7 @@ class ModelRunner:
         height, width = map(self._model.normalize.round_up, input_size(size, self._preprocess))
         return height, width
 
-    def __call__(self, image: Image.Image) -> Instances:
+    def __call__(self, image: AnyImage) -> Instances:
         return self.detect_batch(resize_images([image], self._preprocess))[0]
 
     @torch.no_grad()
@@ -97,7 +99,7 @@ class ModelRunner:
         ]
 
     @torch.no_grad()
-    def region_features(self, image: Image.Image, boxes: Tensor) -> Tensor:
+    def region_features(self, image: AnyImage, boxes: Tensor) -> Tensor:
         """Return the box head's embeddings [N, C] of `boxes` [N, 4], in the image's pixels."""
         batch = resize_images([image], self._preprocess)
         features = self._model.features(batch.images.to(self._device))
@@ -115,13 +117,16 @@ class ExportedRunner:
         self._settings, self.notices = settings, Notices()
 
     @torch.no_grad()
-    def __call__(self, image: Image.Image) -> Instances:
+    def __call__(self, image: AnyImage) -> Instances:
         if self._fixed_size not in (None, size := (image.height, image.width)):
             raise InputError(
                 f"{self._name} takes images of height and width {schema.show(self._fixed_size)} "
                 f"only, not {schema.show(size)}. Export it without export.input_size."
             )
-        outputs = dict(self._run(to_tensor(image).permute(1, 2, 0)))
+        pixels = to_tensor(image).permute(1, 2, 0)
+        if self._settings.preprocess.levels:  # the graph applies them itself
+            pixels = torch.from_numpy(undo_levels(pixels.numpy(), self._settings.preprocess))
+        outputs = dict(self._run(pixels))
         rows = torch.arange(int(outputs.pop("count")))
         objects = Instances.from_outputs(outputs).select(rows)
         return _finish(objects, self._settings, self.notices, "Export again with a higher {}.")
@@ -153,7 +158,7 @@ def with_tiles(runner: Runner, settings: Settings) -> Runner:
         return runner
     overlap, nms_iou = settings.predict.tile_overlap, settings.model.detections.nms_iou
 
-    def detect_tile(tile: Image.Image) -> Instances:
+    def detect_tile(tile: AnyImage) -> Instances:
         return runner(tile)._replace(mask_frames=None)  # fragments are merged by their boxes
 
     return lambda image: detect_in_tiles(detect_tile, image, side, overlap, nms_iou)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
+from detkit.images.windowed import AnyImage
 from detkit.inference.seams import OUTWARD, TileView, box_ious, match_across_seam
 from detkit.ops.masks import MaskRuns, paste_mask, reframe_masks
 from detkit.structures import Instances, MaskFragments, Size
@@ -31,8 +31,8 @@ def tile_boxes(height: int, width: int, side: int, overlap: float) -> Tensor:
 
 
 def detect_in_tiles(
-    detect: Callable[[Image.Image], Instances],
-    image: Image.Image,
+    detect: Callable[[AnyImage], Instances],
+    image: AnyImage,
     side: int,
     overlap: float,
     nms_iou: float,

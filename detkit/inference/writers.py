@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from pycocotools import mask as coco_mask
 
 from detkit.errors import InputError, first_line
+from detkit.images.parts import ImagePart
+from detkit.images.windowed import AnyImage
 from detkit.inference.drawing import draw_prediction
 from detkit.inference.loading import LoadedModel
 from detkit.inference.results import Prediction, to_results
@@ -59,7 +60,7 @@ class PredictionWriter:
         self._pictures = dict(zip(drawn, names, strict=True))
         output.check(self._pictures.values())
 
-    def add(self, file: Path, image: Image.Image, found: Prediction) -> None:
+    def add(self, file: Path, image: AnyImage, found: Prediction) -> None:
         """Record the detections of the image `file`, and draw them."""
         id, size = len(self.images) + 1, {"height": image.height, "width": image.width}
         self._extra_shapes = {output: value.shape[1:] for output, value in found.extras.items()}
@@ -104,7 +105,7 @@ class PredictionWriter:
         self._flushed, now = len(self.images), time.monotonic()
         self._due = now + max(_MIN_FLUSH_SECONDS, (now - start) / _FLUSH_SHARE)
 
-    def _draw(self, image: Image.Image, found: Prediction, name: Path) -> None:
+    def _draw(self, image: AnyImage, found: Prediction, name: Path) -> None:
         edges = self._settings.model.keypoint_head.edge_indices
         picture = draw_prediction(image, found, edges=edges)
         try:
@@ -154,6 +155,12 @@ def picture_names(images: Iterable[Path]) -> Iterator[Path]:
     """Yield a different path in the output folder for each image's relative path."""
     taken = set()
     for image in images:
+        part = ImagePart.parse(image)
+        image = (
+            part.path
+            if part.frame is None
+            else part.path.with_stem(f"{part.path.stem}_frame{part.frame}")
+        )
         endings = itertools.chain(
             ["", f"_{image.suffix[1:]}"], map("_{}".format, itertools.count(2))
         )

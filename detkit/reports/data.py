@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from detkit.config.schema import Settings
+from detkit.config.schema import PreprocessSettings, Settings
 from detkit.data.checks.problems import Problems
 from detkit.data.split import Split
 from detkit.data.statistics import aspect_ratios_of, best_anchor_ious, resized_boxes, sqrt_areas
@@ -46,7 +46,7 @@ def write_data_report(
         ),
         ious=_histogram(ious, [0.3, 0.4, 0.5, 0.6, 0.7, 0.8]),
         covered=float((ious >= 0.5).mean()) if len(ious) else 0,
-        gallery=_gallery(train, settings.preprocess.white_level),
+        gallery=_gallery(train, settings.preprocess),
     )
 
 
@@ -85,7 +85,7 @@ def _classes(splits: dict[str, Split]) -> list[Bar]:
     ]
 
 
-def _gallery(split: Split, white_level: float | None) -> list[dict[str, Any]]:
+def _gallery(split: Split, preprocess: PreprocessSettings) -> list[dict[str, Any]]:
     """Return annotated images: up to half for the rarest classes, the rest evenly spaced."""
     objects, counts = split.non_crowd, split.objects_per_class()
     rarest = [label for label in counts.argsort(kind="stable") if counts[label]][
@@ -96,7 +96,7 @@ def _gallery(split: Split, white_level: float | None) -> list[dict[str, Any]]:
     return [
         {
             "name": split.names[image],
-            "picture": Canvas(split, image, white_level).with_ground_truth(),
+            "picture": Canvas(split, image, preprocess).with_ground_truth(),
         }
         for image in list(dict.fromkeys(map(int, chosen)))[:_GALLERY_SIZE]
     ]

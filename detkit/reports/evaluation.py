@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from detkit.config.schema import PreprocessSettings
 from detkit.data.split import Split
 from detkit.evaluation import analysis
 from detkit.evaluation.metrics import TaskResult
@@ -21,7 +22,7 @@ def write_evaluation_report(
     split: Split,
     results: list[dict[str, Any]],
     scored: dict[str, TaskResult],
-    white_level: float | None,
+    preprocess: PreprocessSettings | None,
 ) -> analysis.Threshold:
     """Write the report, and return the score threshold with the best box F1."""
     matches = {task: analysis.collect_matches(scored[task], task) for task in scored}
@@ -46,7 +47,7 @@ def write_evaluation_report(
             for name, color in colors.items()
         ],
         confusion=_confusion(scored["bbox"], best.score, split),
-        worst=_worst_images(matches["bbox"], best.score, split, results, white_level),
+        worst=_worst_images(matches["bbox"], best.score, split, results, preprocess),
     )
     return best
 
@@ -105,14 +106,14 @@ def _worst_images(
     score: float,
     split: Split,
     results: list[dict[str, Any]],
-    white_level: float | None,
+    preprocess: PreprocessSettings | None,
 ) -> list[dict[str, Any]]:
     """Return the images with the most errors, each drawn with ground truth and predictions."""
     errors = analysis.errors_by_image(matches, len(split), score)
     worst = []
     for image in np.argsort(-errors.sum(1), kind="stable")[:_WORST_IMAGES].tolist():
         if errors[image].any():
-            canvas = Canvas(split, image, white_level)
+            canvas = Canvas(split, image, preprocess)
             shown = [e for e in results if e["image_id"] == image + 1 and e["score"] > score]
             false_negatives, false_positives = errors[image].tolist()
             worst.append(

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from detkit.config.schema import PreprocessSettings
 from detkit.data.rasterizing import rectangle_footprint, run_rectangles
 from detkit.data.split import Split
+from detkit.images.bands import as_rgb
 from detkit.images.decoding import DamagedImage, read_image
 from detkit.images.resizing import scaled_size
 from detkit.inference.drawing import Overlay, draw_overlays
@@ -20,15 +22,15 @@ from detkit.structures import PIXEL_CENTRE, Size
 class Canvas:
     """One image of a split, resized for a report. It is grey if the file cannot be read."""
 
-    def __init__(self, split: Split, index: int, white_level: float | None) -> None:
+    def __init__(self, split: Split, index: int, preprocess: PreprocessSettings | None) -> None:
         self._split, self._index = split, index
         self._edges = split.keypoints.edge_indices if split.keypoints else []
         frame = split.frame_of(index)
         self._scale = PICTURE_SIDE / max(frame)
         self._size = scaled_size(frame, self._scale)
         try:
-            image = read_image(Path(split.paths[index]), white_level, frame, self._size)
-            self._image = image.resize(self._size[::-1], reducing_gap=3)
+            image = read_image(Path(split.paths[index]), preprocess, frame, self._size)
+            self._image = as_rgb(image.resize(self._size[::-1], reducing_gap=3))
         except DamagedImage:
             self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
 

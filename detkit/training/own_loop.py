@@ -20,6 +20,7 @@ from detkit.data.pipeline.transforms import resize_and_crop
 from detkit.errors import InputError, abridge
 from detkit.images.arrays import ImageLike, as_image
 from detkit.images.resizing import resized_size
+from detkit.images.windowed import load
 from detkit.models.rcnn import RCNN
 from detkit.structures import Category, Images, Targets
 from detkit.training.starting_weights import StartingWeights, build_initial_model
@@ -103,7 +104,7 @@ def make_batch(
         raise InputError("make_batch takes a list of images, and a list with a dict for each.")
     examples = []
     for number, (image, own) in enumerate(zip(images, objects, strict=True)):
-        picture = as_image(image, settings.preprocess.white_level)
+        picture = load(as_image(image, settings.preprocess))
         try:
             example = make_example(picture, own, settings.model, len(classes))
         except ValueError as error:

@@ -16,13 +16,15 @@ from detkit.data.pipeline.dataset import load_validation_example
 from detkit.data.split import Split
 from detkit.evaluation.evaluator import predict_split, read_labelled_image
 from detkit.evaluation.metrics import find_tasks, score
+from detkit.images.bands import BandImage
 from detkit.images.decoding import DamagedImage
+from detkit.images.windowed import AnyImage
 from detkit.inference.drawing import draw_prediction
 from detkit.inference.results import make_prediction, to_results
 from detkit.inference.runners import ModelRunner, Runner, with_tiles
 from detkit.inference.tiling import translate
 from detkit.models.rcnn import RCNN
-from detkit.structures import Instances
+from detkit.structures import Instances, Size
 from detkit.training.validation_sample import (
     Box,
     Costs,
@@ -63,9 +65,9 @@ class Validator:
         (split, windows), settings = self._sample, self._settings
         pictures: list[Image.Image] = []
 
-        def draw(index: int, objects: Instances, image: Image.Image | None = None) -> None:
+        def draw(index: int, objects: Instances, image: AnyImage | None = None) -> None:
             if self._group.is_main and len(pictures) < _MAX_PICTURES:
-                image = image or read_labelled_image(split, index, settings.preprocess.white_level)
+                image = image or read_labelled_image(split, index, settings.preprocess)
                 found = make_prediction(objects, split.classes, (image.height, image.width))
                 shown = found.above(settings.predict.score_threshold)
                 edges = settings.model.keypoint_head.edge_indices
@@ -98,7 +100,7 @@ class Validator:
         split, results, damaged = self._sample.split, [], []
         for index in range(self._group.rank, len(split), self._group.world_size):
             try:
-                image = read_labelled_image(split, index, self._settings.preprocess.white_level)
+                image = read_labelled_image(split, index, self._settings.preprocess)
             except DamagedImage as error:
                 damaged.append(str(error))
                 continue
@@ -164,9 +166,9 @@ class Validator:
             if index not in images:
                 start = time.monotonic()
                 try:
-                    image = read_labelled_image(split, index, self._settings.preprocess.white_level)
+                    image = read_labelled_image(split, index, self._settings.preprocess)
                 except DamagedImage:
-                    image = Image.new("RGB", split.size_of(index)[::-1])  # validation reports it
+                    image = _blank(split.size_of(index), self._settings)  # validation reports it
                 read.append(time.monotonic() - start)
                 width, height = (min(own, side or own) for own in image.size)
                 images[index] = image.crop((0, 0, width, height))
@@ -175,6 +177,17 @@ class Validator:
             to_results(found, 0, range(len(split.classes)))
             detect.append(time.monotonic() - start)
         return Costs(min(read), min(detect))
+
+
+def _blank(size: Size, settings: Settings) -> AnyImage:
+    """Return a black image of `size`, or of one tile, as the model takes it."""
+    preprocess, side = settings.preprocess, settings.predict.tile_size
+    shape = (*(min(own, side or own) for own in size), len(preprocess.band_indices))
+    return (
+        BandImage(np.zeros(shape, np.float32))
+        if preprocess.levels
+        else Image.new("RGB", shape[1::-1])
+    )
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ COLOUR = np.dstack([GREY, GREY[:, ::-1], GREY // 2])
 
 def saved(path, image, white_level=None, **options):
     image.save(path, **options)
-    return np.asarray(read_image(path, white_level)).astype(int)
+    return np.asarray(read_image(path, PreprocessSettings(white_level=white_level))).astype(int)
 
 
 @pytest.mark.parametrize(

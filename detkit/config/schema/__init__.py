@@ -35,10 +35,10 @@ from detkit.config.schema.model import (
     FpnSettings,
     MaskHeadSettings,
     ModelSettings,
-    PreprocessSettings,
     RoiAlignSettings,
     RpnSettings,
 )
+from detkit.config.schema.preprocess import PreprocessSettings
 from detkit.config.schema.run import (
     AugmentSettings,
     AutoSettings,

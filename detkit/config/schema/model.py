@@ -1,10 +1,10 @@
-"""The keys that a checkpoint stores: the model and its preprocessing."""
+"""The `model` keys, which a checkpoint stores."""
 
 import dataclasses
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from detkit.config.schema.attributes import AttributeValues
 from detkit.config.schema.fields import (
@@ -18,8 +18,6 @@ from detkit.config.schema.fields import (
     PoolSize,
     PositiveFraction,
     ProposalCount,
-    Side,
-    Triple,
     Weight,
     default_list,
     section,
@@ -303,25 +301,3 @@ class ModelSettings:
             "Keypoint": self.keypoint_head.enabled,
         }
         return " ".join(name for name, is_enabled in parts.items() if is_enabled) or "Faster"
-
-
-@section
-class PreprocessSettings:
-    """`preprocess`: how images are resized and normalised."""
-
-    short_side: Adjustable[Auto[Side | None]] = 800
-    """Images are resized to this shorter side; `null` keeps their size."""
-    max_long_side: Adjustable[Auto[Count | None]] = 1333
-    """The maximum longer side after resizing. Unused if `short_side` is `null`."""
-    resize: Adjustable[Literal["antialiased", "plain"]] = "antialiased"
-    """Pillow's bilinear filter; or, in prediction only, bilinear sampling with sides floored."""
-    white_level: OutsideGraph[PositiveFloat | None] = None
-    """The value that is white in 16-bit and float images; `null` takes each image's bit depth."""
-    pixel_mean: Inherited[Auto[Triple[Annotated[float, Field(ge=-1e30, le=1e30)]]]] = default_list(
-        0.485, 0.456, 0.406
-    )
-    """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
-    pixel_std: Inherited[Auto[Triple[PositiveFloat]]] = default_list(0.229, 0.224, 0.225)
-    """The standard deviations that then divide each channel. `auto`: the backbone's own."""
-    channel_order: Inherited[Literal["rgb", "bgr"]] = "rgb"
-    """The channel order that the backbone expects. Your images are RGB either way."""

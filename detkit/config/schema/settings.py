@@ -6,10 +6,8 @@ from pydantic import Field
 
 from detkit.config.schema.data import DataSettings
 from detkit.config.schema.fields import NonEmpty, section
-from detkit.config.schema.model import (
-    ModelSettings,
-    PreprocessSettings,
-)
+from detkit.config.schema.model import ModelSettings
+from detkit.config.schema.preprocess import PreprocessSettings
 from detkit.config.schema.run import (
     AugmentSettings,
     AutoSettings,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detkit.config.schema import Settings
+from detkit.config.schema import PreprocessSettings, Settings
 from detkit.data.pipeline import transforms
 from detkit.data.pipeline.copy_paste import copy_paste
 from detkit.data.pipeline.outlines import Outlines
@@ -30,13 +30,13 @@ class BatchStyle(NamedTuple):
 def load_example(
     split: Split,
     index: int,
-    white_level: float | None,
+    preprocess: PreprocessSettings | None,
     with_masks: bool,
     min_size: Size | None = None,
 ) -> Example:
     """Load an image with its labels, at full size or downscaled to no less than `min_size`."""
     frame = split.size_of(index)
-    image = read_image(Path(split.paths[index]), white_level, frame, min_size)
+    image = read_image(Path(split.paths[index]), preprocess, frame, min_size)
     if min_size and (factor := min(image.height // min_size[0], image.width // min_size[1])) > 1:
         image = image.resize((image.width // factor, image.height // factor), reducing_gap=2)
 
@@ -75,7 +75,7 @@ def load_validation_example(split: Split, index: int, settings: Settings) -> Exa
     """Load an image without augmentation: resized, and centre-cropped to any `data.crop_size`."""
     preprocess, with_masks = settings.preprocess, settings.model.mask_head.enabled
     size = resized_size(split.size_of(index), preprocess)
-    example = load_example(split, index, preprocess.white_level, False, size)
+    example = load_example(split, index, preprocess, False, size)
     height, width = (min(side, settings.data.crop_size or side) for side in size)
     corner = ((size[0] - height) // 2, (size[1] - width) // 2)
     example = transforms.resize_and_crop(example, size, corner, (height, width))
@@ -111,8 +111,10 @@ class TrainingSet:
         if index in self._cache:
             return self._cache[index]
         min_size = scaled_size(self.split.size_of(index), self._max_factor[index])
-        white, is_cached = self._preprocess.white_level, index < self._cached_images
-        example = load_example(self.split, index, white, self._with_masks and is_cached, min_size)
+        is_cached = index < self._cached_images
+        example = load_example(
+            self.split, index, self._preprocess, self._with_masks and is_cached, min_size
+        )
         example = example._replace(mirror=self._flip_indices)
         if is_cached:
             self._cache[index] = example
