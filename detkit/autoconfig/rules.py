@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from detkit.autoconfig.anchors import choose_anchors, shared_ratios, spread_sizes
+from detkit.autoconfig.levels import choose_levels
 from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.compose import Config
@@ -73,6 +74,30 @@ class _Resolver:
             is_from_preset = self.config.preset.get(key) and key not in self.config.user
             if is_from_preset and not supports_window_attention(self.settings.model.backbone):
                 self.set(key, schema.keys()[key].default, "the preset's value is for a plain ViT")
+
+    def bands(self, train: Split) -> None:
+        """Choose the bands and their levels, unless the images are 8-bit colour or grey."""
+        keys = [f"preprocess.{name}" for name in ("band_count", "bands", "levels")]
+        is_off = keys[2] not in self.auto_keys and self.settings.preprocess.levels is None
+        if self.auto_keys.intersection(keys) and not is_off:
+            choice = choose_levels(train, self.settings.preprocess)
+            self.set_if_auto(keys[0], choice.band_count)
+            self.set_if_auto(keys[1], choice.bands, choice.bands_reason)
+            self.set_if_auto(keys[2], choice.levels, choice.levels_reason)
+
+    def stem(self) -> None:
+        """Let a stem that is adapted to other bands learn, even if the preset freezes it."""
+        key, preprocess = "model.backbone.frozen_stages", self.settings.preprocess
+        if preprocess.channels == 3:
+            return
+        if preprocess.levels is None:
+            raise InputError("Without preprocess.levels, preprocess.bands names one band or three.")
+        if self.settings.model.backbone.frozen_stages and (
+            key in self.auto_keys or key not in self.config.user
+        ):
+            self.set(
+                key, 0, f"the first layer must learn what the {preprocess.channels} bands show"
+            )
 
     def cascade(self, is_new: bool) -> None:
         """Enable the cascade in a new model with an FPN, if `auto.cascade` asks for it.
@@ -256,6 +281,9 @@ def resolve(
     is_known = not backbone.custom or "model.backbone.pretrained" in config.user
     is_pretrained = bool(inherited) or (is_known and backbone.pretrained is not False)
     resolver.backbone(is_pretrained)
+    if train is not None:
+        resolver.bands(train)
+    resolver.stem()
     resolver.cascade(is_new=not inherited)
     resolver.anchor_levels()
     resolver.image_size(train)

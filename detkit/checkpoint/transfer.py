@@ -14,6 +14,7 @@ from detkit.config import schema
 from detkit.config.schema import KeypointHeadSettings, Trait
 from detkit.data.classes import match_classes, normalize_name
 from detkit.errors import abridge
+from detkit.models.backbones.stem import adapt_kernel
 from detkit.models.necks.custom import CustomNeck
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.extra_head import ExtraHead
@@ -112,11 +113,29 @@ def transfer_weights(
     """Initialise `model`, whose class table is `classes`, from the checkpoint called `name`."""
     initial, weights = model.state_dict(), adapt_heads(model, checkpoint)
     _transfer_classes(model, weights, classes, checkpoint, name)
+    _transfer_stem(weights, initial, checkpoint, len(model.normalize.mean))
     for section in _mismatched_modules(model, weights, checkpoint):
         for key in schema.select(weights, [section]):
             del weights[key]
         weights.update(schema.select(initial, [section]))
     load_weights(model, weights, name)
+
+
+def _transfer_stem(
+    weights: Weights, initial: Weights, checkpoint: Checkpoint, channels: int
+) -> None:
+    """Adapt the backbone's first convolutions to a model of `channels` input channels."""
+    stored = schema.to_settings(schema.select(checkpoint.settings, ["preprocess"])).preprocess
+    if stored.channels == channels:
+        return
+    for key, new in schema.select(initial, ["backbone"]).items():
+        old = weights.get(key, new)
+        if old.ndim == new.ndim == 4 and (old.shape[1], new.shape[1]) == (
+            stored.channels,
+            channels,
+        ):
+            weights[key] = adapt_kernel(old, channels)
+    log.info("The first layer is adapted from %d input channels to %d.", stored.channels, channels)
 
 
 def _transfer_classes(

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from detkit.autoconfig.levels import with_levels_for_pictures
 from detkit.commands.output import choose_output, is_run, open_output
 from detkit.config.compose import Config
 from detkit.config.schema import Settings
@@ -70,6 +71,7 @@ def _evaluate(config: Config, output: OutputFolder) -> dict[str, Any]:
         output.protect([split.file])
         if _FILES[0] in names:
             _write_results(output, _FILES[0], results, split)
+        settings = with_levels_for_pictures(settings, split)
         return _score_and_write(split, results, False, settings, output)
     check_main_guard(count_workers(settings.data.workers, device := choose_device(settings.device)))
     with join_process_group(device) as group:
@@ -138,9 +140,8 @@ def _score_and_write(
         write_json(path, metrics, indent=2)
     print_metrics(metrics)
     title = str(settings.checkpoint or settings.predictions)
-    preprocess = settings.preprocess
     with output.replacing("report.html") as path:
-        best = write_evaluation_report(path, title, split, results, scored, preprocess)
+        best = write_evaluation_report(path, title, split, results, scored, settings.preprocess)
     log.info(
         "The best F1 of the boxes is %.3f, at predict.score_threshold=%.2f.", best.f1, best.score
     )

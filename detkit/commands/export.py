@@ -51,7 +51,9 @@ def export(config: Config) -> Path:
     graph = ExportGraph(model, settings.preprocess, fixed_size).eval()
     description = describe(checkpoint, settings, graph(graph.example()), target.packages)
     reference = ModelRunner(model, settings, torch.device("cpu"))
-    probes = make_probes(fixed_size, lambda image: len(reference(image).scores) > 0)
+    probes = make_probes(
+        fixed_size, lambda image: len(reference(image).scores) > 0, settings.preprocess
+    )
 
     path = output.path / name
     log.info("Exporting %s as %s.", requested.checkpoint, requested.format)

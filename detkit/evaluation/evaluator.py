@@ -110,7 +110,11 @@ def predict_split(
             for done, batch in enumerate(iterate(loader)):
                 progress.update(done / len(batches))
                 damaged += batch.damaged
-                detections = _detect(runner, batch.images)
+                try:
+                    detections = _detect(runner, batch.images)
+                except DamagedImage as error:  # in a window of a large raster
+                    damaged.append(str(error))
+                    continue
                 for index, objects in zip(batch.indices, detections, strict=True):
                     encoder.add(objects, index + 1, split.size_of(index))
                     if on_image:

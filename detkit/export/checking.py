@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from detkit.config.schema import Settings
 from detkit.errors import InputError, abridge
 from detkit.export.near_ties import reruns
+from detkit.images.bands import LoadedImage
 from detkit.images.resizing import resized_size
 from detkit.inference.runners import Runner
 from detkit.ops.boxes import box_iou
@@ -173,7 +174,7 @@ def largest_differences(comparisons: Sequence[Comparison]) -> dict[str, float]:
 def check_export(
     reference: Runner,
     exported: Runner,
-    images: Sequence[tuple[str, Image.Image]],
+    images: Sequence[tuple[str, LoadedImage]],
     settings: Settings,
 ) -> dict[str, Any]:
     """Compare both runners on the named `images`, and return the summary for `model.json`.
@@ -185,7 +186,7 @@ def check_export(
     for _, image in images:
         size = (image.height, image.width)
         downscale = max(size) / max(resized_size(size, settings.preprocess))
-        is_flat = image.getcolors(maxcolors=1) is not None
+        is_flat = not np.ptp(np.asarray(image), axis=(0, 1)).any()
         others = reruns(reference, image) if all(r.passed for r in results) else ()  # slow
         pair = reference(image), exported(image)
         results.append(compare(*pair, threshold, downscale, is_flat, shown, others))
@@ -220,7 +221,7 @@ def check_export(
 
 
 def _print_comparisons(
-    images: Sequence[tuple[str, Image.Image]], results: Sequence[Comparison]
+    images: Sequence[tuple[str, LoadedImage]], results: Sequence[Comparison]
 ) -> None:
     outputs = list(largest_differences(results))
     rows = []

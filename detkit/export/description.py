@@ -30,10 +30,13 @@ def describe(
     versions = {name: importlib.metadata.version(name) for name in ("torch", *packages)}
     masks, points = settings.model.mask_head, settings.model.keypoint_head
     skeleton = {"keypoint_names": points.points, "keypoint_edges": points.edge_indices}
+    image = {"name": INPUT, "dtype": "uint8", "shape": [*size, 3], "colours": "RGB"}
+    if (preprocess := settings.preprocess).levels:
+        image |= {"dtype": "float32", "shape": [*size, preprocess.input_bands], "colours": "raw"}
     return {
         "format": settings.format,
         "description_version": DESCRIPTION_VERSION,
-        "input": {"name": INPUT, "dtype": "uint8", "shape": [*size, 3], "colours": "RGB"},
+        "input": image,
         "outputs": [
             {"name": name, "dtype": str(value.dtype).partition(".")[2], "shape": [*value.shape]}
             for name, value in outputs.items()

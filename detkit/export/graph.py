@@ -15,7 +15,7 @@ class ExportGraph(nn.Module):
     """Resizes a uint8 image [H, W, 3], runs the model, and rescales the detections to the image.
 
     The outputs are the fields of `Detections` without the batch axis, with `count` in place of
-    `valid`.
+    `valid`. With `preprocess.levels`, the image is float32 [H, W, C], and holds raw values.
     """
 
     def __init__(self, model: RCNN, settings: PreprocessSettings, fixed_size: Size | None) -> None:
@@ -28,6 +28,8 @@ class ExportGraph(nn.Module):
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         size = torch.stack([torch.full((), side, dtype=torch.int64) for side in image.shape[:2]])
         plan = self.plan or plan_resizing(size, self.settings, self.model.normalize.multiple)
+        if self.settings.levels:
+            image = self._apply_levels(image)
         found = self.model.predict(Images(resize_to_canvas(image, plan)[None], plan.size[None]))
         factors = (size.double() / plan.size).float().flip(0).repeat(2)
         found = rescale_detections(found, factors[None], size[None])
@@ -43,6 +45,15 @@ class ExportGraph(nn.Module):
                 outputs[name] = torch.where(is_valid, field[0].index_select(0, rows), 0)
         return outputs
 
+    def _apply_levels(self, values: Tensor) -> Tensor:
+        """Return the chosen bands, scaled from 0 to 255. NaN is black."""
+        levels = self.settings.levels or []
+        black = torch.tensor([black for black, _ in levels], dtype=torch.float32)
+        span = torch.tensor([white - black for black, white in levels], dtype=torch.float32)
+        values = values.index_select(2, torch.tensor(self.settings.band_indices))
+        return torch.where(values > black, (values - black) / span, 0).clamp(max=1) * 255
+
     def example(self) -> Tensor:
         """Return a blank input to trace with."""
-        return torch.zeros((*(self.fixed_size or (120, 160)), 3), dtype=torch.uint8)
+        shape = (*(self.fixed_size or (120, 160)), self.settings.input_bands)
+        return torch.zeros(shape, dtype=torch.float32 if self.settings.levels else torch.uint8)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detkit.config.schema import Settings
-from detkit.images.decoding import read_image
-from detkit.images.finding import find_images
+from detkit.config.schema import PreprocessSettings, Settings
+from detkit.images.bands import BandImage, LoadedImage
+from detkit.images.decoding import open_image
+from detkit.images.finding import find_images, with_frames
+from detkit.images.windowed import load
 from detkit.structures import Size
 
 log = logging.getLogger(__name__)
@@ -21,18 +23,27 @@ _MAX_IMAGES = 16
 
 
 def make_probes(
-    fixed_size: Size | None, finds_something: Callable[[Image.Image], bool]
-) -> Iterator[tuple[str, Image.Image]]:
+    fixed_size: Size | None,
+    finds_something: Callable[[LoadedImage], bool],
+    settings: PreprocessSettings | None = None,
+) -> Iterator[tuple[str, LoadedImage]]:
     """Yield named synthetic images: a blank one, then a scene of each size.
 
     Two empty results agree trivially, so each size tries several scenes until the model detects
     something.
     """
-    yield "blank", Image.new("RGB", (fixed_size or _BLANK_SIZE)[::-1])
+
+    def as_input(picture: Image.Image) -> LoadedImage:
+        if not (settings and settings.levels):
+            return picture
+        colours = [band % 3 for band in settings.band_indices]
+        return BandImage(np.asarray(picture, np.float32)[:, :, colours] / 255)
+
+    yield "blank", as_input(Image.new("RGB", (fixed_size or _BLANK_SIZE)[::-1]))
     rng = np.random.default_rng(0)
     for number, (name, size) in enumerate(_SIZES.items(), 1):
         for _ in range(_ATTEMPTS):
-            scene = _draw_blobs(fixed_size or size, rng)
+            scene = as_input(_draw_blobs(fixed_size or size, rng))
             if finds_something(scene):
                 break
         yield f"scene {number}" if fixed_size else name, scene
@@ -59,17 +70,18 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
 
 def read_input_images(
     settings: Settings, fixed_size: Size | None
-) -> Iterator[tuple[str, Image.Image]]:
+) -> Iterator[tuple[str, LoadedImage]]:
     """Yield the names and pixels of an even sample of the `input` images, sized for the export."""
     if not settings.input:
         return
     root, files = find_images(settings.input)
+    files = list(with_frames(files, settings.preprocess.pages))
     if len(files) > _MAX_IMAGES:
         log.info("The export check uses %d of your %d images.", _MAX_IMAGES, len(files))
         files = [files[index * len(files) // _MAX_IMAGES] for index in range(_MAX_IMAGES)]
     for file in files:
-        image = read_image(file, settings.preprocess)
+        image = open_image(file, settings.preprocess)
         if side := settings.predict.tile_size:  # the export never gets more than one tile
             image = image.crop((0, 0, min(side, image.width), min(side, image.height)))
         name = file.relative_to(root).as_posix()
-        yield name, image.resize(fixed_size[::-1]) if fixed_size else image
+        yield name, image.resize(fixed_size[::-1]) if fixed_size else load(image)

@@ -48,6 +48,11 @@ def plan_resizing(size: Tensor, settings: PreprocessSettings, multiple: int) -> 
         )
         return Plan(resized, horizontal, vertical)
 
+    if settings.levels:  # floats are not rounded, so the order of the passes does not matter
+        both = _pillow_taps(width, new_width, columns), _pillow_taps(height, new_height, rows)
+        horizontal, vertical = (taps._replace(weight=taps.weight.float() / _ONE) for taps in both)
+        return Plan(resized, horizontal, vertical)
+
     early = None
     if _MAY_RESIZE_VERTICALLY_FIRST:
         # A graph cannot branch, so an unneeded pass makes one row, which is dropped.
@@ -66,7 +71,7 @@ def plan_resizing(size: Tensor, settings: PreprocessSettings, multiple: int) -> 
 
 
 def resize_to_canvas(image: Tensor, plan: Plan) -> Tensor:
-    """Resize uint8 `image` [H, W, 3] to the canvas [3, h, w], undefined beyond `plan.size`."""
+    """Resize `image` [H, W, C] to the canvas [C, h, w], undefined beyond `plan.size`."""
     if plan.early:
         taps, rows = plan.early
         image = torch.cat([image, _resample(image, taps)]).index_select(0, rows)
@@ -121,7 +126,7 @@ def _plain_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
 
 
 def _resample(pixels: Tensor, taps: Taps) -> Tensor:
-    """Resample `pixels` [M, A, 3] along the first axis to [N, A, 3]."""
+    """Resample `pixels` [M, A, C] along the first axis to [N, A, C]."""
     dtype = taps.weight.dtype
     total = (pixels[taps.sources].to(dtype) * taps.weight[:, :, None, None]).sum(0, dtype=dtype)
     if dtype.is_floating_point:

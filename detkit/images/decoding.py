@@ -47,6 +47,7 @@ class Header(NamedTuple):
     frames: int = 1  # of the whole file
     is_colour: bool = True  # surely 8-bit colour or grey
     is_ambiguous: bool = False  # nothing says whether its pages are channels or frames
+    is_windowed: bool = False  # it is large, and its windows can be read alone
 
 
 class _Source:
@@ -78,7 +79,10 @@ class _Source:
             raise ValueError(
                 "it is {1} x {0} pixels, so the window is not in it".format(*header.size)
             )
-        self.header = header._replace(size=(y2 - y1, x2 - x1))
+        is_windowed = (y2 - y1) * (x2 - x1) > MAX_LOADED_PIXELS and bool(
+            tiff and tiff.reads_windows
+        )
+        self.header = header._replace(size=(y2 - y1, x2 - x1), is_windowed=is_windowed)
         if part.window:  # which is of the upright image
             self.header = self.header._replace(orientation=1)
         self._orientation = header.orientation
@@ -229,11 +233,15 @@ def open_image(
         header, tiff = source.header, source.tiff
         if settings:
             require_page_meaning(path, header)
-        is_large = header.size[0] * header.size[1] > MAX_LOADED_PIXELS and isinstance(path, Path)
         # Without levels, each window would choose a white of its own.
         has_scale = not settings or settings.levels or settings.white_level
         image: AnyImage
-        if is_large and tiff and tiff.reads_windows and (has_scale or tiff.dtype == np.uint8):
+        if (
+            tiff
+            and header.is_windowed
+            and (has_scale or tiff.dtype == np.uint8)
+            and isinstance(path, Path)
+        ):
             image = WindowedImage(
                 header.size[::-1], functools.partial(_read_window, path, settings)
             )

@@ -49,7 +49,7 @@ def build_rcnn(
         raise InputError(
             f"num_classes is {num_classes}; count the classes, without the background."
         )
-    backbone = Backbone(settings.backbone, load_pretrained)
+    backbone = Backbone(settings.backbone, load_pretrained, preprocess.channels)
     head: Callable[..., BoxHead] = BoxHead
     if not settings.fpn.enabled and backbone.has_last_stage:
         head = partial(C4BoxHead, backbone.split_off_last_stage())

@@ -101,10 +101,11 @@ class Validator:
         for index in range(self._group.rank, len(split), self._group.world_size):
             try:
                 image = read_labelled_image(split, index, self._settings.preprocess)
+                image = image.crop(windows[index])
             except DamagedImage as error:
                 damaged.append(str(error))
                 continue
-            objects = runner(image := image.crop(windows[index]))
+            objects = runner(image)
             on_window(index, objects, image)
             objects = translate(objects, *windows[index][:2])
             found = make_prediction(objects, split.classes, split.size_of(index))

@@ -63,4 +63,5 @@ def assert_same_masks(masks, prediction):
 
 
 def predictor(checkpoint, settings=None):
+    settings = {"predict.empty_masks": "keep", **(settings or {})}  # as a file's outputs do
     return detkit.Predictor(checkpoint, 0.05, device="cpu", settings=settings)

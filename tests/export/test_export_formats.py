@@ -38,7 +38,8 @@ def test_one_loaded_file_gives_the_predictors_detections(format, trained, shapes
 
 
 def test_onnx_is_one_file_of_standard_operators(onnx_file):
-    assert {path.name for path in onnx_file.parent.iterdir()} == {"model.onnx", "model.json"}
+    written = {path.name for path in onnx_file.parent.glob("[!.]*")}
+    assert written == {"model.onnx", "model.onnx.json", "model.json"}
     model = onnx.load(onnx_file, load_external_data=False)
     onnx.checker.check_model(model, full_check=True)
     assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
@@ -59,6 +60,7 @@ def test_the_description_is_in_the_file_and_beside_it(onnx_file, pt2_file):
     assert (beside["paste"], beside["score_threshold"]) == ("exact", 0.05)
     assert beside["versions"]["detkit"] == detkit.__version__
     assert {"torch", "onnx", "onnxruntime"} <= beside["versions"].keys()
+    assert beside.pop("file") == "model.onnx"
     check = beside.pop("check")
     assert check["images"] == 4 + 4 and check["detections"] > 10
     assert 0 < check["largest_difference"]["boxes"] < 0.05

@@ -14,6 +14,7 @@ from detkit.data.pipeline.transforms import (
     hide_keypoints,
     resize_and_crop,
 )
+from detkit.images.bands import BandImage, from_pixels
 from detkit.ops.masks import MaskPatch, paste_mask
 from detkit.structures import MASK_SIDE
 
@@ -37,6 +38,9 @@ def copy_paste(target: Example, source: Example, rng: np.random.Generator) -> Ex
         name: np.concatenate([rows, getattr(source, name)])
         for name, rows in target.by_object().items()
     }
+    if isinstance(target.image, BandImage):
+        pasted = np.where(covered[:, :, None], source.image.pixels, target.image.pixels)
+        return target._replace(image=BandImage(pasted), **joined)
     return target._replace(image=Image.composite(source.image, target.image, cover), **joined)
 
 
@@ -48,8 +52,8 @@ def _fit(source: Example, size: tuple[int, int], rng: np.random.Generator) -> Ex
     source = resize_and_crop(
         source, *(tuple(pair[::-1].tolist()) for pair in (source_size, corner, window))
     )
-    canvas = Image.new("RGB", size)
-    canvas.paste(source.image, tuple(shift.tolist()))
+    (left, top), (right, bottom) = shift, size - window - shift
+    canvas = from_pixels(np.pad(np.asarray(source.image), [(top, bottom), (left, right), (0, 0)]))
     return apply_affine(source, canvas, 1, shift)
 
 

@@ -13,8 +13,9 @@ from detkit.data.pipeline.outlines import Outlines
 from detkit.data.pipeline.transforms import Example, Transform
 from detkit.data.split import Split
 from detkit.errors import InputError
-from detkit.images.decoding import read_image
+from detkit.images.decoding import open_image
 from detkit.images.resizing import resize_factor, resized_size, scaled_size
+from detkit.images.windowed import WindowedImage
 from detkit.structures import MASK_SIDE, PIXEL_CENTRE, Size
 
 _MIN_CACHED = 0.1  # of the images: a cache of fewer is not worth its memory
@@ -33,11 +34,16 @@ def load_example(
     preprocess: PreprocessSettings | None,
     with_masks: bool,
     min_size: Size | None = None,
+    is_cropped: bool = False,
 ) -> Example:
-    """Load an image with its labels, at full size or downscaled to no less than `min_size`."""
+    """Load an image with its labels, at full size or downscaled to no less than `min_size`.
+
+    A large raster that `is_cropped` stays on disk, so that a crop reads only its window.
+    """
     frame = split.size_of(index)
-    image = read_image(Path(split.paths[index]), preprocess, frame, min_size)
-    if min_size and (factor := min(image.height // min_size[0], image.width // min_size[1])) > 1:
+    image = open_image(Path(split.paths[index]), preprocess, frame, min_size)
+    factor = min(image.height // min_size[0], image.width // min_size[1]) if min_size else 1
+    if factor > 1 and not (is_cropped and isinstance(image, WindowedImage)):
         image = image.resize((image.width // factor, image.height // factor), reducing_gap=2)
 
     objects = split.objects_of(index)
@@ -56,10 +62,10 @@ def load_example(
     if split.attribute_targets is not None:
         example = example._replace(attributes=split.attribute_targets[objects["row"]])
     if split.keypoints is None:
-        return example
+        return transforms.ignore_no_data(example)
     points = split.keypoints.points[objects["row"]].astype(np.float32)
     points[..., :2] = (points[..., :2] + PIXEL_CENTRE) * np.divide(image.size, frame[::-1])
-    return example._replace(keypoints=points)
+    return transforms.ignore_no_data(example._replace(keypoints=points))
 
 
 def _draw_masks(example: Example) -> Example:
@@ -75,7 +81,7 @@ def load_validation_example(split: Split, index: int, settings: Settings) -> Exa
     """Load an image without augmentation: resized, and centre-cropped to any `data.crop_size`."""
     preprocess, with_masks = settings.preprocess, settings.model.mask_head.enabled
     size = resized_size(split.size_of(index), preprocess)
-    example = load_example(split, index, preprocess, False, size)
+    example = load_example(split, index, preprocess, False, size, bool(settings.data.crop_size))
     height, width = (min(side, settings.data.crop_size or side) for side in size)
     corner = ((size[0] - height) // 2, (size[1] - width) // 2)
     example = transforms.resize_and_crop(example, size, corner, (height, width))
@@ -101,7 +107,8 @@ class TrainingSet:
 
         # A downscaled image is at most twice as wide and as high as it needs to be.
         pixels = split.sizes.prod(1) * np.minimum(2 * self._max_factor, 1) ** 2
-        needed = 4 * pixels + split.objects_per_image() * MASK_SIDE**2
+        bands = len(self._preprocess.band_indices) if self._preprocess.levels else 1
+        needed = 4 * bands * pixels + split.objects_per_image() * MASK_SIDE**2
         fitting = int((needed.cumsum() * copies <= self._data.cache_megabytes << 20).sum())
         self._cached_images = fitting if fitting >= _MIN_CACHED * len(split) else 0  # the first
         self._cache: dict[int, Example] = {}
@@ -113,7 +120,12 @@ class TrainingSet:
         min_size = scaled_size(self.split.size_of(index), self._max_factor[index])
         is_cached = index < self._cached_images
         example = load_example(
-            self.split, index, self._preprocess, self._with_masks and is_cached, min_size
+            self.split,
+            index,
+            self._preprocess,
+            self._with_masks and is_cached,
+            min_size,
+            bool(self._data.crop_size),
         )
         example = example._replace(mirror=self._flip_indices)
         if is_cached:

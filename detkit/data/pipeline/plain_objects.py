@@ -12,11 +12,12 @@ from detkit.config.schema.attributes import attribute_text
 from detkit.data.attributes import encode_values
 from detkit.data.pipeline.transforms import Example
 from detkit.errors import abridge, suggest
+from detkit.images.bands import LoadedImage
 from detkit.structures import MASK_SIDE
 
 
 def make_example(
-    image: Image.Image, objects: Mapping[str, Any], model: ModelSettings, num_classes: int
+    image: LoadedImage, objects: Mapping[str, Any], model: ModelSettings, num_classes: int
 ) -> Example:
     """Return the fields of `objects` that the model learns from. Raises ValueError."""
     given = _field(objects, "boxes", (None, 4)).astype(np.float32)

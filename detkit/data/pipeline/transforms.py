@@ -8,7 +8,9 @@ import torch
 from PIL import Image, ImageStat
 from torchvision.transforms.v2 import functional as vision
 
+from detkit.data.pipeline import no_data
 from detkit.data.pipeline.outlines import Outlines
+from detkit.images.bands import NO_DATA, BandImage, LoadedImage
 from detkit.ops.masks import reframe_masks
 from detkit.structures import MASK_SIDE, Size
 
@@ -18,7 +20,7 @@ _PER_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints", "attributes"
 
 
 class _ExampleFields(NamedTuple):
-    image: Image.Image  # RGB
+    image: Any  # an RGB PIL image, or under `preprocess.levels` a `BandImage`
     boxes: np.ndarray  # float32 [G, 4]
     labels: np.ndarray  # int64 [G]
     masks: np.ndarray  # uint8 [G, M, M]: coverage inside each box; M is 0 for a model without masks
@@ -56,7 +58,7 @@ class Example(_ExampleFields):
 Transform = Callable[[Example, np.random.Generator], Example]
 
 
-def apply_affine(example: Example, image: Image.Image, scale: object, shift: object) -> Example:
+def apply_affine(example: Example, image: LoadedImage, scale: object, shift: object) -> Example:
     """Replace the image, and map boxes and keypoints to (x, y) * scale + shift."""
 
     def moved(boxes: np.ndarray) -> np.ndarray:
@@ -118,11 +120,21 @@ def resize_and_crop(example: Example, size: Size, corner: Size, window: Size) ->
     start, extent = np.array(corner[::-1]), np.array(window[::-1])
     end = np.minimum((start + extent) / scale, example.image.size)
     region = (*(start / scale).tolist(), *end.tolist())
-    if window == size:
+    if window == size and isinstance(example.image, Image.Image):
         image = _resize(example.image, size)
     else:
         image = example.image.resize(window[::-1], Image.Resampling.BILINEAR, region)
-    return _clip(apply_affine(example, image, scale, -start))
+    return ignore_no_data(_clip(apply_affine(example, image, scale, -start)))
+
+
+def ignore_no_data(example: Example) -> Example:
+    """Turn the no-data areas of a newly read image into crowd regions, with the objects on them."""
+    if (mask := example.image.info.pop(NO_DATA, None)) is None:
+        return example
+    size = example.image.size
+    is_unseen = no_data.lies_on(mask, size, example.boxes)
+    crowds = [example.crowds, no_data.covering_boxes(mask, size), example.boxes[is_unseen]]
+    return example._replace(crowds=np.concatenate(crowds)).select(~is_unseen)
 
 
 def _resize(image: Image.Image, size: Size) -> Image.Image:
@@ -199,6 +211,8 @@ def _tighten(masks: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 def change_colors(example: Example, color: float, hue: float, rng: np.random.Generator) -> Example:
     """Apply colour jitter: brightness, contrast and saturation by `color`, and hue by `hue`."""
     image = example.image
+    if isinstance(image, BandImage):
+        return example._replace(image=_change_bands(image, color, rng) if color else image)
     if color:
         brightness, contrast, saturation = rng.uniform(1 - color, 1 + color, 3)
         image = _blend_with_grey(image, 0, brightness)
@@ -208,6 +222,14 @@ def change_colors(example: Example, color: float, hue: float, rng: np.random.Gen
     if hue:
         image = vision.adjust_hue(image, rng.uniform(-hue, hue))
     return example._replace(image=image)
+
+
+def _change_bands(image: BandImage, color: float, rng: np.random.Generator) -> BandImage:
+    """Jitter brightness and contrast. Bands are not colours, so they have no hue or saturation."""
+    brightness, contrast = rng.uniform(1 - color, 1 + color, 2).tolist()
+    mean = image.pixels.mean((0, 1), dtype=np.float64).astype(np.float32)
+    pixels = (image.pixels * contrast + mean * (1 - contrast)) * brightness
+    return BandImage(pixels.clip(0, 1, out=pixels))
 
 
 def _blend_with_grey(image: Image.Image, grey: int, factor: float) -> Image.Image:

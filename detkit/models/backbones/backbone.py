@@ -22,6 +22,7 @@ from detkit.models.backbones.feature_maps import (
     used_strides,
 )
 from detkit.models.backbones.gradient_checkpointing import checkpoint_blocks
+from detkit.models.backbones.stem import adapt_stem
 from detkit.models.backbones.strided_conv import patch_strided_convolutions
 from detkit.models.backbones.timm_networks import create_timm_network, describe
 from detkit.models.backbones.weight_files import load_backbone_weights
@@ -35,12 +36,14 @@ _BLOCK = re.compile(r"(?:^|\.)blocks[._](\d+)\.")
 
 
 class Backbone(nn.Module):
-    """Maps normalised images [B, 3, H, W] to one feature map for each of `specs`.
+    """Maps normalised images [B, `channels`, H, W] to one feature map for each of `specs`.
 
     H and W must be divisible by `multiple`. Stages and BatchNorm are frozen as the settings say.
     """
 
-    def __init__(self, settings: BackboneSettings, load_pretrained: bool) -> None:
+    def __init__(
+        self, settings: BackboneSettings, load_pretrained: bool, channels: int = 3
+    ) -> None:
         super().__init__()
         self.where = _where(settings)
         self.body = _create(settings, load_pretrained and settings.pretrained)
@@ -67,6 +70,8 @@ class Backbone(nn.Module):
         self._frozen_norms = _batchable_norms(self.body)
         if settings.gradient_checkpointing:
             self._enable_checkpointing()
+        if channels != 3:
+            self._take_channels(channels)
         self.body.train()
 
     @property
@@ -116,6 +121,17 @@ class Backbone(nn.Module):
         if last.channels_last:
             return nn.Sequential(Permute([0, 2, 3, 1]), stage, Permute([0, 3, 1, 2]))
         return stage
+
+    def _take_channels(self, channels: int) -> None:
+        adapt_stem(self.body, channels)
+        try:
+            with torch.no_grad():
+                self.body(self.reader.sample()[:, [0] * channels])
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"{self.where} cannot be adapted to {channels} bands: {first_line(error)}\n"
+                "Choose another backbone, or one band or three with preprocess.bands."
+            ) from error
 
     def _enable_checkpointing(self) -> None:
         trainable = [parameter for parameter in self.body.parameters() if parameter.requires_grad]

@@ -1,4 +1,4 @@
-"""Input normalisation: from uint8 pixels to the backbone's input."""
+"""Input normalisation: from pixels to the backbone's input."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from detkit.structures import Images
 class Normalize(nn.Module):
     """Subtracts the pixel mean, divides by the std, and zero-pads the sides to a `multiple`.
 
-    It is part of the model so that loaders move a quarter of the bytes. It never resizes.
+    It is part of the model so that loaders move a quarter of the bytes. It never resizes. One
+    band is repeated three times, and further bands take the colours' statistics in turn.
     """
 
     mean: Tensor
@@ -19,9 +20,10 @@ class Normalize(nn.Module):
     def __init__(self, settings: PreprocessSettings, multiple: int) -> None:
         super().__init__()
         self.multiple = multiple
-        self.takes_floats = settings.resize == "plain"
-        self.reverses_colours = settings.channel_order == "bgr"
+        self.takes_floats = settings.resize == "plain" or settings.levels is not None
+        self.reverses_colours = settings.channel_order == "bgr" and settings.channels >= 3
         for name, values in (("mean", settings.pixel_mean), ("std", settings.pixel_std)):
+            values = [values[channel % 3] for channel in range(settings.channels)]
             self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
 
     def forward(self, images: Images) -> Tensor:
@@ -38,7 +40,8 @@ class Normalize(nn.Module):
         columns = torch.arange(width, device=pixels.device) < sizes[:, 1:]  # [B, W]
         inside = rows[:, None, :, None] & columns[:, None, None, :]
         x = (pixels.to(self.mean.dtype) - self.mean) / self.std * inside
-        x = x.flip(1) if self.reverses_colours else x
+        if self.reverses_colours:
+            x = x.flip(1) if len(self.mean) == 3 else torch.cat([x[:, :3].flip(1), x[:, 3:]], 1)
         return x.contiguous(memory_format=torch.channels_last)
 
     def round_up(self, side: int) -> int:

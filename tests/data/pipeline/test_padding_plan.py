@@ -27,7 +27,7 @@ def photos(shapes, monkeypatch):
     """Twelve images of COCO's sizes, one of them with a crowd."""
     split = load_training_data(schema.to_settings({"data.root": str(shapes)}).data, 0).train
     split.objects["crowd"][0] = True
-    monkeypatch.setattr(dataset, "read_image", lambda *given: Image.new("RGB", given[2][::-1]))
+    monkeypatch.setattr(dataset, "open_image", lambda *given: Image.new("RGB", given[2][::-1]))
     return dataclasses.replace(split, sizes=np.resize(COCO_SIZES, (12, 2)))
 
 
