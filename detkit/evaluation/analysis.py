@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detkit.data.formats.json_file import gc_paused
 from detkit.evaluation.metrics import TaskResult, per_image_matches
 
 RECALLS = np.linspace(0, 1, 101)
@@ -33,6 +34,7 @@ class Threshold(NamedTuple):
     recall: float
 
 
+@gc_paused()
 def collect_matches(scored: TaskResult, task: str) -> list[ClassMatches]:
     """Return each class's matches between detections and ground truth, for one task."""
     by_class = collections.defaultdict(list)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detkit.data.formats.json_file import gc_paused
 from detkit.data.rasterizing import encode, is_heavy, to_polygon
 from detkit.evaluation.crowded import best_results, split_crowded
 from detkit.structures import Size
@@ -65,6 +66,7 @@ def find_tasks(ground_truth: Entry, results: Sequence[Entry], has_masks: bool) -
     return ["bbox", *["segm"] * (labelled and predicted), *["keypoints"] * has_keypoints]
 
 
+@gc_paused()
 def score(
     ground_truth: Entry, results: Sequence[Entry], task: str, library: str = "auto"
 ) -> TaskResult:
