@@ -39,6 +39,8 @@ class DataSettings:
     """The folder that your labelling tool saved, or one label file."""
     format: LabelFormat = "auto"
     """The format of the labels. `auto` tells it from the files."""
+    class_attribute: str | None = None
+    """The attribute that holds an object's class, in formats that leave it open, such as VIA."""
     train: DataPath[SplitSettings] = SplitSettings()
     val: DataPath[SplitSettings] = SplitSettings()
     test: DataPath[SplitSettings] = SplitSettings()
