@@ -20,14 +20,15 @@ from detkit.images.decoding import (
     require_page_meaning,
     window_of,
 )
-from detkit.images.parts import ImagePart
+from detkit.images.parts import ImagePart, Window
+from detkit.images.rasters import Raster
 
 log = logging.getLogger(__name__)
 
-PERCENTILES = (0.1, 99.9)
-_HEADERS, _IMAGES = 128, 32
+PERCENTILES = (0.5, 99.5)
+_HEADERS, _IMAGES = 128, 48
 _WINDOW_SIDE, _WINDOWS = 512, 64  # of large rasters, in all
-_VALUES = 1 << 18  # from each image or window, over all bands
+_VALUES = 1 << 17  # from each image or window, over all bands; and as many from its objects
 
 
 class Choice(NamedTuple):
@@ -43,6 +44,7 @@ class Choice(NamedTuple):
 class _Sample(NamedTuple):
     path: Path
     values: np.ndarray  # float32 [N, C], NaN where there is no data
+    on_objects: np.ndarray  # the same, inside the labels' boxes
     is_8_bit: bool
     is_stack: bool
     is_transparent: bool
@@ -51,7 +53,7 @@ class _Sample(NamedTuple):
 def choose_levels(split: Split, settings: PreprocessSettings) -> Choice:
     """Return the bands and levels for `split`, given any that `settings` fix; none for colour."""
     headers = _read_headers(split, settings.pages)
-    is_given = bool(settings.levels) or settings.channels != 3
+    is_given = bool(settings.levels) or settings.channels != 3 or max(settings.band_indices) > 2
     if all(header.is_colour for header in headers.values()) and not is_given:
         return Choice()
     if not (samples := list(_sample(split, headers, settings.pages))):
@@ -85,18 +87,17 @@ def choose_levels(split: Split, settings: PreprocessSettings) -> Choice:
         raise InputError(
             f"preprocess.bands={schema.show(bands)}, but {samples[0].path} has only {count}."
         )
-    columns = np.concatenate([sample.values[:, np.array(bands) - 1] for sample in samples]).T
-    low, high = PERCENTILES
-    reason = f"each band's percentiles {low:g} and {high:g} in {len(samples)} images or windows"
-    if share := np.isnan(columns).all(0).mean():
-        reason += f", without the {100 * share:.2g}% that is no-data, which training ignores"
-    levels = [_levels(column[~np.isnan(column)]) for column in columns]
+    indices = np.array(bands) - 1
+    everywhere = np.concatenate([sample.values[:, indices] for sample in samples]).T
+    on_objects = np.concatenate([sample.on_objects[:, indices] for sample in samples]).T
+    levels = [_levels(*values) for values in zip(everywhere, on_objects, strict=True)]
+    reason = "each band's percentiles {:g} and {:g}".format(*PERCENTILES)
+    reason += f" in {len(samples)} images or windows, widened to those inside the objects' boxes"
+    if share := np.isnan(everywhere).all(0).mean():
+        reason += f"; {100 * share:.2g}% is no-data, which training ignores"
+    leaves_alpha = has_alpha and any(sample.is_transparent for sample in samples)
     return Choice(
-        count,
-        bands,
-        levels,
-        f"all that the images have{', but alpha' * any(has_alpha and s.is_transparent for s in samples)}",
-        reason,
+        count, bands, levels, "all that the images have" + ", but alpha" * leaves_alpha, reason
     )
 
 
@@ -110,14 +111,18 @@ def with_levels_for_pictures(settings: Settings, split: Split) -> Settings:
     return settings
 
 
-def _levels(values: np.ndarray) -> list[float]:
-    """Return a band's black and white. A nearly constant band takes its extremes."""
-    for percentiles in (PERCENTILES, (0, 100)) if len(values) else ():
-        found = np.percentile(values, percentiles, method="nearest")
-        black, white = (float(str(level)) for level in found)  # float32's shortest digits
+def _levels(everywhere: np.ndarray, on_objects: np.ndarray) -> list[float]:
+    """Return a band's black and white. A nearly constant band takes its extremes.
+
+    Rare objects lie beyond any percentile of the whole image, so their values count separately.
+    """
+    groups = [own for values in (everywhere, on_objects) if len(own := values[~np.isnan(values)])]
+    for percentiles in (PERCENTILES, (0, 100)) if groups else ():
+        found = np.array([np.percentile(own, percentiles, method="nearest") for own in groups])
+        black, white = float(str(found.min())), float(str(found.max()))  # float32's shortest digits
         if black < white:
             return [black, white]
-    black = float(values[0]) if len(values) else 0.0
+    black = float(groups[0][0]) if groups else 0.0
     return [black, black + max(1, abs(black))]
 
 
@@ -126,7 +131,7 @@ def _spread(count: int, limit: int) -> list[int]:
 
 
 def _read_headers(split: Split, pages: str | None) -> dict[int, Header]:
-    """Return the headers of evenly spaced images by index, and report stacks among them."""
+    """Return the headers of evenly spaced images by index, and warn of awkward ones."""
     headers, stacks = {}, []
     for index in _spread(len(split), _HEADERS):
         path = Path(split.paths[index])
@@ -141,43 +146,65 @@ def _read_headers(split: Split, pages: str | None) -> dict[int, Header]:
             "only the first is read.",
             *(len(stacks), len(headers), abridge(stacks, 3)),
         )
+    if fixes := [header.windows_fix for header in headers.values() if header.windows_fix]:
+        text = "%d of %d sampled images are large TIFFs that must be read whole each time. %s"
+        log.warning(text, len(fixes), len(headers), fixes[0])
     return headers
 
 
 def _sample(split: Split, headers: dict[int, Header], pages: str | None) -> Iterator[_Sample]:
+    """Yield random pixels of evenly spaced images, or of windows of those that are large."""
     rng, indices = np.random.default_rng(0), list(headers)
     indices = [indices[position] for position in _spread(len(indices), _IMAGES)]
     for index in indices:
-        path = Path(split.paths[index])
-        parts = [path]
+        path, size = Path(split.paths[index]), np.array(headers[index].size[::-1])
+        boxes = split.corners(split.objects_of(index)).reshape(-1, 2, 2)
+        boxes = boxes * size / split.frame_of(index)[::-1]
+        parts = [(path, boxes)]
         if headers[index].is_windowed:
-            windows = _windows(split, index, headers[index], _WINDOWS // len(indices), rng)
-            parts = [window_of(path, window) for window in windows]
-        for part in parts:
+            windows = _windows(size, boxes, _WINDOWS // len(indices), rng)
+            parts = [(window_of(path, window), boxes - window[:2]) for window in windows]
+        for part, own in parts:
             try:
                 raster = read_raster(part, pages)
             except DamagedImage:
                 continue
-            height, width, bands = raster.values.shape
-            count = min(height * width, _VALUES // bands)
-            rows, columns = np.divmod(rng.choice(height * width, count, replace=False), width)
-            chosen = raster._replace(values=raster.values[rows, columns][None])
-            with np.errstate(over="ignore"):
-                values = np.where(chosen.without_data(), np.nan, chosen.values.astype(np.float32))
-            is_8_bit = raster.values.dtype == np.uint8
-            yield _Sample(path, values[0], is_8_bit, raster.is_stack, chosen.is_transparent)
+            whole = np.array([[(0, 0), raster.values.shape[1::-1]]])
+            pixels, on_objects = (_random_pixels(raster, where, rng) for where in (whole, own))
+            yield _Sample(
+                path,
+                _as_floats(pixels),
+                _as_floats(on_objects._replace(has_alpha=False)),
+                raster.values.dtype == np.uint8,
+                raster.is_stack,
+                pixels.is_transparent,
+            )
+
+
+def _random_pixels(raster: Raster, boxes: np.ndarray, rng: np.random.Generator) -> Raster:
+    """Return a raster of one row: random pixels inside `boxes` [G, 2, 2], as many from each."""
+    height, width, bands = raster.values.shape
+    boxes = boxes.clip(0, (width, height))
+    boxes = boxes[(boxes[:, 1] > boxes[:, 0]).all(1)]
+    boxes = rng.choice(boxes, _VALUES // bands) if len(boxes) else boxes
+    x, y = rng.uniform(boxes[:, 0], boxes[:, 1]).astype(int).clip(0, (width - 1, height - 1)).T
+    masked = None if raster.masked is None else raster.masked[y, x][None]
+    return raster._replace(values=raster.values[y, x][None], masked=masked)
+
+
+def _as_floats(row: Raster) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.where(row.without_data(), np.nan, row.values.astype(np.float32))[0]
 
 
 def _windows(
-    split: Split, index: int, header: Header, count: int, rng: np.random.Generator
-) -> Iterator[tuple[int, int, int, int]]:
+    size: np.ndarray, boxes: np.ndarray, count: int, rng: np.random.Generator
+) -> Iterator[Window]:
     """Yield random windows of a large raster. As with training's crops, half lie on an object."""
-    size, boxes = np.array(header.size[::-1]), split.corners(split.objects_of(index))
     side = np.minimum(size, _WINDOW_SIDE)
     for number in range(count):
         corner = rng.integers(size - side + 1)
         if number % 2 == 0 and len(boxes):
-            centre = rng.choice(boxes).reshape(2, 2).mean(0)
-            corner = (centre - side / 2).clip(0, size - side).astype(int)
+            corner = (rng.choice(boxes).mean(0) - side / 2).clip(0, size - side).astype(int)
         x1, y1, x2, y2 = np.concatenate([corner, corner + side]).tolist()
         yield x1, y1, x2, y2

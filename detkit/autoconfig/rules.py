@@ -281,6 +281,7 @@ def resolve(
     is_known = not backbone.custom or "model.backbone.pretrained" in config.user
     is_pretrained = bool(inherited) or (is_known and backbone.pretrained is not False)
     resolver.backbone(is_pretrained)
+    resolver.set_if_auto("preprocess.decoding", "raw")
     if train is not None:
         resolver.bands(train)
     resolver.stem()

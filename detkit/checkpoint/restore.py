@@ -40,6 +40,13 @@ def prediction_settings(
                 f"{key}={schema.show(value)} cannot be set: {name} was trained with "
                 f"{schema.show(stored)}. To change it, retrain with weights={name}."
             )
+    trained = schema.to_settings(schema.select(checkpoint.settings, ["preprocess"])).preprocess
+    if settings.preprocess.channels != trained.channels:
+        count = "one band or three" if trained.channels == 3 else f"{trained.channels} bands"
+        raise InputError(
+            f"{name} takes {count}, but preprocess.bands and preprocess.levels give "
+            f"{settings.preprocess.channels}. To change that, retrain with weights={name}."
+        )
     limit, key = settings.model.detections.limit, "model.rpn.test_proposals"
     is_raised = limit > checkpoint.settings.get("model.detections.limit", limit)
     needed = PROPOSALS_PER_OBJECT * limit

@@ -130,10 +130,7 @@ def _transfer_stem(
         return
     for key, new in schema.select(initial, ["backbone"]).items():
         old = weights.get(key, new)
-        if old.ndim == new.ndim == 4 and (old.shape[1], new.shape[1]) == (
-            stored.channels,
-            channels,
-        ):
+        if new.ndim == 4 and old.shape[1:2] == (stored.channels,) and new.shape[1] == channels:
             weights[key] = adapt_kernel(old, channels)
     log.info("The first layer is adapted from %d input channels to %d.", stored.channels, channels)
 

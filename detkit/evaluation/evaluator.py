@@ -160,8 +160,10 @@ def _detect(runner: Runner, batch: Resized | list[AnyImage]) -> list[Instances]:
             raise
     # Outside the handler, whose traceback holds on to the failed pass's tensors.
     halves = zip(*(field.chunk(2) for field in (*batch.images, batch.original_sizes)), strict=True)
+    middle = (len(batch.infos) + 1) // 2
+    infos = batch.infos[:middle], batch.infos[middle:]
     return [
         objects
-        for pixels, sizes, original_sizes in halves
-        for objects in _detect(runner, Resized(Images(pixels, sizes), original_sizes))
+        for (pixels, sizes, original_sizes), own in zip(halves, infos, strict=True)
+        for objects in _detect(runner, Resized(Images(pixels, sizes), original_sizes, own))
     ]

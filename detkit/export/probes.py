@@ -10,7 +10,7 @@ from detkit.config.schema import PreprocessSettings, Settings
 from detkit.images.bands import BandImage, LoadedImage
 from detkit.images.decoding import open_image
 from detkit.images.finding import find_images, with_frames
-from detkit.images.windowed import load
+from detkit.images.windowed import crop, load
 from detkit.structures import Size
 
 log = logging.getLogger(__name__)
@@ -82,6 +82,6 @@ def read_input_images(
     for file in files:
         image = open_image(file, settings.preprocess)
         if side := settings.predict.tile_size:  # the export never gets more than one tile
-            image = image.crop((0, 0, min(side, image.width), min(side, image.height)))
+            image = crop(image, (0, 0, min(side, image.width), min(side, image.height)))
         name = file.relative_to(root).as_posix()
         yield name, image.resize(fixed_size[::-1]) if fixed_size else load(image)

@@ -12,7 +12,7 @@ Region = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 # Entries of an image's `info`.
 NO_DATA = "detkit.no_data"  # a bool array that spans the image, true where it holds no data
-NOTE = "detkit.note"  # what was left out in reading it, and the fix
+NOTES = "detkit.notes"  # each thing that was left out or guessed in reading it, with its fix
 
 
 class BandImage:
@@ -71,6 +71,11 @@ def from_pixels(pixels: np.ndarray) -> LoadedImage:
 def as_rgb(image: LoadedImage) -> Image.Image:
     """Return `image` as a picture to look at."""
     return image.to_rgb() if isinstance(image, BandImage) else image
+
+
+def add_note(image: Any, what: str, fix: str) -> None:
+    """Note what reading `image` left out or guessed, as a plural that `Notices` can count."""
+    image.info[NOTES] = image.info.get(NOTES, {}) | {what: fix}
 
 
 def source_window(

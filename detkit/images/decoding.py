@@ -6,6 +6,7 @@ except in calls to Pillow.
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -15,7 +16,7 @@ from PIL import Image, ImageFile
 
 from detkit.config.schema import PreprocessSettings
 from detkit.errors import InputError, first_line
-from detkit.images.bands import NOTE, LoadedImage
+from detkit.images.bands import NOTES, LoadedImage, add_note
 from detkit.images.levels import to_rgb
 from detkit.images.orientation import StoredSize, read_orientation, turn_upright
 from detkit.images.parts import ImagePart, Window
@@ -23,16 +24,20 @@ from detkit.images.png_metadata import without_large_metadata
 from detkit.images.rasters import Raster, WrongBands, convert, from_pillow
 from detkit.images.size_guard import load_unguarded, open_unguarded
 from detkit.images.tiff import SIGNATURES, Tiff
-from detkit.images.windowed import AnyImage, WindowedImage, load
+from detkit.images.windowed import AnyImage, WindowedImage, blocks, load
 from detkit.structures import Size
 
-MAX_LOADED_PIXELS = 1 << 24  # a larger TIFF is read one window at a time
+# A larger TIFF is read one window at a time. Pillow is faster on a whole photo.
+MAX_LOADED_VALUES, MAX_LOADED_PHOTO_PIXELS = 1 << 24, 1 << 26
 MAX_PIXELS = 1 << 30
 SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .avif .ppm .pgm .jp2".split()  # noqa: SIM905
 )
 # Pillow passes some other formats to external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "PPM", "JPEG2000")
+_NEEDS_CODEC = "With detkit's `tiff` extra (pip install imagecodecs), they are read in windows."
+_NEEDS_TILES = "Saved upright, in tiles and without a palette, they are read in windows."
+_NEEDS_LEVELS = "With preprocess.levels, they are read in windows."
 
 
 class DamagedImage(InputError):
@@ -48,6 +53,7 @@ class Header(NamedTuple):
     is_colour: bool = True  # surely 8-bit colour or grey
     is_ambiguous: bool = False  # nothing says whether its pages are channels or frames
     is_windowed: bool = False  # it is large, and its windows can be read alone
+    windows_fix: str = ""  # if it is very large and they cannot: what would allow that
 
 
 class _Source:
@@ -79,9 +85,13 @@ class _Source:
             raise ValueError(
                 "it is {1} x {0} pixels, so the window is not in it".format(*header.size)
             )
-        is_windowed = (y2 - y1) * (x2 - x1) > MAX_LOADED_PIXELS and bool(
-            tiff and tiff.reads_windows
-        )
+        pixels, is_windowed = (y2 - y1) * (x2 - x1), False
+        if tiff and pixels * tiff.bands > MAX_LOADED_VALUES // (4 if part.window else 1):
+            is_photo = tiff.is_photo and not (part.window or tiff.is_georeferenced)
+            is_windowed = tiff.reads_windows and (not is_photo or pixels > MAX_LOADED_PHOTO_PIXELS)
+        if tiff and not tiff.reads_windows and math.prod(tiff.size) > MAX_LOADED_PHOTO_PIXELS:
+            fix = _NEEDS_CODEC if tiff.missing_codec else _NEEDS_TILES
+            header = header._replace(windows_fix=fix)
         self.header = header._replace(size=(y2 - y1, x2 - x1), is_windowed=is_windowed)
         if part.window:  # which is of the upright image
             self.header = self.header._replace(orientation=1)
@@ -117,13 +127,13 @@ class _Source:
         """Decode the image for the model of `settings`."""
         tiff, white_level = self.tiff, settings and settings.white_level
         if not (settings and (settings.bands or settings.levels)):
-            if not tiff and not _is_deep_colour_png(self._image):
+            if not tiff and self.header.is_colour:
                 return to_rgb(self._decode(self._image, min_size), white_level)
             if tiff and (not tiff.has_values or (tiff.is_photo and not self._part.window)):
                 return to_rgb(self._decode_page(tiff.page_numbers[0]), white_level)
-        return convert(self.raster(settings is None or settings.levels is None), settings)
+        return convert(self.raster(), settings)
 
-    def raster(self, may_lose_depth: bool = False) -> Raster:
+    def raster(self) -> Raster:
         """Decode the image's raw values."""
         if not (tiff := self.tiff):
             is_deep = _is_deep_colour_png(self._image)
@@ -137,7 +147,7 @@ class _Source:
             return raster._replace(values=values)
         if not tiff.has_values:
             return from_pillow(self._decode_page(tiff.page_numbers[0]))
-        values = self._without_codec(tiff, may_lose_depth) if tiff.missing_codec else None
+        values = self._without_codec(tiff) if tiff.missing_codec else None
         return Raster(
             tiff.read(self.window) if values is None else values,
             tiff.has_alpha,
@@ -145,14 +155,14 @@ class _Source:
             is_stack=tiff.channels == tiff.bands > 1,
             is_premultiplied=tiff.is_premultiplied and values is None,
             is_georeferenced=tiff.is_georeferenced,
+            masked=tiff.read_mask(self.window),
         )
 
-    def _without_codec(self, tiff: Tiff, may_lose_depth: bool) -> np.ndarray:
-        """Decode a TIFF with Pillow, which has the common codecs but few layouts."""
+    def _without_codec(self, tiff: Tiff) -> np.ndarray:
+        """Decode a TIFF with Pillow, which has more codecs than tifffile alone, but few layouts."""
         with contextlib.suppress(ValueError, OSError):
             values = np.dstack([self._decode_page(number) for number in tiff.page_numbers])
-            is_whole = values.shape[2] == tiff.bands and values.itemsize >= tiff.dtype.itemsize
-            if is_whole or may_lose_depth:
+            if values.shape[2] == tiff.bands and values.itemsize >= tiff.dtype.itemsize:
                 return values
         raise ValueError(
             f"it is damaged, or its {tiff.missing_codec} needs detkit's `tiff` extra "
@@ -210,6 +220,17 @@ def read_raster(path: Path, pages: str | None = None) -> Raster:
         return source.raster()
 
 
+def verify(path: Path) -> None:
+    """Decode all of an image, in little time and memory, to raise `DamagedImage` if that fails."""
+    with _opened(path, None) as source:
+        if not (source.tiff and source.header.is_windowed):
+            source.image(None, (32, 32))
+            return
+        x, y = source.window[:2]
+        for x1, y1, x2, y2 in blocks(source.header.size[::-1], source.tiff.block):
+            source.tiff.read((x + x1, y + y1, x + x2, y + y2))
+
+
 def window_of(path: Path, box: Window) -> Path:
     """Return the path that names the window `box` of the image, or the part of one, at `path`."""
     part = _part_of(path)
@@ -235,24 +256,22 @@ def open_image(
             require_page_meaning(path, header)
         # Without levels, each window would choose a white of its own.
         has_scale = not settings or settings.levels or settings.white_level
+        is_windowed = header.is_windowed and isinstance(path, Path)
         image: AnyImage
-        if (
-            tiff
-            and header.is_windowed
-            and (has_scale or tiff.dtype == np.uint8)
-            and isinstance(path, Path)
-        ):
-            image = WindowedImage(
-                header.size[::-1], functools.partial(_read_window, path, settings)
-            )
-            if note := _read_window(path, settings, (0, 0, 1, 1)).info.get(NOTE):
-                image.info[NOTE] = note
+        if tiff and is_windowed and (has_scale or tiff.dtype == np.uint8):
+            read = functools.partial(_read_window, path, settings)
+            image = WindowedImage(header.size[::-1], read, tiff.block)
+            x, y = source.window[:2]
+            source.window = (x, y, x + 1, y + 1)  # one pixel shows whether the bands fit
+            image.info[NOTES] = convert(source.raster(), settings).info.get(NOTES, {})
         else:
             source.orient_for(frame)
             image = source.image(settings, min_size)
+            if fix := _NEEDS_LEVELS if is_windowed else header.windows_fix:
+                add_note(image, "Large TIFFs that were read whole", fix)
         if header.frames > 1 and _part_of(path).frame is None:
             fix = "Name another as in stack.tif#frame=1; the predict command runs them all."
-            image.info[NOTE] = ("Stacks of which only the first frame was read", fix)
+            add_note(image, "Stacks of which only the first frame was read", fix)
         return image
 
 

@@ -1,11 +1,14 @@
 """Resizes images, by the same rule for training, evaluation, prediction and export."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from detkit.config.schema import PreprocessSettings
+from detkit.images.bands import NO_DATA, NOTES
 from detkit.images.windowed import AnyImage, load
 from detkit.structures import Size
 
@@ -44,13 +47,15 @@ def input_size(size: Size, settings: PreprocessSettings) -> Size:
     return max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
 
 
-def resize(image: AnyImage, settings: PreprocessSettings) -> Tensor:
-    """Resize an image to the model's input, [C, h, w].
+def resize(image: AnyImage, settings: PreprocessSettings) -> tuple[Tensor, dict[str, Any]]:
+    """Resize an image to the model's input [C, h, w], and return its no-data and notes with it.
 
-    The result is uint8, or floats from 0 to 1 for bands and under `preprocess.resize=plain`.
+    The pixels are uint8, or floats from 0 to 1 for bands and under `preprocess.resize=plain`.
     """
     height, width = input_size((image.height, image.width), settings)
     if settings.resize == "plain":
-        pixels = to_tensor(image)[None] / (1 if settings.levels else 255)
-        return torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear")[0]
-    return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))
+        pixels = to_tensor(image := load(image))[None] / (1 if settings.levels else 255)
+        pixels = torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear")[0]
+    else:
+        pixels = to_tensor(image := image.resize((width, height), Image.Resampling.BILINEAR))
+    return pixels, {key: image.info[key] for key in (NO_DATA, NOTES) if key in image.info}

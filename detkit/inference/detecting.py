@@ -5,7 +5,6 @@ import dataclasses
 import torch
 from torch.nn import functional as F
 
-from detkit.images.bands import NOTE
 from detkit.images.windowed import AnyImage
 from detkit.inference.loading import LoadedModel
 from detkit.inference.results import Prediction, make_prediction
@@ -16,8 +15,6 @@ from detkit.structures import Instances, Size
 def detect(model: LoadedModel, image: AnyImage) -> Prediction:
     """Return the objects in an image. What is left out is counted in the runner's notices."""
     settings, size = model.settings, (image.height, image.width)
-    if note := image.info.get(NOTE):
-        model.runner.notices.add(note[0], fix=note[1])
     objects = with_tiles(model.runner, settings)(image)
     objects = objects.select(objects.scores > settings.predict.score_threshold)
     box_only = torch.tensor(settings.model.mask_head.box_only_labels, dtype=torch.int64)

@@ -1,7 +1,7 @@
 """Runners, which resize images, run a model, and map its detections back to the originals."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.schema import PreprocessSettings, Settings
 from detkit.errors import InputError
+from detkit.images import no_data
+from detkit.images.bands import NO_DATA, NOTES
 from detkit.images.rasters import undo_levels
 from detkit.images.resizing import input_size, resize, to_tensor
-from detkit.images.windowed import AnyImage
+from detkit.images.windowed import AnyImage, load
 from detkit.inference.onnx_runtime import GraphFunction
 from detkit.inference.tiling import detect_in_tiles
 from detkit.models.rcnn import RCNN
@@ -35,6 +37,7 @@ class Resized(NamedTuple):
 
     images: Images
     original_sizes: Tensor  # int64 [B, 2]: height and width before resizing
+    infos: Sequence[dict[str, Any]]  # each image's no-data and notes
 
     @property
     def factors(self) -> Tensor:
@@ -44,7 +47,8 @@ class Resized(NamedTuple):
 
 def resize_images(pictures: Sequence[AnyImage], settings: PreprocessSettings) -> Resized:
     """Resize images, and pad them to the largest."""
-    resized = [resize(picture, settings) for picture in pictures]
+    original_sizes = torch.tensor([picture.size[::-1] for picture in pictures])
+    resized, infos = zip(*(resize(picture, settings) for picture in pictures), strict=True)
     sizes = torch.tensor([image.shape[1:] for image in resized])
     pixels = resized[0][None]
     if len(resized) > 1:
@@ -52,8 +56,7 @@ def resize_images(pictures: Sequence[AnyImage], settings: PreprocessSettings) ->
         pixels = pixels.new_zeros(shape).permute(0, 3, 1, 2)
         for padded, image in zip(pixels, resized, strict=True):
             padded[:, : image.shape[1], : image.shape[2]] = image
-    original_sizes = torch.tensor([picture.size[::-1] for picture in pictures])
-    return Resized(Images(pixels, sizes), original_sizes)
+    return Resized(Images(pixels, sizes), original_sizes, infos)
 
 
 class ModelRunner:
@@ -94,9 +97,13 @@ class ModelRunner:
             Instances.from_outputs({name: value[index, valid] for name, value in outputs.items()})
             for index, valid in enumerate(outputs.pop("valid"))
         )
-        return [
-            _finish(objects, self._settings, self.notices, "Raise {}.") for objects in per_image
-        ]
+        seen = (
+            _on_data(objects, info, size, self.notices)
+            for objects, info, size in zip(
+                per_image, batch.infos, batch.original_sizes.tolist(), strict=True
+            )
+        )
+        return [_finish(objects, self._settings, self.notices, "Raise {}.") for objects in seen]
 
     @torch.no_grad()
     def region_features(self, image: AnyImage, boxes: Tensor) -> Tensor:
@@ -123,13 +130,25 @@ class ExportedRunner:
                 f"{self._name} takes images of height and width {schema.show(self._fixed_size)} "
                 f"only, not {schema.show(size)}. Export it without export.input_size."
             )
-        pixels = to_tensor(image).permute(1, 2, 0)
+        pixels = to_tensor(image := load(image)).permute(1, 2, 0)
         if self._settings.preprocess.levels:  # the graph applies them itself
             pixels = torch.from_numpy(undo_levels(pixels.numpy(), self._settings.preprocess))
         outputs = dict(self._run(pixels))
         rows = torch.arange(int(outputs.pop("count")))
         objects = Instances.from_outputs(outputs).select(rows)
+        objects = _on_data(objects, image.info, size, self.notices)
         return _finish(objects, self._settings, self.notices, "Export again with a higher {}.")
+
+
+def _on_data(objects: Instances, info: dict[Any, Any], size: Size, notices: Notices) -> Instances:
+    """Count an image's notes, and drop what was found on its no-data, which no model has learnt."""
+    for what, fix in info.get(NOTES, {}).items():
+        notices.add(what, fix=fix)
+    if NO_DATA not in info:
+        return objects
+    is_unseen = no_data.lies_on(info[NO_DATA], (size[1], size[0]), objects.boxes.float().numpy())
+    notices.add("Detections that were left out, as they lie on no-data", int(is_unseen.sum()))
+    return objects.select(torch.from_numpy(~is_unseen))
 
 
 def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) -> Instances:

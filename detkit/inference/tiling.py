@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detkit.images.windowed import AnyImage
+from detkit.images.windowed import AnyImage, crop
 from detkit.inference.seams import OUTWARD, TileView, box_ious, match_across_seam
 from detkit.ops.masks import MaskRuns, paste_mask, reframe_masks
 from detkit.structures import Instances, MaskFragments, Size
@@ -41,7 +41,7 @@ def detect_in_tiles(
     tiles = tile_boxes(image.height, image.width, side, overlap)
     if len(tiles) == 1:
         return detect(image)
-    parts = [translate(detect(image.crop(tuple(tile))), *tile[:2]) for tile in tiles.tolist()]
+    parts = [translate(detect(crop(image, tuple(tile))), *tile[:2]) for tile in tiles.tolist()]
     return merge_tiles(parts, tiles.float(), nms_iou)
 
 

@@ -18,7 +18,7 @@ from detkit.evaluation.evaluator import predict_split, read_labelled_image
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.images.bands import BandImage
 from detkit.images.decoding import DamagedImage
-from detkit.images.windowed import AnyImage
+from detkit.images.windowed import AnyImage, crop
 from detkit.inference.drawing import draw_prediction
 from detkit.inference.results import make_prediction, to_results
 from detkit.inference.runners import ModelRunner, Runner, with_tiles
@@ -101,7 +101,7 @@ class Validator:
         for index in range(self._group.rank, len(split), self._group.world_size):
             try:
                 image = read_labelled_image(split, index, self._settings.preprocess)
-                image = image.crop(windows[index])
+                image = crop(image, windows[index])
             except DamagedImage as error:
                 damaged.append(str(error))
                 continue
@@ -172,7 +172,7 @@ class Validator:
                     image = _blank(split.size_of(index), self._settings)  # validation reports it
                 read.append(time.monotonic() - start)
                 width, height = (min(own, side or own) for own in image.size)
-                images[index] = image.crop((0, 0, width, height))
+                images[index] = crop(image, (0, 0, width, height))
             start = time.monotonic()
             found = make_prediction(runner(images[index]), split.classes, images[index].size[::-1])
             to_results(found, 0, range(len(split.classes)))

@@ -26,7 +26,7 @@ def cases(rule):
 def test_the_graph_sees_the_predictors_pixels(rule, tolerance):
     for size, settings, rng in cases(rule):
         pixels = rng.integers(0, 256, (*size, 3), dtype=np.uint8)
-        expected = resize(Image.fromarray(pixels), settings)
+        expected, _ = resize(Image.fromarray(pixels), settings)
         plan = plan_resizing(torch.tensor(size), settings, multiple=32)
         canvas = resize_to_canvas(torch.from_numpy(pixels), plan)
 

@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 from detkit.config.schema import PreprocessSettings
 from detkit.errors import InputError
-from detkit.images import tiff
-from detkit.images.bands import NOTE
+from detkit.images import tiff, tiff_codecs
+from detkit.images.bands import NOTES
 from detkit.images.decoding import DamagedImage, read_header, read_image, read_raster
 from detkit.images.finding import with_frames
 
@@ -17,7 +17,7 @@ RNG = np.random.default_rng(0)
 VALUES = RNG.integers(0, 4096, (50, 70, 5), np.uint16)
 STACK = RNG.integers(0, 4096, (3, 2, 40, 60), np.uint16)
 BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
-COLOUR = PreprocessSettings()
+COLOUR = PreprocessSettings(decoding="raw")
 
 
 def written(folder, values, **options):
@@ -134,7 +134,7 @@ def test_infrared_tagged_as_alpha_does_not_wash_out_the_colours(tmp_path):
     values = VALUES[..., :4].astype(np.uint8)
     path = written(tmp_path, values, photometric="rgb", extrasamples=["unassalpha"])
     assert np.array_equal(image := read_image(path, COLOUR), values[..., :3])
-    assert "3 bands of 4" in image.info[NOTE][0]
+    assert "3 bands of 4" in str(image.info[NOTES])
 
 
 @pytest.mark.parametrize("kind", ["unassalpha", "assocalpha"])
@@ -166,13 +166,37 @@ def test_a_colour_model_names_the_bands_that_it_cannot_take(tmp_path):
     )
 
 
-def test_without_imagecodecs_pillow_decodes_what_it_can(tmp_path, monkeypatch):
-    monkeypatch.setattr(tiff.Tiff, "missing_codec", "LZW compression")
-    monkeypatch.setattr(tiff.Tiff, "read", None)
-    path = written(tmp_path, STACK[0], imagej=True, compression="lzw")
-    assert np.array_equal(read_raster(path).values, np.dstack(STACK[0]))
-    with pytest.raises(DamagedImage, match=r"LZW.*`tiff` extra"):
-        read_raster(written(tmp_path, VALUES, compression="lzw", **BANDS))
+@pytest.fixture
+def no_imagecodecs(monkeypatch):
+    """Returns a function that takes away the codecs that only the `tiff` extra brings."""
+
+    def remove():
+        own = {code: tifffile.TIFF.DECOMPRESSORS[code] for code in tiff_codecs.IN_TIFFFILE}
+        monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", own)
+        monkeypatch.setattr(tiff_codecs, "has_imagecodecs", lambda: False)
+
+    return remove
+
+
+@pytest.mark.parametrize("compression", ["lzw", "packbits", "zlib"])
+@pytest.mark.parametrize(
+    "layout", [{"tile": (16, 32), "predictor": True}, {"rowsperstrip": 7, "byteorder": ">"}]
+)
+def test_everyday_compressions_need_no_extra(tmp_path, no_imagecodecs, compression, layout):
+    path = written(tmp_path, VALUES, compression=compression, **BANDS, **layout)
+    no_imagecodecs()
+    assert np.array_equal(read_raster(path).values, VALUES)
+    assert np.array_equal(read_raster(Path(f"{path}#window=9,45,40,50")).values, VALUES[45:, 9:40])
+
+
+def test_other_codecs_fall_to_pillow_or_name_the_extra(tmp_path, no_imagecodecs):
+    floats = VALUES.astype(np.float32)
+    tifffile.imwrite(tmp_path / "grey.tif", floats[..., 0], compression="lzw", predictor=3)
+    path = written(tmp_path, floats, compression="lzw", predictor=3, **BANDS)
+    no_imagecodecs()
+    assert np.array_equal(read_raster(tmp_path / "grey.tif").values, floats[..., :1])
+    with pytest.raises(DamagedImage, match=r"predictor.*`tiff` extra"):
+        read_raster(path)
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])

@@ -72,6 +72,7 @@ def import_content(content: Any, path: Path, class_names: Sequence[str] | None) 
     is_person = count == 1 and values.get("model.keypoint_head.names") == list(COCO_SIGMAS)
     published = identify(path) if is_person or count in (len(COCO_CLASSES), LAST_ID) else None
     values |= {"model.backbone.norm_eps": 1e-5} | dict(published.settings if published else {})
+    values["preprocess.decoding"] = "raw"
     typed = schema.to_settings(values, dict.fromkeys(values, str(path)))
     settings, classes = describe_model(typed), _class_table(count, class_names, path)
     if is_person and class_names is None:

@@ -34,6 +34,8 @@ class PreprocessSettings:
     """What the pages of a TIFF are, if its metadata does not say."""
     white_level: OutsideGraph[PositiveFloat | None] = None
     """Without `levels`: white in 16-bit and float images; `null` takes each image's bit depth."""
+    decoding: OutsideGraph[Auto[Literal["raw", "pillow"]]] = "pillow"
+    """Without `levels`: `pillow` reads 16-bit colour by its upper byte, and trusts an alpha tag."""
     pixel_mean: Inherited[Auto[Triple[_Value]]] = default_list(0.485, 0.456, 0.406)
     """Subtracted from red, green and blue, on a scale of 0 to 1. `auto`: the backbone's own."""
     pixel_std: Inherited[Auto[Triple[PositiveFloat]]] = default_list(0.229, 0.224, 0.225)
@@ -60,7 +62,9 @@ class PreprocessSettings:
         """The bands that the model takes, counted from 0."""
         if self.bands:
             return [band - 1 for band in self.bands]
-        return list(range(len(self.levels) if self.levels else 3))
+        if self.levels and len(self.levels) > 1:
+            return list(range(len(self.levels)))
+        return list(range((self.levels and self.band_count) or 3))
 
     @property
     def input_bands(self) -> int:

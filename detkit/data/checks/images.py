@@ -8,7 +8,7 @@ import numpy as np
 from detkit.data.checks.frames import choose_frames
 from detkit.data.checks.problems import Problems
 from detkit.data.checks.repairs import RawSplit
-from detkit.images.decoding import DamagedImage, read_header, read_image
+from detkit.images.decoding import DamagedImage, read_header, verify
 from detkit.utils.console import track
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def inspect_images(
             try:
                 header = read_header(path)
                 if decode:
-                    read_image(path, None, min_size=(32, 32))
+                    verify(path)
                 shown[image], orientations[image] = header.size, header.orientation
             except DamagedImage as error:
                 unusable[image] = str(error).rstrip(".")

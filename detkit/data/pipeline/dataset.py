@@ -15,9 +15,10 @@ from detkit.data.split import Split
 from detkit.errors import InputError
 from detkit.images.decoding import open_image
 from detkit.images.resizing import resize_factor, resized_size, scaled_size
-from detkit.images.windowed import WindowedImage
+from detkit.images.windowed import WindowedImage, load
 from detkit.structures import MASK_SIDE, PIXEL_CENTRE, Size
 
+_MAX_CROPS = 8  # tried for one example, while they are nothing but no-data
 _MIN_CACHED = 0.1  # of the images: a cache of fewer is not worth its memory
 
 
@@ -38,13 +39,17 @@ def load_example(
 ) -> Example:
     """Load an image with its labels, at full size or downscaled to no less than `min_size`.
 
-    A large raster that `is_cropped` stays on disk, so that a crop reads only its window.
+    A large raster that `is_cropped` stays on disk, without masks: a crop reads only its window.
     """
     frame = split.size_of(index)
     image = open_image(Path(split.paths[index]), preprocess, frame, min_size)
     factor = min(image.height // min_size[0], image.width // min_size[1]) if min_size else 1
-    if factor > 1 and not (is_cropped and isinstance(image, WindowedImage)):
+    if is_cropped and isinstance(image, WindowedImage):
+        with_masks = False  # of its many objects, a crop needs few
+    elif factor > 1:
         image = image.resize((image.width // factor, image.height // factor), reducing_gap=2)
+    else:
+        image = load(image)
 
     objects = split.objects_of(index)
     corners, non_crowd = split.corners(objects), ~objects["crowd"]
@@ -149,7 +154,11 @@ class TrainingSet:
 
     def _augmented(self, index: int, style: BatchStyle, rng: np.random.Generator) -> Example:
         augment = self._augment
-        example = self._random_crop(self._load(index), self.split.size_of(index), style.scale, rng)
+        whole = self._load(index)
+        for _ in range(_MAX_CROPS):
+            example = self._random_crop(whole, self.split.size_of(index), style.scale, rng)
+            if not _is_all_no_data(example):
+                break
         if self._with_masks and example.masks.shape[-1] == 0:
             example = _draw_masks(example)
         if rng.random() < augment.horizontal_flip:
@@ -178,6 +187,14 @@ class TrainingSet:
         return transforms.resize_and_crop(
             example, size, tuple(corner.tolist()), tuple(window.tolist())
         )
+
+
+def _is_all_no_data(example: Example) -> bool:
+    """Return whether a crop has no objects, and lies inside one of its image's no-data regions."""
+    if len(example.boxes) or transforms.HAS_NO_DATA not in example.image.info:
+        return False
+    sides = example.crowds[:, 2:] - example.crowds[:, :2]
+    return bool((sides > np.subtract(example.image.size, 1)).all(1).any())
 
 
 def _check_rows(example: Example, transform: Transform) -> None:

@@ -8,13 +8,15 @@ import torch
 from PIL import Image, ImageStat
 from torchvision.transforms.v2 import functional as vision
 
-from detkit.data.pipeline import no_data
 from detkit.data.pipeline.outlines import Outlines
+from detkit.images import no_data
 from detkit.images.bands import NO_DATA, BandImage, LoadedImage
 from detkit.ops.masks import reframe_masks
 from detkit.structures import MASK_SIDE, Size
 
 MIN_VISIBLE = 0.1  # an object with a smaller visible fraction is no longer a target
+
+HAS_NO_DATA = "detkit.has_no_data"  # in an image's `info`: some crowd regions are no-data
 
 _PER_OBJECT = ("boxes", "labels", "masks", "has_mask", "keypoints", "attributes")
 
@@ -131,7 +133,7 @@ def ignore_no_data(example: Example) -> Example:
     """Turn the no-data areas of a newly read image into crowd regions, with the objects on them."""
     if (mask := example.image.info.pop(NO_DATA, None)) is None:
         return example
-    size = example.image.size
+    size, example.image.info[HAS_NO_DATA] = example.image.size, True
     is_unseen = no_data.lies_on(mask, size, example.boxes)
     crowds = [example.crowds, no_data.covering_boxes(mask, size), example.boxes[is_unseen]]
     return example._replace(crowds=np.concatenate(crowds)).select(~is_unseen)

@@ -1,4 +1,4 @@
-"""Covers an image's no-data areas with boxes, which training ignores as it does crowd regions."""
+"""An image's no-data areas as boxes: those that cover them, and those that lie on them."""
 
 import numpy as np
 from PIL import Image
