@@ -28,11 +28,11 @@ def edge_lengths(ring: np.ndarray) -> np.ndarray:
 def to_polygon(rings: Sequence[np.ndarray], height: int, width: int) -> list[list[float]]:
     """Return `rings` as a COCO polygon, without the parts that lie far outside the image."""
     limit, window = _REACH * max(height, width), np.array([-2, -2, width + 2, height + 2])
-    near = (ring if np.abs(ring).max() <= limit else _clip_ring(ring, window) for ring in rings)
+    near = (ring if np.abs(ring).max() <= limit else clip_ring(ring, window) for ring in rings)
     return [ring.ravel().tolist() for ring in near if len(ring) > 2] or [[0.0] * 6]
 
 
-def _clip_ring(ring: np.ndarray, window: np.ndarray) -> np.ndarray:
+def clip_ring(ring: np.ndarray, window: np.ndarray) -> np.ndarray:
     """Clip a ring to the box `window` (Sutherland-Hodgman)."""
     for side, bound in enumerate(window):
         depth = (ring[:, side % 2] - bound) * (1 if side < 2 else -1)

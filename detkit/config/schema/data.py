@@ -1,10 +1,11 @@
 """The keys of `data`: where the data set is, and how it is read and loaded."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from detkit.config.schema.fields import Fraction, section
+from detkit.config.schema.fields import Fraction, NonEmpty, section
 from detkit.config.schema.traits import DataPath
 
 LabelFormat = Literal[
@@ -35,12 +36,14 @@ class SplitSettings:
 class DataSettings:
     """`data`: the data set, and how it is loaded."""
 
-    root: DataPath[str | None] = None
-    """The folder that your labelling tool saved, or one label file."""
+    root: DataPath[str | NonEmpty[str] | None] = None
+    """The folder or zip that your labelling tool saved, one label file, or a list of these."""
     format: LabelFormat = "auto"
     """The format of the labels. `auto` tells it from the files."""
     class_attribute: str | None = None
     """The attribute that holds an object's class, in formats that leave it open, such as VIA."""
+    mask_values: Literal["auto", "objects", "classes"] = "auto"
+    """What the numbers in label images are. `auto`: objects, but a binary mask is cut up."""
     train: DataPath[SplitSettings] = SplitSettings()
     val: DataPath[SplitSettings] = SplitSettings()
     test: DataPath[SplitSettings] = SplitSettings()
@@ -64,3 +67,25 @@ class DataSettings:
     """Loader workers. `auto`: one per core, up to 16, for a GPU; one per 8 cores on a CPU."""
     cache_megabytes: NonNegativeInt = 1024
     """Cache as many decoded training images as fit into this much memory, if a tenth do."""
+
+    @property
+    def roots(self) -> list[str]:
+        """`root` as a list."""
+        return [self.root] if self.root and isinstance(self.root, str) else list(self.root or ())
+
+
+def absolute_path(value: Any) -> Any:
+    """Return the value of a `DataPath` key with its path, or its list of paths, made absolute."""
+    if isinstance(value, list):
+        return [absolute_path(item) for item in value]
+    return str(Path(value).expanduser().resolve()) if value and isinstance(value, str) else value
+
+
+@section
+class ConvertSettings:
+    """`convert`: how the checked data set is written."""
+
+    format: Literal["coco", "yolo", "labelme"] = "coco"
+    """The format to write. Only COCO holds everything that detkit reads."""
+    copy_images: bool = True
+    """Copy the images beside the labels, so that the folder is a whole `data.root`."""
