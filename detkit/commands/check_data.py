@@ -36,7 +36,7 @@ def _check(config: Config, output: OutputFolder) -> None:
     splits = {"train": train} if val is None else {"train": train, "val": val}
     summaries = {role: summarise_split(split) for role, split in splits.items()}
     listed = [dataclasses.asdict(problem) for problem in problems]
-    output.protect(split.file for split in splits.values())
+    output.protect(file for split in splits.values() for file in split.files)
     with output.replacing("summary.json") as path:
         write_json(path, {"format": train.format, "val": None, **summaries, "problems": listed}, 2)
     counted = ("images", "objects", "crowds")

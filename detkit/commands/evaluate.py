@@ -68,7 +68,7 @@ def _evaluate(config: Config, output: OutputFolder) -> dict[str, Any]:
         split = remap_keypoints(split, settings.model.keypoint_head, None, problems)
         problems.announce()
         results = read_results(path, split)
-        output.protect([split.file])
+        output.protect(split.files)
         if _FILES[0] in names:
             _write_results(output, _FILES[0], results, split)
         settings = with_levels_for_pictures(settings, split)
@@ -91,7 +91,7 @@ def _predict(
     split = load_evaluation_data(settings.data, "headers", problems, held_out, head.enabled)
     split = remap_keypoints(remap_classes(split, classes, problems), head, head.points, problems)
     problems.announce()
-    output.protect([split.file])
+    output.protect(split.files)
     output.check([*_FILES, _UNFINISHED])
     device = choose_device(settings.device)
     enable_fast_paths(device)

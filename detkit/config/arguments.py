@@ -51,7 +51,7 @@ def holds_text(key: str) -> bool:
 
 def parse_value(key: str, text: str) -> Any:
     """Return the one value that `text` gives `key`."""
-    if takes_text(key):
+    if takes_text(key) and not _is_list_of_roots(key, text):
         return _parse_text(key, text)
     is_nested = text.startswith(("[", "{"))
     override = parse_override(text)
@@ -68,6 +68,11 @@ def parse_value(key: str, text: str) -> Any:
         raise InputError(
             f"{SOURCE}: {key}={text[:200]} is not one value{cause}. {_LIST_HINT}"
         ) from None
+
+
+def _is_list_of_roots(key: str, text: str) -> bool:
+    is_list = key == "data.root" and text.startswith("[") and text.endswith("]")
+    return is_list and not os.path.exists(text)  # noqa: PTH110 (it accepts overlong names)
 
 
 def _parse_item(text: str, in_dict: bool = False) -> Any:

@@ -51,8 +51,7 @@ class Job:
         ignored = {*_CONTROL_KEYS, *_MACHINE_KEYS} - self.swept.keys()
         values = schema.without_auto(self.config.values())
         for key, value in schema.with_trait(values, Trait.DATA_PATH).items():
-            if isinstance(value, str):
-                values[key] = str(Path(value).expanduser().resolve())
+            values[key] = schema.absolute_path(value)
         return _digest([(key, values[key]) for key in sorted(values.keys() - ignored)])
 
 

@@ -126,22 +126,43 @@ def _only(groups: Mapping[str, list[int]], key: str) -> int | None:
     return groups[key][0] if len(groups.get(key, ())) == 1 else None
 
 
+def join_classes(tables: Sequence[Sequence[Category]]) -> list[Category]:
+    """Return the classes of all `tables`, each name once. One keeps its id if that is free."""
+    joined = list(tables[0])
+    for table in tables[1:]:
+        matches, ids = match_classes(table, joined, by_id=False), {own.id or 0 for own in joined}
+        for label, (id, name) in enumerate(table):
+            if label not in matches:
+                id = max(ids) + 1 if id is None or id in ids else id
+                ids.add(id)
+                joined.append(Category(id, name))
+    return joined
+
+
+def with_classes_of(split: Split, other: Split) -> Split:
+    """Return `split` with the classes that only `other` has, after its own."""
+    classes, points = join_classes([split.classes, other.classes]), split.keypoints
+    if points:
+        points = points._replace(by_class={c.name: [] for c in classes} | points.by_class)
+    return dataclasses.replace(split, classes=classes, keypoints=points)
+
+
 def remap_classes(split: Split, table: Sequence[Category], problems: Problems) -> Split:
     """Return `split` with the labels of `table`, keeping the category ids of its own file.
 
     A class that the file does not list gets the id None, unless the file lists none at all.
+    Labels without ids of their own take those of `table`.
     """
-    matches = match_classes(split.classes, table)
+    keeps_ids = bool(split.classes) and split.has_class_ids
+    matches = match_classes(split.classes, table, by_id=split.has_class_ids)
     present = np.bincount(split.objects["label"], minlength=len(split.classes))
-    classes = [Category(None if split.classes else id, name) for id, name in table]
+    classes = [Category(None if keeps_ids else id, name) for id, name in table]
     for label, category_in_file in reversed(list(enumerate(split.classes))):
         if label in matches:
             other = table[matches[label]].name
-            classes[matches[label]] = (
-                category_in_file
-                if other.startswith("class ")
-                else Category(category_in_file.id, other)
-            )
+            if keeps_ids:
+                name = category_in_file.name if other.startswith("class ") else other
+                classes[matches[label]] = Category(category_in_file.id, name)
             if other != category_in_file.name and normalize_name(other) == normalize_name(
                 category_in_file.name
             ):

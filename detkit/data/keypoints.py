@@ -56,5 +56,7 @@ def remap_keypoints(
         {c: [renamed[n] for n in listed if n in renamed] for c, listed in source.by_class.items()},
         indices or list(range(len(names))),
         scoring.point_sigmas,
+        source.flip_pairs
+        and [[renamed[a], renamed[b]] for a, b in source.flip_pairs if {a, b} <= renamed.keys()],
     )
     return dataclasses.replace(split, keypoints=remapped)

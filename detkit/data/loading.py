@@ -4,33 +4,23 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from detkit.config.schema import AttributeTable, DataSettings, KeypointHeadSettings
+from detkit.config.schema import AttributeTable, DataSettings, KeypointHeadSettings, show
 from detkit.data.checks.attributes import encode_attributes
 from detkit.data.checks.copies import check_copies, check_overlap
-from detkit.data.checks.images import inspect_images, skip_budget
 from detkit.data.checks.problems import Problems
-from detkit.data.checks.repairs import RawSplit
-from detkit.data.classes import remap_classes
-from detkit.data.formats.base import Request
-from detkit.data.formats.coco import read_annotations, to_raw_split
-from detkit.data.formats.image_paths import locate_images
-from detkit.data.formats.json_file import gc_paused
+from detkit.data.classes import join_classes, remap_classes, with_classes_of
 from detkit.data.formats.layouts import Layout, Source
-from detkit.data.formats.registry import FORMATS
 from detkit.data.holdout import hold_out
 from detkit.data.keypoints import remap_keypoints
+from detkit.data.reading import Depth, among, check_held_out, read_labels, read_split
 from detkit.data.split import Split
 from detkit.errors import InputError
 
 log = logging.getLogger(__name__)
-
-# How far the images are checked: the headers of those that are present, the headers of all, or
-# fully decoded if there are any at all.
-Depth = Literal["optional", "headers", "decode"]
 
 _NO_KEYPOINTS = KeypointHeadSettings()
 
@@ -43,72 +33,34 @@ class TrainingData(NamedTuple):
     held_out: list[str] | None  # the validation images' names, if detkit chose them
 
 
-def read_split(
-    source: Source,
-    depth: Depth,
-    problems: Problems,
-    may_skip: bool = False,
-    held_out: Sequence[str] | None = None,
-    with_attributes: bool = False,
-) -> Split:
-    """Read one split, locate and check its images, and record what is wrong in `problems`.
-
-    With `may_skip`, a few missing or damaged images are skipped instead of being an error.
-    If the file lists most of the images in `held_out`, only those are kept.
-    """
-    raw = _read_labels(source, problems, with_attributes)
-    unusable: dict[int, str] = {}
-    rotation = source.settings.exif_rotation
-    if depth == "optional":
-        with contextlib.suppress(InputError):
-            locate_images(raw.split, source, Problems())
-        if (raw.split.paths != "").any():  # so that the labels are those that training sees
-            inspect_images(raw, False, rotation, problems)
-    else:
-        locate_images(raw.split, source, problems)
-        if (raw.split.paths != "").any():
-            unusable = inspect_images(raw, depth == "decode", rotation, problems)
-        elif depth == "decode" and source.images is None:
-            problems.add(source.annotations, "images_absent", [], len(raw.split))
-        else:
-            raise InputError(
-                f"None of the images of {source.annotations}, such as {raw.split.names[0]}, is "
-                f"in {source.images or source.root}. "
-                f"Set their folder with data.{source.role}.images=FOLDER."
-            )
-    split = raw.finish()
-    if held_out and 2 * (chosen := _among(split, held_out)).sum() > len(set(held_out)):
-        log.info("Scoring the %d images that training held out of %s.", chosen.sum(), split.file)
-        _check_held_out(split, held_out, problems)
-        lost = [text for image, text in unusable.items() if chosen[image]]
-        problems.add(split.file, "image_unusable", lost, len(lost))
-        return split.subset(chosen)
-    can_skip = may_skip and len(unusable) <= skip_budget(len(split))
-    kind = "image_skipped" if can_skip else "image_unusable"
-    problems.add(split.file, kind, unusable.values(), len(unusable))
-    return split.subset(~np.isin(np.arange(len(split)), list(unusable))) if unusable else split
-
-
-def _read_labels(source: Source, problems: Problems, with_attributes: bool) -> RawSplit:
-    options = (source.annotations, problems, source.with_keypoints, with_attributes)
-    if source.tree is None:
-        return read_annotations(*options)
-    if len(source.listings) > 1:
-        raise InputError(f"{source.annotations} holds several sets of labels for one split.")
-    with gc_paused():
-        request = Request(source.listings[0], source.tree, problems, source.settings)
-        return to_raw_split(FORMATS[source.format].read(request), *options, source.format)
-
-
-def _training_source(layout: Layout) -> Source:
-    if source := layout.source("train"):
-        return source
+def _training_sources(layout: Layout, problems: Problems) -> list[Source]:
+    """Return the training split's sources, and report the labels that no split reads."""
     settings = layout.settings
-    if settings.root:
+    if not (sources := layout.sources("train")):
+        if not settings.root:
+            raise InputError(
+                "There is no data. Set data.root=FOLDER, or data.train.annotations=FILE."
+            )
         raise InputError(
-            f"data.root={settings.root} has no training split. Set data.train.annotations=FILE."
+            f"data.root={show(settings.root)} has no training split. "
+            "Set data.train.annotations=FILE."
         )
-    raise InputError("There is no data. Set data.root=FOLDER, or data.train.annotations=FILE.")
+    named = {source.annotations for source in layout.sources("val")}
+    for root in layout.roots if not settings.train.annotations else ():
+        unread = [str(f) for f in root.other_labels("train", without_role=True) if f not in named]
+        problems.add(Path(str(root.settings.root)), "file_unused", unread, len(unread))
+    return sources
+
+
+def _validation_sources(layout: Layout, train: list[Source], problems: Problems) -> list[Source]:
+    """Return the validation split's sources, unless they are what `train` reads."""
+    if layout.settings.val.annotations:
+        return layout.sources("val")
+    sources = [own for own in layout.sources("val") if not any(map(own.has_labels_of, train))]
+    lacking = {own.settings.root for own in train} - {own.settings.root for own in sources}
+    for root in sorted(map(str, lacking)) if sources else ():
+        problems.add(Path(root), "root_unvalidated", [])
+    return sources
 
 
 def read_splits(
@@ -120,29 +72,19 @@ def read_splits(
 ) -> tuple[Split, Split | None]:
     """Read the training split, and the validation split if the data has one."""
     layout = Layout(settings, head.enabled)
-    source, val_source = _training_source(layout), layout.source("val")
-    if settings.root and Path(settings.root).is_dir() and not settings.train.annotations:
-        named = val_source and val_source.annotations
-        unread = [
-            str(file) for file in layout.other_labels(source, without_role=True) if file != named
-        ]
-        problems.add(source.root, "file_unused", unread, len(unread))
-    train = read_split(source, depth, problems, may_skip=True, with_attributes=with_attributes)
+    sources = _training_sources(layout, problems)
+    val_sources = _validation_sources(layout, sources, problems)
+    train = read_split(sources, depth, problems, may_skip=True, with_attributes=with_attributes)
     train = remap_keypoints(train, head, head.names, problems)
-    if head.enabled and len(train.with_keypoints()) == 0:
-        problems.add(train.file, "no_keypoints", [])
-    if len(train.non_crowd) == 0:
-        problems.add(train.file, "no_objects", [])
-    else:
-        unused = [
-            c.name for c, n in zip(train.classes, train.objects_per_class(), strict=True) if not n
-        ]
-        problems.add(train.file, "category_unused", unused, len(unused))
-    if val_source is None or (val_source.has_labels_of(source) and not settings.val.annotations):
+    val = None
+    if val_sources:
+        val = read_split(val_sources, depth, problems, with_attributes=with_attributes)
+        train = _with_rare_classes(train, val)
+    _check_learnable(train, head, problems)
+    if val is None:
         if depth == "decode":  # training looks when it holds images out
             check_copies(train, problems)
         return train, None
-    val = read_split(val_source, depth, problems, with_attributes=with_attributes)
     val = remap_classes(val, train.classes, problems)
     val = remap_keypoints(val, head, train.keypoints and train.keypoints.names, problems)
     if len(absent := [split for split in (train, val) if (split.paths == "").all()]) == 1:
@@ -152,6 +94,25 @@ def read_splits(
         check_overlap(train, val, problems)
     _check_scorable(val, problems, train)
     return train, val
+
+
+def _with_rare_classes(train: Split, val: Split) -> Split:
+    """Give `train` the classes that only `val` has, unless it has a COCO file's list of them.
+
+    Other formats may know a class only from its objects.
+    """
+    return train if train.format == "coco" and train.has_class_ids else with_classes_of(train, val)
+
+
+def _check_learnable(train: Split, head: KeypointHeadSettings, problems: Problems) -> None:
+    if head.enabled and len(train.with_keypoints()) == 0:
+        problems.add(train.file, "no_keypoints", [])
+    if len(train.non_crowd) == 0:
+        problems.add(train.file, "no_objects", [])
+    else:
+        counts = zip(train.classes, train.objects_per_class(), strict=True)
+        unused = [category.name for category, count in counts if not count]
+        problems.add(train.file, "category_unused", unused, len(unused))
 
 
 def load_training_data(
@@ -192,8 +153,8 @@ def _hold_out(
     if held_out is None:
         chosen = hold_out(split, fraction, seed, check_copies(split, problems))
     else:
-        chosen = _among(split, held_out)
-        _check_held_out(split, held_out, problems)
+        chosen = among(split, held_out)
+        check_held_out(split, held_out, problems)
     train, val = split.subset(~chosen), split.subset(chosen)
     check_overlap(train, val, problems)  # a stored list may predate a copy
     _check_scorable(val, problems, train)
@@ -220,45 +181,43 @@ def load_evaluation_data(
     with_keypoints: bool = False,
 ) -> Split:
     """Load the split `data.split`. `held_out` names the checkpoint's validation images."""
-    split = _read_evaluation_split(settings, depth, problems, held_out, with_keypoints)
+    layout = Layout(settings, with_keypoints)
+    split = _read_evaluation_split(layout, depth, problems, held_out)
+    if depth == "optional" and not split.has_class_ids:
+        split = _with_training_ids(split, layout)
     if settings.split != "test":  # which may well have no labels
         _check_scorable(split, problems)
     return split
 
 
 def _read_evaluation_split(
-    settings: DataSettings,
-    depth: Depth,
-    problems: Problems,
-    held_out: Sequence[str] | None,
-    with_keypoints: bool,
+    layout: Layout, depth: Depth, problems: Problems, held_out: Sequence[str] | None
 ) -> Split:
-    layout = Layout(settings, with_keypoints)
-    source = layout.source(settings.split)
-    if source and (settings.split != "val" or settings.val.annotations):
-        return read_split(source, depth, problems)
-    if source:  # training would have split it, if it is the only file
-        is_only_file = held_out and not layout.other_labels(source)
-        return read_split(source, depth, problems, held_out=held_out if is_only_file else None)
-    if settings.split != "val" or not (source := layout.source("train")):
+    settings = layout.settings
+    sources = layout.sources(settings.split)
+    if sources and (settings.split != "val" or settings.val.annotations):
+        return read_split(sources, depth, problems)
+    if sources:  # training would have split them, if there are no other labels
+        is_all = held_out and not any(root.other_labels("val") for root in layout.roots)
+        return read_split(sources, depth, problems, held_out=held_out if is_all else None)
+    if settings.split != "val" or not (sources := layout.sources("train")):
         key = f"data.{settings.split}.annotations=FILE"
-        where = f"data.root={settings.root} has no" if settings.root else "There is no"
+        where = f"data.root={show(settings.root)} has no" if settings.root else "There is no"
         raise InputError(f"{where} {settings.split} split. Set data.root=FOLDER, or {key}.")
-    split = read_split(source, depth, problems, held_out=held_out)
-    if not (held_out and _among(split, held_out).all()):
+    split = read_split(sources, depth, problems, held_out=held_out)
+    if not (held_out and among(split, held_out).all()):
         log.warning("There is no validation split, so all of %s is scored.", split.file)
     return split
 
 
-def _among(split: Split, names: Sequence[str]) -> np.ndarray:
-    """Return a boolean mask [N] of the images whose name is in `names`."""
-    name_set = set(names)
-    return np.array([name in name_set for name in split.names.tolist()])
-
-
-def _check_held_out(split: Split, held_out: Sequence[str], problems: Problems) -> None:
-    gone = sorted(set(held_out) - set(split.names.tolist()))
-    problems.add(split.file, "held_out_missing", gone, len(gone))
+def _with_training_ids(split: Split, layout: Layout) -> Split:
+    """Number the classes as training does, so that a results file's category ids mean the same."""
+    with contextlib.suppress(InputError):  # the training split need not be readable for this
+        sources = layout.sources("train")
+        if [own.annotations for own in sources] != list(split.files):
+            tables = [read_labels(own, Problems()).split.classes for own in sources]
+            return remap_classes(split, join_classes([*tables, split.classes]), Problems())
+    return split
 
 
 def _check_scorable(val: Split, problems: Problems, train: Split | None = None) -> None:

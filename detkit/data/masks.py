@@ -6,7 +6,7 @@ pycocotools' C code trusts its input, so every mask passes through here before i
 import array
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,21 @@ class Segmentations:
         for row, (height, width, counts) in runs.items():
             self.rle_sizes[row], self._counts[row] = (height, width), counts
 
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Segmentations"]) -> "Segmentations":
+        """Return the rows of all `parts`, in order."""
+        ends, starts = (
+            np.cumsum(np.concatenate([[0], *map(np.diff, offsets)]))
+            for offsets in zip(*((own._ring_ends, own._ring_starts) for own in parts), strict=True)
+        )
+        joined = cls(np.concatenate([own._points for own in parts]), ends, starts, {})
+        joined.rle_sizes = np.concatenate([own.rle_sizes for own in parts])
+        joined._counts = np.concatenate([own._counts for own in parts])
+        return joined
+
     def extents(self) -> np.ndarray:
         """Return each mask's XYXY box as [rows, 4]: NaN without a mask, inf for an invalid one."""
         extents = np.full((len(self._counts), 4), np.nan)
@@ -178,6 +193,12 @@ class Segmentations:
         """Multiply a polygon's x and y by `factors` [2], in place."""
         for ring in self._rings(row):
             ring *= factors
+
+    def scale_all(self, factors: np.ndarray) -> None:
+        """Multiply every polygon's x and y by its row of `factors` [rows, 2], in place."""
+        counts = np.diff(self._ring_ends[self._ring_starts]) // 2
+        for axis in (0, 1):
+            self._points[axis::2] *= factors[:, axis].repeat(counts)
 
     def segmentation(self, row: int, height: int, width: int) -> Any:
         """Return the mask as a COCO polygon or RLE, for an image of this size."""

@@ -42,6 +42,7 @@ class Keypoints(NamedTuple):
     by_class: dict[str, list[str]]  # the points that the file lists for each class
     file_order: list[int]  # the index in `names` of each of the file's own points, or -1
     sigmas: Sequence[float] = ()  # [K], set once the keypoints are remapped to a model's
+    flip_pairs: list[list[str]] | None = None  # the points that swap in a flip, if the data says
 
     @property
     def edge_indices(self) -> list[tuple[int, int]]:
@@ -69,10 +70,17 @@ class Split:
     # For a file that is listed under several image ids: each further id, and the one in `ids`.
     merged_ids: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
     ignores_exif: bool = False  # whether all labels refer to the stored pixels
-    format: str = "coco"  # as `data.format`
+    format: str = "coco"  # as `data.format`; "coco+yolo" for a split that is joined from both
+    has_class_ids: bool = True  # false if detkit numbered the classes, as it found them
+    parts: tuple[Path, ...] = ()  # the label files of a joined split
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The files or folders that the labels were read from."""
+        return self.parts or (self.file,)
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:

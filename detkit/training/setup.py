@@ -33,9 +33,7 @@ log = logging.getLogger(__name__)
 def absolute_paths(settings: Settings) -> Settings:
     """Make the paths to the data absolute, so that the run can be resumed from any folder."""
     paths = schema.with_trait(schema.flatten(settings), Trait.DATA_PATH)
-    return schema.update(
-        settings, {k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v}
-    )
+    return schema.update(settings, {key: schema.absolute_path(own) for key, own in paths.items()})
 
 
 class PreparedRun(NamedTuple):

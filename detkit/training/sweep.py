@@ -84,9 +84,9 @@ def _check_jobs(sweep: Sweep) -> None:
         with naming_job(job.swept):
             settings = config.settings()
             choose_device(settings.device)
-            root = config.user.get("data.root")
-            if isinstance(root, str) and not Path(root).expanduser().exists():
-                raise InputError(f"data.root={root}: there is no such file or folder.")
+            for root in settings.data.roots if config.user.get("data.root") else ():
+                if not Path(root).expanduser().exists():
+                    raise InputError(f"data.root={root}: there is no such file or folder.")
             for key in ("weights", "checkpoint"):
                 if config.user.get(key):
                     locate(config.user[key])

@@ -5,7 +5,7 @@ and a new key's default must be what detkit did before the key existed.
 """
 
 from detkit.config.schema.attributes import AttributeTable
-from detkit.config.schema.data import DataSettings, SplitSettings
+from detkit.config.schema.data import ConvertSettings, DataSettings, SplitSettings, absolute_path
 from detkit.config.schema.dotted import (
     AUTO,
     Key,
@@ -59,6 +59,7 @@ __all__ = [
     "BackboneSettings",
     "BoxHeadSettings",
     "CascadeSettings",
+    "ConvertSettings",
     "DataSettings",
     "DetectionSettings",
     "ExportSettings",
@@ -77,6 +78,7 @@ __all__ = [
     "SplitSettings",
     "TrainSettings",
     "Trait",
+    "absolute_path",
     "check_key",
     "flatten",
     "has_trait",

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from detkit.config.schema.data import DataSettings
+from detkit.config.schema.data import ConvertSettings, DataSettings
 from detkit.config.schema.fields import NonEmpty, section
 from detkit.config.schema.model import ModelSettings
 from detkit.config.schema.preprocess import PreprocessSettings
@@ -60,6 +60,7 @@ class Settings:
     format: Literal["onnx", "pt2", "aoti"] = "onnx"
     """What `export` writes: ONNX, a torch.export program, or an AOTInductor package."""
     export: ExportSettings = ExportSettings()
+    convert: Invocation[ConvertSettings] = ConvertSettings()
     suite: Invocation[
         Literal[
             "ops",

@@ -117,6 +117,10 @@ KINDS = {
     "image_skipped": ("warning", "images are missing or damaged; training skips them"),
     "images_absent": ("warning", "images were not found, so the labels alone were checked"),
     "file_unused": ("warning", "label files have no split in their name; not read"),
+    "root_unvalidated": (
+        "warning",
+        "roots have no validation split while others do; all their images are for training",
+    ),
     "many_crowds": ("warning", "annotations are crowds, which are neither learnt nor scored"),
     "box_rotated": ("warning", "boxes are rotated; the enclosing axis-aligned box is used"),
     "image_in_both": ("warning", "validation images are training images too, which inflates AP"),

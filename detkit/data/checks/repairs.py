@@ -21,6 +21,7 @@ from detkit.data.masks import MAX_COORDINATE
 from detkit.data.split import Split
 
 _MIN_SIDE = 1e-2
+_NOMINAL_SIDE = 1000  # of an image that was not found, for checking labels that are fractions
 
 
 class RawSplit:
@@ -28,6 +29,7 @@ class RawSplit:
 
     # What a reader may know beyond the split.
     from_label_studio = False
+    in_fractions = False  # coordinates are fractions of the image, whose size is read later
     loose_keypoints: int | None = None  # the label of a class that is keypoints and no objects
     listings: np.ndarray | None = None  # [M]: each object's image id, if a file has several
 
@@ -112,6 +114,8 @@ class RawSplit:
         objects = self.split.objects
         sizes, limits = self.split.sizes[objects["image"]], self._limits()
         with np.errstate(all="ignore"):
+            if self.in_fractions:
+                self._scale_to_pixels(np.where(np.isfinite(limits), limits, _NOMINAL_SIDE))
             self._check_masks(sizes)
             if self._is_coco:
                 self._check_box_format(limits)
@@ -134,6 +138,13 @@ class RawSplit:
         self._check_duplicates()
         kept = objects[self._keep]
         return dataclasses.replace(self.split, objects=kept[kept["image"].argsort(kind="stable")])
+
+    def _scale_to_pixels(self, factors: np.ndarray) -> None:
+        self.split.objects["bbox"] *= np.tile(factors, 2)
+        self.split.shapes.scale_all(factors)
+        self._extents = self.split.shapes.extents()
+        if self.split.keypoints:
+            self.split.keypoints.points[..., :2] *= factors[:, None]
 
     def _check_masks(self, sizes: np.ndarray) -> None:
         rle_sizes = self.split.shapes.rle_sizes

@@ -5,6 +5,7 @@ A reader turns its files into COCO's terms with a `LabelBuilder`. The checks and
 
 import collections
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -31,24 +32,36 @@ class Tree:
         self.root = root
 
     @functools.cached_property
-    def _by_suffix(self) -> dict[str, list[Path]]:
-        found = collections.defaultdict(list)
+    def _by_suffix(self) -> dict[str, dict[Path, list[str]]]:
+        found: dict[str, dict[Path, list[str]]] = collections.defaultdict(dict)
         is_file = self.root.is_file()
         for folder, names in (
             [(self.folder, [self.root.name])] if is_file else walk(self.root, _MAX_DEPTH)
         ):
-            for name in names:
-                found[name[name.rfind(".") :].lower()].append(folder / name)
-        return found
+            for suffix, group in itertools.groupby(sorted(names, key=_suffix), _suffix):
+                found[suffix][folder] = list(group)
+        return dict(found)
 
-    @property
+    @functools.cached_property
     def folder(self) -> Path:
         """The root, or the folder of a root that is a file."""
         return self.root.parent if self.root.is_file() else self.root
 
+    def names(self, *suffixes: str) -> dict[Path, list[str]]:
+        """Return the sorted names of the files with any of the lower-case `suffixes`, by folder.
+
+        For many files this is much faster than `files`.
+        """
+        found = collections.defaultdict(list)
+        for suffix in suffixes:
+            for folder, names in self._by_suffix.get(suffix, {}).items():
+                found[folder] += names
+        return {folder: sorted(found[folder]) for folder in sorted(found)}
+
     def files(self, *suffixes: str) -> list[Path]:
         """Return the files with any of the lower-case `suffixes`, such as ".xml"."""
-        return [file for suffix in suffixes for file in self._by_suffix.get(suffix, ())]
+        by_folder = (item for s in suffixes for item in self._by_suffix.get(s, {}).items())
+        return [folder / name for folder, names in by_folder for name in names]
 
     def images(self) -> list[Path]:
         """Return the image files, sorted."""
@@ -61,6 +74,10 @@ class Tree:
         for file in files:
             groups[role(file.parent)].append(file)
         return [Listing(own, _common_path(group), group) for own, group in groups.items()]
+
+
+def _suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower()
 
 
 def _common_path(files: list[Path]) -> Path:

@@ -7,14 +7,23 @@ from pathlib import Path
 from detkit.errors import InputError
 
 
+def _root() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return Path(os.path.abspath(home), "detkit", "data")  # noqa: PTH100 (it keeps links)
+
+
+def is_cached(path: str | Path) -> bool:
+    """Return whether `path` lies in the cache, as the files of a zip do."""
+    return os.path.abspath(path).startswith(f"{_root()}{os.sep}")  # noqa: PTH100
+
+
 def cache_folder(key: str) -> Path:
     """Return the folder for `key` under `XDG_CACHE_HOME` or `~/.cache`, and create it.
 
     `key` stands for the content, such as its hash, so that an entry never goes stale.
     """
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
     name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:24]
-    folder = root / "detkit" / "data" / name
+    folder = _root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

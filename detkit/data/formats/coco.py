@@ -88,8 +88,10 @@ def to_raw_split(
         attributes=attributes.finish() if attributes else {},
         merged_ids=images.merged,
         format=format,
+        has_class_ids=format in ("coco", "yolo"),
     )
     raw = RawSplit(split, reader.ids, problems)
+    raw.in_fractions = format == "yolo"
     raw.listings = listings if images.merged else None
     raw.from_label_studio = str(info.get("contributor")).casefold() == "label studio"
     raw.loose_keypoints = _loose_keypoints(content.categories, labels, raw) if is_coco else None

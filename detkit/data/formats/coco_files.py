@@ -49,9 +49,7 @@ def choose_coco_file(
 def is_surely_coco(file: Path) -> bool:
     """Return whether `file` has keys that only COCO has; another tool's may be `train.json` too."""
     text = _ends_of(file) or b""
-    return text.startswith(b"{") and bool(
-        re.search(rb'"(images|categories)"\s*:\s*\[|"category_id"\s*:', text)
-    )
+    return text.startswith(b"{") and bool(re.search(rb'"images"\s*:\s*\[|"category_id"\s*:', text))
 
 
 def _ends_of(file: Path) -> bytes | None:

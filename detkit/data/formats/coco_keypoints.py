@@ -108,7 +108,27 @@ class KeypointReader:
             category.name: listed for category, listed in zip(classes, class_points, strict=True)
         }
         distinct = [list(edge) for edge in dict.fromkeys(edges)]
-        return Keypoints(names, points, distinct, by_class, list(range(len(names))))
+        flips = _flip_pairs(entries.values(), names)
+        return Keypoints(names, points, distinct, by_class, list(range(len(names))), (), flips)
+
+
+def disjoint_pairs(pairs: Iterable[Sequence[str]]) -> list[list[str]]:
+    """Return those of `pairs` that share no name with an earlier one."""
+    kept: list[list[str]] = []
+    taken: set[str] = set()
+    for pair in pairs:
+        if len(set(pair) - taken) == 2:
+            kept.append(list(pair))
+            taken.update(pair)
+    return kept
+
+
+def _flip_pairs(categories: Iterable[Any], names: list[str]) -> list[list[str]] | None:
+    """Return the pairs of `names` in the categories' `flip_pairs`, a field that detkit adds."""
+    lists = [own["flip_pairs"] for own in categories if isinstance(own.get("flip_pairs"), list)]
+    pairs = (pair for listed in lists for pair in listed if isinstance(pair, list))
+    known = (pair for pair in pairs if len(pair) == 2 and all(name in names for name in pair))
+    return disjoint_pairs(known) if lists else None
 
 
 def _flatten(given: Any) -> list[float]:

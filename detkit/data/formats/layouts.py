@@ -1,6 +1,7 @@
 """Finds each split's label files under `data.root`, whichever tool laid the folder out."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detkit.config.schema import DataSettings
+from detkit.data.formats.archives import unpacked
 from detkit.data.formats.base import Listing, Tree
 from detkit.data.formats.coco_files import choose_coco_file, find_coco_files, is_surely_coco
 from detkit.data.formats.registry import FORMATS, detect_format
 from detkit.data.formats.roles import ROLES, role_of
-from detkit.errors import InputError, suggest
+from detkit.errors import InputError, abridge, suggest
 
 _LABEL_FOLDERS = ("annotations", "labels")
 _NEVER_COCO = (".yaml", ".yml", ".xml")
@@ -28,7 +30,7 @@ class Source(NamedTuple):
     with_keypoints: bool = False  # whether to read keypoints
     settings: DataSettings = DataSettings()
     format: str = "coco"
-    listings: tuple[Listing, ...] = ()  # for the other formats: one, or several to be joined
+    listing: Listing | None = None  # for the other formats
     tree: Tree | None = None  # for the other formats: of `images`, or else of `root`
 
     @property
@@ -44,8 +46,8 @@ class Source(NamedTuple):
 
     def has_labels_of(self, other: "Source") -> bool:
         """Return whether both sources are the same labels."""
-        same_files = [own.files for own in self.listings] == [own.files for own in other.listings]
-        return self.annotations == other.annotations and same_files
+        own, others = (source.listing and source.listing.files for source in (self, other))
+        return self.annotations == other.annotations and own == others
 
 
 class _Labels(NamedTuple):
@@ -58,10 +60,41 @@ class _Labels(NamedTuple):
 
 
 class Layout:
-    """The splits of the data set that `settings` describe. Its folder is searched only once."""
+    """The splits of the data set that `settings` describe. Each root is searched only once."""
 
     def __init__(self, settings: DataSettings, with_keypoints: bool = False) -> None:
+        self.settings = settings
+        places = [Path(root).expanduser().resolve() for root in settings.roots]
+        if len(set(places)) < len(places):
+            raise InputError(f"data.root lists {max(places, key=places.count)} twice.")
+        for role in ROLES if len(places) > 1 else ():
+            own = getattr(settings, role)
+            if (own.images and not own.annotations) or (own.annotations and role == "train"):
+                key = f"data.{role}.{'annotations' if own.annotations else 'images'}"
+                raise InputError(f"{key} cannot hold for several roots. Remove it, or name one.")
+        self.roots = [
+            RootLayout(dataclasses.replace(settings, root=root), with_keypoints)
+            for root in settings.roots or [None]
+        ]
+
+    def sources(self, role: str) -> list[Source]:
+        """Return the sources that make up the split `role`: none if there is no such split."""
+        if getattr(self.settings, role).annotations:  # the first root is searched for their images
+            return self.roots[0].sources(role)
+        found = [source for root in self.roots for source in root.sources(role)]
+        if role != "train" or len(self.roots) == 1:
+            return found
+        # A root with one split is trained on whatever that is called, unless others can be.
+        others = [*self.sources("val"), *self.sources("test")]
+        return [own for own in found if not any(map(own.has_labels_of, others))] or found
+
+
+class RootLayout:
+    """The splits under one root, which is all that `settings` name."""
+
+    def __init__(self, settings: DataSettings, with_keypoints: bool) -> None:
         self.settings, self._with_keypoints = settings, with_keypoints
+        self._sources: dict[str, list[Source]] = {}
 
     @functools.cached_property
     def _root(self) -> Path | None:
@@ -72,34 +105,36 @@ class Layout:
         assert self._root is not None
         return _find_labels(self._root, self.settings.format, "data.root")
 
-    def source(self, role: str) -> Source | None:
-        """Return the source of the split `role`, or None if the data set has no such split.
+    def sources(self, role: str) -> list[Source]:
+        """Return the sources of the split `role`. Labels with no role are the training split."""
+        if role not in self._sources:
+            self._sources[role] = self._find_sources(role)
+        return self._sources[role]
 
-        Labels with no role in their name are the training split.
-        """
+    def _find_sources(self, role: str) -> list[Source]:
         own, key = getattr(self.settings, role), f"data.{role}.annotations"
         images = _existing(own.images, f"data.{role}.images") if own.images else None
-        root = self._root
-        if own.annotations:
+        root, is_named = self._root, bool(own.annotations)
+        if is_named:
             labels = _find_labels(_existing(own.annotations, key), self.settings.format, key)
         elif root is None:
-            return None
+            return []
         else:
             labels = self._labels
-        listings = _choose_listings(labels.listings, role, is_named=bool(own.annotations))
-        if labels.format == "coco":
-            path = self._choose_coco_file(labels, role, is_named=bool(own.annotations))
-        else:
-            path = Path(os.path.commonpath([own.path for own in listings])) if listings else None
+        is_coco = labels.format == "coco"
+        path = self._choose_coco_file(labels, role, is_named) if is_coco else labels.tree.root
         if path is None:
-            return None
+            return []
         if root is None or root.is_file():
-            root = _folder_around(path if labels.format == "coco" else labels.tree.root)
+            root = _folder_around(path)
         source = Source(role, path, images, root, self._with_keypoints, self.settings)
-        if labels.format == "coco":
-            return source
+        if is_coco:
+            return [source]
         tree = labels.tree if labels.tree.root == (images or root) else Tree(images or root)
-        return source._replace(format=labels.format, listings=tuple(listings), tree=tree)
+        return [
+            source._replace(annotations=own.path, format=labels.format, listing=own, tree=tree)
+            for own in _choose_listings(labels.listings, role, is_named)
+        ]
 
     def _choose_coco_file(self, labels: _Labels, role: str, is_named: bool) -> Path | None:
         files, root = labels.coco_files, labels.tree.root
@@ -110,33 +145,27 @@ class Layout:
             raise InputError(f"data.{role}.annotations={root} has no {role} split. Name the file.")
         return file
 
-    def other_labels(self, source: Source, without_role: bool = False) -> list[Path]:
-        """Return the label files under the root that are not `source`'s.
+    def other_labels(self, role: str, without_role: bool = False) -> list[Path]:
+        """Return the label files under the root that are not the split `role`'s.
 
         With `without_role`, return only those whose path names no split.
         """
-        if source.format != "coco":
-            others = [own for own in self._labels.listings if own not in source.listings]
-            return [own.path for own in others if not (without_role and own.role)]
-        files = [file for file in self._labels.coco_files if file != source.annotations]
-        return [f for f in files if not (without_role and role_of(f.relative_to(source.root)))]
-
-
-def find_source(settings: DataSettings, role: str, with_keypoints: bool = False) -> Source | None:
-    """Return the source of the split `role`, or None if the data set has no such split."""
-    return Layout(settings, with_keypoints).source(role)
+        labels, sources = self._labels, self.sources(role)
+        roles = {own.path: own.role for own in labels.listings}
+        roles |= {file: role_of(file.relative_to(labels.tree.root)) for file in labels.coco_files}
+        read = {source.annotations for source in sources}
+        return [path for path in roles if path not in read and not (without_role and roles[path])]
 
 
 def find_other_splits(source: Source) -> Iterator[Source]:
-    """Yield the sources of the data set's other splits, as far as they are unambiguous."""
-    layout = Layout(source.settings, source.with_keypoints)
+    """Yield the sources of its root's other splits, as far as they are unambiguous."""
+    layout = RootLayout(source.settings, source.with_keypoints)
     for role in ROLES:
-        other = None
+        others = []
         with contextlib.suppress(InputError):
             if role != source.role:
-                other = layout.source(role)
-        if other and not other.annotations.samefile(source.annotations):
-            yield other
+                others = layout.sources(role)
+        yield from (own for own in others if not own.annotations.samefile(source.annotations))
 
 
 def _find_labels(path: Path, asked: str, key: str) -> _Labels:
@@ -155,10 +184,12 @@ def _find_labels(path: Path, asked: str, key: str) -> _Labels:
         return _Labels(tree, "coco", files, [])
     if asked != "auto":
         raise InputError(f"{key}={path} holds no labels of data.format={asked}. Check both.")
+    zips = tree.files(".zip")
     raise InputError(
         f"{key}={path} holds no COCO annotation file (*.json) within 3 levels, and no labels of "
         f"another format: {', '.join(FORMATS)}. Name the folder that your labelling tool saved, "
         "or the labels with data.train.annotations and their images with data.train.images."
+        + (f" A zip is read if you name it: {abridge(zips, 3)}." if zips else "")
     )
 
 
@@ -172,9 +203,10 @@ def _choose_listings(listings: list[Listing], role: str, is_named: bool) -> list
 
 def _folder_around(labels: Path) -> Path:
     """Return the folder in which to look for the images of a label file or folder."""
-    if labels.is_dir():
-        is_apart = labels.resolve().name.lower() in (*_LABEL_FOLDERS, "masks")
-        return labels.resolve().parent if is_apart else labels
+    if labels.is_dir():  # such as `labels`, or `labels/train`
+        folder = labels.resolve()
+        folder = folder.parent if role_of(Path(folder.name)) else folder
+        return folder.parent if folder.name.lower() in (*_LABEL_FOLDERS, "masks") else labels
     in_subfolder = labels.resolve().parent.name.lower() in _LABEL_FOLDERS
     return labels.resolve().parent.parent if in_subfolder else labels.parent
 
@@ -182,7 +214,7 @@ def _folder_around(labels: Path) -> Path:
 def _existing(text: str, key: str) -> Path:
     path = Path(text).expanduser()
     if os.path.exists(path):  # noqa: PTH110 (unlike pathlib, it accepts overlong names)
-        return path
+        return unpacked(path)
     has_siblings = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)  # noqa: PTH112
     siblings = sorted(str(entry) for entry in path.parent.iterdir()) if has_siblings else []
     hint = suggest(str(path), siblings) if siblings else ""
