@@ -7,16 +7,20 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from detkit.config.schema import PreprocessSettings
 from detkit.images.bands import as_rgb
+from detkit.images.parts import Window
 from detkit.images.windowed import AnyImage
 from detkit.inference.fonts import choose_font
 from detkit.inference.results import Prediction
 from detkit.ops.masks import MaskPatch
+from detkit.structures import Size
 
 Color = tuple[int, int, int]
 Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
 _MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for class names
+_CLOSE_UP_SIDE = 768
 _MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
 
 
@@ -35,6 +39,22 @@ def class_color(label: int) -> Color:
     # Steps of the golden angle keep the hues of consecutive classes far apart.
     red, green, blue = colorsys.hsv_to_rgb((0.14 + label * 0.381966) % 1, 0.75, 1)
     return int(255 * red), int(255 * green), int(255 * blue)
+
+
+def close_up(
+    size: Size, focus: np.ndarray | None, preprocess: PreprocessSettings | None
+) -> Window | None:
+    """Return a window around the box `focus`, if a large image is modelled at full resolution.
+
+    A small picture of all of it would show none of its objects.
+    """
+    if focus is None or not preprocess or preprocess.short_side or max(size) <= _MAX_SIDE:
+        return None
+    limits = np.array(size[::-1])
+    sides = np.minimum(limits, max(_CLOSE_UP_SIDE, int(2 * (focus[2:] - focus[:2]).max())))
+    corner = ((focus[:2] + focus[2:] - sides) / 2).clip(0, limits - sides).astype(int)
+    x1, y1, x2, y2 = np.concatenate([corner, corner + sides]).tolist()
+    return x1, y1, x2, y2
 
 
 def draw_overlays(

@@ -10,6 +10,7 @@ from detkit.config.schema import PreprocessSettings, Settings
 from detkit.data.checks.problems import Problems
 from detkit.data.split import Split
 from detkit.data.statistics import aspect_ratios_of, best_anchor_ious, resized_boxes, sqrt_areas
+from detkit.inference.drawing import close_up
 from detkit.reports.page import Bar, write_page
 from detkit.reports.pictures import Canvas
 
@@ -86,17 +87,27 @@ def _classes(splits: dict[str, Split]) -> list[Bar]:
 
 
 def _gallery(split: Split, preprocess: PreprocessSettings) -> list[dict[str, Any]]:
-    """Return annotated images: up to half for the rarest classes, the rest evenly spaced."""
+    """Return annotated images: up to half for the rarest classes, the rest evenly spaced.
+
+    Large rasters are shown in close-ups of their objects, several if the rasters are few.
+    """
     objects, counts = split.non_crowd, split.objects_per_class()
     rarest = [label for label in counts.argsort(kind="stable") if counts[label]][
         : _GALLERY_SIZE // 2
     ]
-    chosen = [objects["image"][objects["label"] == label][0] for label in rarest]
-    chosen += np.linspace(0, len(split) - 1, min(_GALLERY_SIZE, len(split))).astype(int).tolist()
-    return [
-        {
-            "name": split.names[image],
-            "picture": Canvas(split, image, preprocess).with_ground_truth(),
-        }
-        for image in list(dict.fromkeys(map(int, chosen)))[:_GALLERY_SIZE]
-    ]
+    rows = [int(np.argmax(objects["label"] == label)) for label in rarest]
+    chosen = [(int(objects["image"][row]), objects[row : row + 1]) for row in rows]
+    for number, image in enumerate(np.linspace(0, len(split) - 1, _GALLERY_SIZE).round().tolist()):
+        own = split.objects_of(int(image))
+        chosen.append((int(image), own[len(own) * number // _GALLERY_SIZE :][:1]))
+    views: dict[
+        tuple[int, Any], np.ndarray | None
+    ] = {}  # an image that is shown whole is shown once
+    for image, own in chosen:
+        focus = split.corners(own)[0] if len(own) else None
+        views.setdefault((image, close_up(split.frame_of(image), focus, preprocess)), focus)
+    canvases = (
+        Canvas(split, image, preprocess, focus)
+        for (image, _), focus in list(views.items())[:_GALLERY_SIZE]
+    )
+    return [{"name": canvas.name, "picture": canvas.with_ground_truth()} for canvas in canvases]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from detkit.config.schema import PreprocessSettings
 from detkit.data.split import Split
@@ -14,6 +15,7 @@ from detkit.reports.page import Bar, Line, css_color, write_page
 from detkit.reports.pictures import Canvas
 
 _MAX_CURVES, _MAX_CONFUSION_CLASSES, _WORST_IMAGES = 10, 20, 8
+_MAX_COMPARED = 200  # labels of an image, in choosing where to look at it
 
 
 def write_evaluation_report(
@@ -113,12 +115,12 @@ def _worst_images(
     worst = []
     for image in np.argsort(-errors.sum(1), kind="stable")[:_WORST_IMAGES].tolist():
         if errors[image].any():
-            canvas = Canvas(split, image, preprocess)
             shown = [e for e in results if e["image_id"] == image + 1 and e["score"] > score]
+            canvas = Canvas(split, image, preprocess, _error_site(split, image, shown))
             false_negatives, false_positives = errors[image].tolist()
             worst.append(
                 {
-                    "name": split.names[image],
+                    "name": canvas.name,
                     "false_negatives": false_negatives,
                     "false_positives": false_positives,
                     "ground_truth": canvas.with_ground_truth(),
@@ -126,3 +128,13 @@ def _worst_images(
                 }
             )
     return worst
+
+
+def _error_site(split: Split, image: int, shown: list[dict[str, Any]]) -> np.ndarray | None:
+    """Return the box of the label that the detections fit worst, or else of a detection."""
+    objects = split.objects_of(image)[:_MAX_COMPARED]
+    found = np.reshape([entry["bbox"] for entry in shown], (-1, 4)).astype(float)
+    if len(objects) == 0:
+        return found[0].reshape(2, 2).cumsum(0).ravel() if shown else None
+    ious = coco_mask.iou(found, objects["bbox"].copy(), [0] * len(objects)) if shown else [[0]]
+    return split.corners(objects)[np.max(ious, 0).argmin()]

@@ -11,39 +11,59 @@ from detkit.config.schema import PreprocessSettings
 from detkit.data.rasterizing import rectangle_footprint, run_rectangles
 from detkit.data.split import Split
 from detkit.images.bands import as_rgb
-from detkit.images.decoding import DamagedImage, read_image
+from detkit.images.decoding import DamagedImage, open_image
 from detkit.images.resizing import scaled_size
-from detkit.inference.drawing import Overlay, draw_overlays
+from detkit.inference.drawing import Overlay, close_up, draw_overlays
 from detkit.ops.masks import MaskPatch, decode_rle
 from detkit.reports.page import PICTURE_SIDE, embed
 from detkit.structures import PIXEL_CENTRE, Size
 
 
 class Canvas:
-    """One image of a split, resized for a report. It is grey if the file cannot be read."""
+    """One image of a split, resized for a report. It is grey if the file cannot be read.
 
-    def __init__(self, split: Split, index: int, preprocess: PreprocessSettings | None) -> None:
+    Of an image that is too large to show its objects, it is a close-up of the box `focus`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        index: int,
+        preprocess: PreprocessSettings | None,
+        focus: np.ndarray | None = None,
+    ) -> None:
         self._split, self._index = split, index
         self._edges = split.keypoints.edge_indices if split.keypoints else []
-        frame = split.frame_of(index)
-        self._scale = PICTURE_SIDE / max(frame)
-        self._size = scaled_size(frame, self._scale)
+        frame, self.name = split.frame_of(index), str(split.names[index])
+        window = close_up(frame, focus, preprocess)
+        x1, y1, x2, y2 = window or (0, 0, *frame[::-1])
+        if window:
+            self.name += f", at x {x1} to {x2} and y {y1} to {y2}"
+        self._view, self._origin = np.array([x1, y1, x2, y2]), np.array([x1, y1, x1, y1])
+        self._scale = PICTURE_SIDE / max(x2 - x1, y2 - y1)
+        self._size = scaled_size((y2 - y1, x2 - x1), self._scale)
         try:
-            image = read_image(Path(split.paths[index]), preprocess, frame, self._size)
-            self._image = as_rgb(image.resize(self._size[::-1], reducing_gap=3))
+            min_size = scaled_size(frame, self._scale)
+            image = open_image(Path(split.paths[index]), preprocess, frame, min_size)
+            region = tuple((self._view * (image.size * 2) / (frame[::-1] * 2)).tolist())
+            resample = Image.Resampling.BICUBIC
+            self._image = as_rgb(image.resize(self._size[::-1], resample, region, reducing_gap=3))
         except DamagedImage:
             self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
+
+    def _shows(self, box: np.ndarray) -> bool:
+        return bool((box[:2] <= self._view[2:]).all() and (box[2:] >= self._view[:2]).all())
 
     def _overlay(
         self, box: np.ndarray, label: int, text: str, mask: MaskPatch | None, keypoints: Any
     ) -> Overlay:
-        box, points = box * self._scale, np.array(keypoints, float).reshape(-1, 3)
-        points[:, :2] = (points[:, :2] + PIXEL_CENTRE) * self._scale
+        box, points = (box - self._origin) * self._scale, np.array(keypoints, float).reshape(-1, 3)
+        points[:, :2] = (points[:, :2] + PIXEL_CENTRE - self._origin[:2]) * self._scale
         return Overlay(box.tolist(), label, text, mask, points.tolist())
 
     def _window(self, box: np.ndarray) -> tuple[np.ndarray, Size]:
         """Return the left, top and the size of the picture's pixels that hold a label's `box`."""
-        limits = np.array(self._size[::-1])
+        box, limits = box - self._origin, np.array(self._size[::-1])
         low = np.floor(box[:2] * self._scale).clip(0, limits - 1).astype(int)
         width, height = (np.ceil(box[2:] * self._scale).clip(low + 1, limits) - low).tolist()
         return low, (int(height), int(width))
@@ -51,18 +71,18 @@ class Canvas:
     def _labelled_mask(self, row: int) -> MaskPatch | None:
         """Return all of a label's mask, even where it leaves its box."""
         shapes, whole = self._split.shapes, np.array([0, 0, *self._size[::-1]]) / self._scale
-        if (box := shapes.bounds(row, whole)) is None:
+        if (box := shapes.bounds(row, whole + self._origin)) is None:
             return None
         low, size = self._window(box)
-        pixels = shapes.footprint(row, np.concatenate([low, low + size[::-1]]) / self._scale, size)
-        return MaskPatch(pixels, *low[::-1].tolist())
+        frame = np.concatenate([low, low + size[::-1]]) / self._scale + self._origin
+        return MaskPatch(shapes.footprint(row, frame, size), *low[::-1].tolist())
 
     def _predicted_mask(self, rle: dict[str, Any]) -> MaskPatch | None:
         boxes = run_rectangles(decode_rle(rle["counts"]), rle["size"][0])
         if len(boxes) == 0:
             return None
         low, size = self._window(np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)]))
-        pixels = rectangle_footprint(boxes * self._scale - np.tile(low, 2), size)
+        pixels = rectangle_footprint((boxes - self._origin) * self._scale - np.tile(low, 2), size)
         return MaskPatch(pixels, *low[::-1].tolist())
 
     def with_ground_truth(self) -> str:
@@ -71,6 +91,8 @@ class Canvas:
         def overlays() -> Iterator[Overlay]:
             objects = self._split.objects_of(self._index)
             for entry, box in zip(objects, self._split.corners(objects), strict=True):
+                if not self._shows(box):
+                    continue
                 mask = self._labelled_mask(entry["row"]) if entry["has_mask"] else None
                 name = self._split.classes[entry["label"]].name + (
                     " (crowd)" if entry["crowd"] else ""
@@ -87,6 +109,8 @@ class Canvas:
             for entry in sorted(results, key=lambda entry: -entry["score"]):
                 x, y, width, height = entry["bbox"]
                 box, mask = np.array([x, y, x + max(width, 0.01), y + max(height, 0.01)]), None
+                if not self._shows(box):
+                    continue
                 if rle := entry.get("segmentation"):
                     mask = self._predicted_mask(rle)
                 label = entry["category_id"] - 1

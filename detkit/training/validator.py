@@ -19,7 +19,7 @@ from detkit.evaluation.metrics import find_tasks, score
 from detkit.images.bands import BandImage
 from detkit.images.decoding import DamagedImage
 from detkit.images.windowed import AnyImage, crop
-from detkit.inference.drawing import draw_prediction
+from detkit.inference.drawing import close_up, draw_prediction
 from detkit.inference.results import make_prediction, to_results
 from detkit.inference.runners import ModelRunner, Runner, with_tiles
 from detkit.inference.tiling import translate
@@ -68,6 +68,7 @@ class Validator:
         def draw(index: int, objects: Instances, image: AnyImage | None = None) -> None:
             if self._group.is_main and len(pictures) < _MAX_PICTURES:
                 image = image or read_labelled_image(split, index, settings.preprocess)
+                image, objects = _closer(image, objects, settings)
                 found = make_prediction(objects, split.classes, (image.height, image.width))
                 shown = found.above(settings.predict.score_threshold)
                 edges = settings.model.keypoint_head.edge_indices
@@ -178,6 +179,16 @@ class Validator:
             to_results(found, 0, range(len(split.classes)))
             detect.append(time.monotonic() - start)
         return Costs(min(read), min(detect))
+
+
+def _closer(image: AnyImage, objects: Instances, settings: Settings) -> tuple[AnyImage, Instances]:
+    """Return a large image's close-up of its best detection, with the detections inside that."""
+    focus = objects.boxes[0].float().numpy() if len(objects.boxes) else np.zeros(4)
+    if (window := close_up((image.height, image.width), focus, settings.preprocess)) is None:
+        return image, objects
+    low, high = torch.tensor(window).reshape(2, 2)
+    is_inside = ((objects.boxes[:, :2] >= low) & (objects.boxes[:, 2:] <= high)).all(1)
+    return crop(image, window), translate(objects.select(is_inside), -window[0], -window[1])
 
 
 def _blank(size: Size, settings: Settings) -> AnyImage:

@@ -205,3 +205,27 @@ def test_a_truncated_file_is_named(tmp_path, compression):
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(DamagedImage, match=r"a\.tif.*truncated"):
         read_image(path, None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bands", "note"), [("u2", 3, "upper 8 bits"), ("u1", 4, "taken for transparency")]
+)
+def test_older_checkpoints_decode_as_pillow_does_with_a_warning(tmp_path, dtype, bands, note):
+    path = written(tmp_path, VALUES[..., :bands].astype(dtype), photometric="rgb")
+    with Image.open(path) as stored:
+        expected = Image.new("RGBA", stored.size, "white")
+        expected.alpha_composite(stored.convert("RGBA"))
+    assert np.array_equal(image := read_image(path, PreprocessSettings()), expected.convert("RGB"))
+    assert note in str(image.info[NOTES])
+
+
+def test_a_colour_model_sees_every_channel_of_a_small_stack(tmp_path):
+    path = written(tmp_path, stack := STACK[0].astype(np.uint8), imagej=True)
+    assert np.array_equal(read_image(path, COLOUR), np.dstack(stack[[0, 1, 0]]))
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_one_pair_of_levels_serves_a_colour_model(tmp_path, bands):
+    values = VALUES[..., :bands]
+    image = read_image(written(tmp_path, values.squeeze()), PreprocessSettings(levels=[0, 4095]))
+    assert image.pixels.shape[2] == 3 and np.allclose(image.pixels, values / 4095)

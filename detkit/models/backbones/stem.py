@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from detkit.models.layers.frozen_batch_norm import FoldedConv
+
 
 def adapt_kernel(weight: Tensor, channels: int) -> Tensor:
     """Return a convolution's `weight` [O, C, h, w] for `channels` inputs.
@@ -20,7 +22,11 @@ def adapt_kernel(weight: Tensor, channels: int) -> Tensor:
 def adapt_stem(network: nn.Module, channels: int) -> None:
     """Make the convolutions of three inputs take `channels`."""
     for layer in network.modules():
-        if isinstance(layer, nn.Conv2d) and (layer.in_channels, layer.groups) == (3, 1):
+        if not isinstance(layer, nn.Conv2d | FoldedConv):
+            continue
+        groups = layer.geometry[-1] if isinstance(layer, FoldedConv) else layer.groups
+        if (layer.weight.shape[1], groups) == (3, 1):
             weight = adapt_kernel(layer.weight.detach(), channels)
             layer.weight = nn.Parameter(weight, layer.weight.requires_grad)
-            layer.in_channels = channels
+            if isinstance(layer, nn.Conv2d):
+                layer.in_channels = channels
