@@ -45,31 +45,37 @@ def _is_cvat(ends: bytes) -> bool:
 
 
 def find(tree: Tree) -> list[Listing]:
-    """Return the CVAT files of each split. A project's file holds a split for each subset."""
-    groups: dict[str | None, dict[Path, set[str]]] = collections.defaultdict(dict)
+    """Return the CVAT files of each split. A project's file holds a split for each subset.
+
+    Only parsing shows those, so a listing's `detail` holds its part of each file, for `read`.
+    """
+    splits: dict[str | None, dict[Path, Element | None]] = collections.defaultdict(dict)
     for file in _cvat_files(tree):
-        by_path, subsets = role_of(file.relative_to(tree.folder)), _subsets(file)
-        for subset in subsets:
-            by_subset = role_of(Path(subset)) if subset else None
-            role = (by_path or by_subset) if len(subsets) == 1 else (by_subset or by_path)
-            if role is None and any(role_of(Path(own)) == "train" for own in subsets):
-                role = "train"  # such as "default", or "batch 2"
-            groups[role].setdefault(file, set()).add(subset)
+        role = role_of(file.relative_to(tree.folder))
+        try:
+            parts = _by_role(read_xml(file), role)
+        except InputError:  # it is raised again if this split is read
+            splits[role][file] = None
+        else:
+            for own, part in parts.items():
+                splits[own][file] = part
     return [
-        Listing(role, Path(os.path.commonpath(list(files))), list(files), files)
-        for role, files in groups.items()
+        Listing(role, Path(os.path.commonpath(list(parts))), list(parts), parts)
+        for role, parts in splits.items()
     ]
 
 
-def _subsets(file: Path) -> set[str]:
-    """Return the subsets that the header of `file` lists, or "" if there are none."""
-    try:
-        root = read_xml(file, until=("image", "track"))
-    except InputError:  # reading it reports that
-        return {""}
-    tasks = [*_tasks(root).values(), *root.all("meta", "project")]
-    listed = (own.text for task in tasks for own in task.all("subset") + task.all("subsets"))
-    return {name.strip() for text in listed for name in text.splitlines()} or {""}
+def _by_role(root: Element, by_path: str | None) -> dict[str | None, Element]:
+    """Divide a file by its subsets. Its path decides instead if it has one subset."""
+    content = root.all("image") + root.all("track")
+    roles = {name: role_of(Path(name)) for name in {own.get("subset") for own in content}}
+    if len(roles) < 2:
+        listed = {role_of(Path(task.text_of("subset"))) for task in _tasks(root).values()}
+        return {by_path or next(filter(None, [*roles.values(), *listed]), None): root}
+    parts: dict[str | None, list[Element]] = collections.defaultdict(lambda: root.all("meta"))
+    for element in content:
+        parts[roles[element.get("subset")] or "train"].append(element)
+    return {role: dataclasses.replace(root, children=own) for role, own in parts.items()}
 
 
 def _tasks(root: Element) -> dict[str, Element]:
@@ -80,10 +86,11 @@ def _tasks(root: Element) -> dict[str, Element]:
 def read(request: Request) -> CocoFile:
     """Read one split's CVAT files."""
     drawings, finder = Drawings(request), ImageFinder(request, _cvat_files(request.tree))
-    for file, root in parse_each(request.listing.files, read_xml):
+    parts = request.listing.detail
+    for file, root in parse_each(parts, lambda file: parts[file] or read_xml(file)):
         if root.tag != "annotations":
             raise InputError(f"{file}, line {root.line}: CVAT's files begin with <annotations>.")
-        _Export(file, root, drawings, finder).read(request.listing.detail[file])
+        _Export(file, root, drawings, finder).read()
     return drawings.finish()
 
 
@@ -102,23 +109,21 @@ class _Export:
             if own.text_of("input_type") == "number"
         }
 
-    def read(self, subsets: set[str]) -> None:
-        """Add the images of `subsets`."""
+    def read(self) -> None:
+        """Add the file's classes and images."""
         self._declare_classes()
-        listed = _subsets(self._file)
-        images, tracks = collections.defaultdict(list), collections.defaultdict(list)
-        for tag, groups in (("image", images), ("track", tracks)):
-            for element in self._root.all(tag):
-                subset = element.get("subset")
-                # What the header does not list goes with its first subset, so none is lost.
-                if (subset if subset in listed else min(listed)) in subsets:
-                    groups[subset].append(element)
-        is_video = not self._root.all("image")
-        for subset in sorted({*images, *tracks} or (subsets if is_video else ())):
-            if is_video:
-                self._read_video(subset, tracks[subset])
-            else:
+        images, tracks = self._by_subset("image"), self._by_subset("track")
+        for subset in sorted({*images, *tracks} or {""}):
+            if images:
                 self._read_images(subset, images[subset], tracks[subset])
+            else:
+                self._read_video(subset, tracks[subset])
+
+    def _by_subset(self, tag: str) -> dict[str, list[Element]]:
+        groups = collections.defaultdict(list)
+        for element in self._root.all(tag):
+            groups[element.get("subset")].append(element)
+        return groups
 
     def _declare_classes(self) -> None:
         points = collections.defaultdict(list)
@@ -135,7 +140,7 @@ class _Export:
         return []
 
     def _by_frame(self, tracks: list[Element], frames: list[int]) -> dict[int, list[Shape]]:
-        shapes = collections.defaultdict(list)
+        shapes: dict[int, list[Shape]] = collections.defaultdict(list)
         for track in tracks:
             for frame, element in in_view(self._keyframes(track), frames):
                 shapes[frame] += self._shapes(element, track)

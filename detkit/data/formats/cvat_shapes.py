@@ -106,13 +106,12 @@ def in_view(keys: dict[int, Element], frames: list[int]) -> Iterator[tuple[int, 
 
     CVAT writes them all. Of a file with only keyframes, the sorted `frames` between are filled in.
     """
-    for (start, first), (stop, last) in itertools.pairwise([*sorted(keys.items()), (0, None)]):
-        if is_true(first.get("outside")):
-            continue
-        yield start, first
-        if last and stop - start > 1:
+    order = sorted(keys)
+    for start, stop in itertools.pairwise(order + order[-1:]):
+        if not is_true(keys[start].get("outside")):
+            yield start, keys[start]
             for frame in frames[bisect.bisect(frames, start) : bisect.bisect_left(frames, stop)]:
-                yield frame, _between(first, last, (frame - start) / (stop - start))
+                yield frame, _between(keys[start], keys[stop], (frame - start) / (stop - start))
 
 
 def _between(first: Element, last: Element, share: float) -> Element:

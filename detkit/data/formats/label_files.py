@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ FOREIGN = declare("file_foreign", "warning", "files among the labels are somethi
 _END_BYTES = 1 << 15
 _SAMPLE_SIZE = 16  # files looked into, to tell that a folder holds none of a format
 _MAX_ERRORS = 10
+_WHOLE = re.compile(rb"[{\[<].*[}\]>]|[^{\[<].*", re.DOTALL)  # JSON or XML that ends, or other text
 
 
 def _ends_of(file: Path) -> bytes:
@@ -53,9 +55,12 @@ def files_beside_matches(files: Iterable[Path], test: Test) -> list[Path]:
 
 
 def matching_files(files: list[Path], test: Test) -> list[Path]:
-    """Return the `files` that pass `test`, and their namesakes, which may be damaged splits."""
-    names = {file.name for file in files_beside_matches(files, test) if test(_ends_of(file))}
-    return [file for file in files if file.name in names]
+    """Return the `files` that pass `test`, and those cut short that seem to be further splits."""
+    found = {file for file in files_beside_matches(files, test) if test(_ends_of(file))}
+    names = {file.name for file in found}
+    alike = (own for own in files if found and (own.name in names or role_of(Path(own.name))))
+    cut = {own for own in alike if not _WHOLE.fullmatch(_ends_of(own).rstrip())}
+    return sorted(found | cut)
 
 
 def listings_by_name(tree: Tree, files: Iterable[Path]) -> list[Listing]:

@@ -243,7 +243,8 @@ def _shapes(
 
 def _describe(parts: list[dict[str, Any]]) -> tuple[list[str], dict[str, Any]]:
     """Return a region's labels, and its other answers by the names of their controls."""
-    labels, attributes = [], {}
+    labels: list[str] = []
+    attributes = {}
     for part in parts:
         for key, value in fields_of(part.get("value")).items():
             texts = [

@@ -126,7 +126,7 @@ def png_mask(text: Any) -> np.ndarray:
         load_unguarded(image)
     except (OSError, SyntaxError):
         raise ValueError("its mask is not a PNG image") from None
-    pixels = np.atleast_3d(image)
+    pixels = np.atleast_3d(np.asarray(image))
     if image.mode.endswith("A") and not pixels[..., -1].all():
         return pixels[..., -1] > 0
     return pixels[..., : -1 if image.mode.endswith("A") else None].any(2)

@@ -145,8 +145,8 @@ def _parse_csv(file: Path) -> Iterator[_Image]:
                 regions.append(_region(f"{file.name}, line {rows.line_num}", shape, attributes))
     except (csv.Error, ValueError, KeyError, RecursionError):
         raise InputError(
-            f"{file}, line {rows.line_num}: the row is cut short or too long, or its attributes are not JSON. "
-            "Export the file again."
+            f"{file}, line {rows.line_num}: the row is cut short or too long, or its "
+            "attributes are not JSON. Export the file again."
         ) from None
     yield from (_Image(name, regions) for name, regions in images.items())
 
@@ -160,7 +160,7 @@ def _chosen(value: Any) -> list[str]:
 
 def _plain(attributes: dict[str, Any], class_key: str) -> dict[str, Any]:
     """Return the attributes other than the class, with a flag `NAME.OPTION` for each checkbox."""
-    plain = {}
+    plain: dict[str, Any] = {}
     for name, value in attributes.items():
         if normalize_name(name) != class_key:
             is_ticks = isinstance(value, dict)

@@ -44,14 +44,14 @@ def read_list(path: Path, files: list[Path], role: str | None) -> Listing:
     by_stem: dict[str, list[tuple[str, Path]]] = {}
     for file in files:
         by_stem.setdefault(file.stem.casefold(), []).append((file.parent.name.casefold(), file))
-    chosen, unknown = {}, []
+    chosen, unknown = set(), []
     for at, line in read_lines(path):
         # An entry is a stem, or else a file's name or path, which a flag or a path may follow.
         names = [listed_path(text.casefold()) for text in (line, line.split()[0])]
         keys = ((key, name.parent.name) for name in names for key in (name.name, name.stem))
         if match := next((pair for pair in keys if pair[0] in by_stem), None):
             alike = by_stem[match[0]]
-            chosen[next((file for folder, file in alike if folder == match[1]), alike[0][1])] = None
+            chosen.add(next((file for folder, file in alike if folder == match[1]), alike[0][1]))
         else:
             unknown.append(f"{path.name}, line {at}: {line}")
     return Listing(role, path, sorted(chosen), Gaps(unknown, []))

@@ -2,7 +2,6 @@
 
 import codecs
 import dataclasses
-from collections.abc import Container
 from pathlib import Path
 from xml.parsers import expat
 
@@ -38,15 +37,8 @@ class Element:
         return self.attributes.get(name, "").strip()
 
 
-class _Stop(Exception):
-    """Ends the parsing early."""
-
-
-def read_xml(path: Path, until: Container[str] = ()) -> Element:
-    """Return a file's root element. Raise `InputError`, with the line, if it is not valid XML.
-
-    With `until`, the root holds only what comes before its first child with one of those tags.
-    """
+def read_xml(path: Path) -> Element:
+    """Return a file's root element. Raise `InputError`, with the line, if it is not valid XML."""
     data = read_bytes(path, MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
     body = data.lstrip()  # XML allows no blank line before its declaration, but editors do
     skipped = data.count(b"\n", 0, len(data) - len(body))
@@ -57,8 +49,6 @@ def read_xml(path: Path, until: Container[str] = ()) -> Element:
         lowered = {name.lower(): value for name, value in attributes.items()}
         line = parser.CurrentLineNumber + skipped
         element = Element(tag.rpartition(":")[2].lower(), line, lowered)
-        if len(stack) == 2 and element.tag in until:
-            raise _Stop
         stack[-1][0].children.append(element)
         stack.append((element, []))
 
@@ -78,8 +68,6 @@ def read_xml(path: Path, until: Container[str] = ()) -> Element:
     parser.EntityDeclHandler = parser.SkippedEntityHandler = parser.AttlistDeclHandler = refuse
     try:
         parser.Parse(body, True)
-    except _Stop:
-        pass
     except InputError:
         raise
     except expat.ExpatError as error:
