@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from detkit.autoconfig.anchors import choose_anchors, shared_ratios, spread_sizes
+from detkit.autoconfig.crops import choose_crop, count_crops
 from detkit.autoconfig.levels import choose_levels
 from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.compose import Config
 from detkit.config.schema import PreprocessSettings, Settings
+from detkit.data.area_split import is_cut
 from detkit.data.attributes import MAX_VALUES, infer_table
 from detkit.data.pipeline.sampler import steps_per_epoch
 from detkit.data.split import Split
@@ -48,6 +50,7 @@ class _Resolver:
             key for key in ANCHOR_KEYS if key in inherited and key not in config.user
         }
         self.reasons: list[str] = []
+        self.has_chosen_crops = False
 
     @functools.cached_property
     def strides(self) -> list[int]:
@@ -134,6 +137,8 @@ class _Resolver:
         self.set_if_auto("model.keypoint_head.names", found.names, "the data's keypoints")
         self.set_if_auto("model.keypoint_head.by_class", by_class if differ else None)
         self.set_if_auto("model.keypoint_head.edges", found.edges or None)
+        if found.flip_pairs is not None and self.settings.model.keypoint_head.flip_pairs is None:
+            self.set("model.keypoint_head.flip_pairs", found.flip_pairs, "as the data says")
         head, augment = self.settings.model.keypoint_head, self.settings.augment
         has_no_sides = head.flip_pairs is None and head.flip_indices == sorted(head.flip_indices)
         if has_no_sides and (augment.horizontal_flip or augment.vertical_flip):
@@ -151,6 +156,20 @@ class _Resolver:
         if left_out:
             reason += f", except {abridge(left_out)}, with over {MAX_VALUES:,} values or names"
         self.set_if_auto("model.attributes", table, reason if train.attributes else "")
+
+    def crops(self, train: Split) -> None:
+        """Train on crops of rasters that resizing would harm, unless the size is given."""
+        key, side = "data.crop_size", self.settings.preprocess.short_side
+        is_auto = "preprocess.short_side" in self.auto_keys
+        is_free = is_auto and not (key in self.config.user or self.settings.data.crop_size)
+        if is_free and (choice := choose_crop(train, self.settings)):
+            self.set(key, *choice)
+            self.has_chosen_crops = True
+        elif side and not (is_auto and self.settings.data.crop_size) and is_cut(train):
+            log.warning(
+                "Resizing gives the held-out area another scale than the rest. Leave "
+                "preprocess.short_side and data.crop_size unset, or set the first to null."
+            )
 
     def image_size(self, train: Split | None) -> None:
         min_side, max_side = sorted(self.settings.auto.short_sides)
@@ -227,7 +246,10 @@ class _Resolver:
         settings, batch = self.settings, self.settings.train.batch_size
         per_epoch = steps_per_epoch(len(train), batch)
         min_steps, max_steps = sorted(settings.auto.steps)
-        steps = min(max(round(settings.auto.epochs * per_epoch), min_steps), max_steps)
+        per_pass = per_epoch
+        if self.has_chosen_crops:  # an epoch has only one crop of each raster
+            per_pass = steps_per_epoch(count_crops(train, settings), batch)
+        steps = min(max(round(settings.auto.epochs * per_pass), min_steps), max_steps)
         reason = f"{steps:,} steps, at {per_epoch:,} an epoch"
         self.set_if_auto("train.epochs", math.ceil(steps / per_epoch), reason)
         # A preset's step counts are for its own batch size, so rescale them.
@@ -287,6 +309,8 @@ def resolve(
     resolver.stem()
     resolver.cascade(is_new=not inherited)
     resolver.anchor_levels()
+    if train is not None:
+        resolver.crops(train)
     resolver.image_size(train)
     resolver.detection_limits(train)
     if train is not None:

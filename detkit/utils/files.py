@@ -33,7 +33,7 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def decode_text(data: bytes, path: Path) -> str:
+def decode_text(data: bytes, path: str | Path) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a BOM. Raises InputError otherwise."""
     try:
         return data.decode(json.detect_encoding(data))

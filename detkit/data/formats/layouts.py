@@ -46,7 +46,7 @@ class Source(NamedTuple):
 
     def has_labels_of(self, other: "Source") -> bool:
         """Return whether both sources are the same labels."""
-        own, others = (source.listing and source.listing.files for source in (self, other))
+        own, others = (source.listing and source.listing[:3] for source in (self, other))
         return self.annotations == other.annotations and own == others
 
 
