@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detkit.config.schema import AttributeTable, DataSettings, KeypointHeadSettings, show
+from detkit.data.area_split import split_by_area
 from detkit.data.checks.attributes import encode_attributes
 from detkit.data.checks.copies import check_copies, check_overlap
 from detkit.data.checks.problems import Problems
@@ -18,7 +19,7 @@ from detkit.data.holdout import hold_out
 from detkit.data.keypoints import remap_keypoints
 from detkit.data.reading import Depth, among, check_held_out, read_labels, read_split
 from detkit.data.split import Split
-from detkit.errors import InputError
+from detkit.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,34 @@ def read_splits(
     with_attributes: bool = False,
 ) -> tuple[Split, Split | None]:
     """Read the training split, and the validation split if the data has one."""
-    layout = Layout(settings, head.enabled)
+    return _read_splits(Layout(settings, head.enabled), depth, problems, head, with_attributes)
+
+
+def read_whole_set(
+    settings: DataSettings, problems: Problems, head: KeypointHeadSettings = _NO_KEYPOINTS
+) -> dict[str, Split]:
+    """Read every split that the data has, by role, with its keypoints and attributes."""
+    layout = Layout(settings, head.enabled, reads_keypoints=True)
+    train, val = _read_splits(layout, "decode", problems, head, with_attributes=True)
+    splits, read = {"train": train} | ({"val": val} if val else {}), layout.sources("train")
+    sources = [own for own in layout.sources("test") if not any(map(own.has_labels_of, read))]
+    if sources:
+        test = read_split(sources, "decode", problems, with_attributes=True)
+        splits["train"] = train = _with_rare_classes(train, test)
+        test = remap_classes(test, train.classes, problems)
+        splits["test"] = remap_keypoints(
+            test, head, train.keypoints and train.keypoints.names, problems
+        )
+    return splits
+
+
+def _read_splits(
+    layout: Layout,
+    depth: Depth,
+    problems: Problems,
+    head: KeypointHeadSettings,
+    with_attributes: bool,
+) -> tuple[Split, Split | None]:
     sources = _training_sources(layout, problems)
     val_sources = _validation_sources(layout, sources, problems)
     train = read_split(sources, depth, problems, may_skip=True, with_attributes=with_attributes)
@@ -124,17 +152,25 @@ def load_training_data(
 ) -> TrainingData:
     """Load both splits for training, holding out validation images if the data has none.
 
-    `held_out` names the validation images of a run that is being resumed.
+    `held_out` names the validation images of a run that is being resumed, if there are any.
     """
     problems = Problems()
     train, val = read_splits(settings, "headers", problems, head, with_attributes)
     problems.announce()
     names = None
-    if val is None and len(train) == 1:
+    if val is None and (areas := split_by_area(train, settings.val_fraction, held_out)):
+        train, val = areas
+        names = val.names.tolist()
+    elif val is None and len(train) == 1:
+        if held_out:
+            raise InputError(
+                f"The run held out {abridge(held_out)}, which {train.file} no longer has. Restore "
+                "the data, or start a new run."
+            )
         log.warning("%s has one image, so it is used for validation too.", train.file)
         val = train
     elif val is None:
-        train, val = _hold_out(train, settings.val_fraction, seed, held_out)
+        train, val = _hold_out(train, settings.val_fraction, seed, held_out or None)
         names = val.names.tolist()
         log.info("There is no validation split, so %d images are held out as one.", len(val))
     if not settings.keep_empty:
@@ -199,15 +235,24 @@ def _read_evaluation_split(
         return read_split(sources, depth, problems)
     if sources:  # training would have split them, if there are no other labels
         is_all = held_out and not any(root.other_labels("val") for root in layout.roots)
-        return read_split(sources, depth, problems, held_out=held_out if is_all else None)
+        return _read_held_out(sources, depth, problems, held_out if is_all else None)
     if settings.split != "val" or not (sources := layout.sources("train")):
         key = f"data.{settings.split}.annotations=FILE"
         where = f"data.root={show(settings.root)} has no" if settings.root else "There is no"
         raise InputError(f"{where} {settings.split} split. Set data.root=FOLDER, or {key}.")
-    split = read_split(sources, depth, problems, held_out=held_out)
+    split = _read_held_out(sources, depth, problems, held_out)
     if not (held_out and among(split, held_out).all()):
         log.warning("There is no validation split, so all of %s is scored.", split.file)
     return split
+
+
+def _read_held_out(
+    sources: list[Source], depth: Depth, problems: Problems, held_out: Sequence[str] | None
+) -> Split:
+    """Read the images or the areas that `held_out` names, or all if the sources lack them."""
+    split = read_split(sources, depth, problems, held_out=held_out)
+    areas = split_by_area(split, sources[0].settings.val_fraction, held_out or ())
+    return areas[1] if areas else split
 
 
 def _with_training_ids(split: Split, layout: Layout) -> Split:

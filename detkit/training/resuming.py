@@ -89,7 +89,7 @@ def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> 
         log.info("optim.lr stays %s. To change it, give it alone.", stored.get("optim.lr"))
     lengths = dict.fromkeys(LENGTH_KEYS) if overrides.keys() & LENGTH_KEYS else {}
     settings = schema.to_settings(stored | lengths | overrides, config.sources)
-    data = load_data_for(settings, last.held_out)
+    data = load_data_for(settings, last.held_out or ())
     settings = absolute_paths(settings)
     check_changes(stored, settings, str(folder.last))
     if data.train.classes != last.classes:

@@ -49,6 +49,8 @@ def choose_coco_file(
 def is_surely_coco(file: Path) -> bool:
     """Return whether `file` has keys that only COCO has; another tool's may be `train.json` too."""
     text = _ends_of(file) or b""
+    if b'"FeatureCollection"' in text and b'"images"' not in text:  # its properties have any names
+        return False
     return text.startswith(b"{") and bool(re.search(rb'"images"\s*:\s*\[|"category_id"\s*:', text))
 
 
