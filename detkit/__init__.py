@@ -1,4 +1,4 @@
-"""Train, evaluate and ship Mask R-CNN and Faster R-CNN on your own COCO data."""
+"""Train, evaluate and ship Mask R-CNN and Faster R-CNN on your own labels and images."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from detkit.errors import InputError
 
 if TYPE_CHECKING:
-    from detkit.api import build_model, evaluate, load_data, train
+    from detkit.api import build_model, convert, evaluate, load_data, train
     from detkit.inference.predictor import Predictor
     from detkit.inference.results import Prediction
     from detkit.models.rcnn import RCNN
@@ -31,6 +31,7 @@ __all__ = [
     "Run",
     "Targets",
     "build_model",
+    "convert",
     "evaluate",
     "load_data",
     "make_batch",
@@ -42,6 +43,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `--help` needs no torch and `Predictor` needs no Hydra.
 _HOMES = {
     "build_model": "detkit.api",
+    "convert": "detkit.api",
     "evaluate": "detkit.api",
     "load_data": "detkit.api",
     "train": "detkit.api",

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from detkit.autoconfig.rules import resolve
+from detkit.commands import convert as convert_command
 from detkit.commands import evaluate as evaluate_command
 from detkit.commands import train as train_command
 from detkit.commands.sections import SECTIONS
@@ -64,6 +66,27 @@ def evaluate(
     composed = Config(None, {**(overrides or {}), "checkpoint": checkpoint})
     composed.restrict("eval", SECTIONS["eval"])
     return evaluate_command.evaluate(composed)
+
+
+@default_logging()
+def convert(
+    root: PathLike | Sequence[PathLike] | None, overrides: Mapping[str, Any] | None = None
+) -> Path:
+    """Check a data set and write it in another format, as the `convert` command does.
+
+    Args:
+        root: The value of `data.root`. None reads the labels that `data.train.annotations` names.
+        overrides: Config keys, dotted or nested, such as `output_dir` and `convert.format`.
+
+    Returns:
+        The folder that was written, which is a `data.root` itself.
+
+    Raises:
+        InputError: The config or the data has a mistake, which the message names.
+    """
+    composed = Config(None, {**(overrides or {}), **({"data.root": root} if root else {})})
+    composed.restrict("convert", SECTIONS["convert"])
+    return convert_command.convert(composed)
 
 
 @default_logging()

@@ -18,6 +18,7 @@ from torchvision import datasets
 from torchvision.transforms import v2
 
 from detkit.benchmark.timing import Case, compare, reset_peak_memory
+from detkit.benchmark.yolo import yolo_case
 from detkit.config import presets, schema
 from detkit.config.schema import Settings
 from detkit.data.checks.problems import Problems
@@ -134,10 +135,14 @@ def _annotations_case(path: Path, images: int) -> Case:
 
 
 def run_annotations() -> Iterator[Case]:
-    """Time reading label files of COCO's size and of a tenth of it, against pycocotools."""
+    """Time reading label files of COCO's size and of a tenth of it, against pycocotools.
+
+    A YOLO set of 100,000 images follows.
+    """
     with tempfile.TemporaryDirectory() as folder:
         for images in (11_800, 118_000):
             yield _annotations_case(write_like_coco(Path(folder, "labels.json"), images), images)
+        yield yolo_case(Path(folder, "yolo"), 100_000)
 
 
 def run_eval() -> Iterator[Case]:

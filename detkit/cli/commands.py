@@ -59,6 +59,12 @@ def _check_data(config: "Config", started: float) -> None:
     check_data(config)
 
 
+def _convert(config: "Config", started: float) -> None:
+    from detkit.commands.convert import convert
+
+    convert(config)
+
+
 def _benchmark(config: "Config", started: float) -> None:
     from detkit.benchmark.suites import run
 
@@ -75,7 +81,7 @@ def _doctor(config: "Config", started: float) -> None:
 COMMANDS = {
     "train": Command(
         _train,
-        "Train a model on a COCO data set.",
+        "Train a model on a labelled data set.",
         (
             "config=finetune_lite data.root=my_data train.max_minutes=5 output_dir=runs/first",
             "config=my_settings.yaml weights=runs/first/best.pt",
@@ -111,6 +117,14 @@ COMMANDS = {
         _check_data,
         "Show a data set's faults and statistics before you train on it.",
         ("data.root=my_data", "data.train.annotations=labels.json config=finetune_lite"),
+    ),
+    "convert": Command(
+        _convert,
+        "Write a checked data set as COCO, YOLO or LabelMe.",
+        (
+            "data.root=my_data output_dir=as_coco",
+            "data.root=[first.zip,second] convert.format=yolo output_dir=as_yolo",
+        ),
     ),
     "benchmark": Command(_benchmark, "Time detkit against torchvision.", ("suite=ops",)),
     "doctor": Command(_doctor, "Show versions, devices and which kernels run.", ("",)),

@@ -20,7 +20,7 @@ def open_output(config: Config, command: str, names: Iterable[str] = ()) -> Outp
         choose_output(settings, command),
         command,
         overwrite=config.user.get("overwrite") is not False,
-        recognise=RECOGNISERS[command],
+        recognise=RECOGNISERS.get(command, lambda folder: ()),
         keep_earlier=command == "export",  # the other formats' models
     )
     output.protect(Path(name) for name in (settings.checkpoint, settings.predictions) if name)

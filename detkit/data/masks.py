@@ -143,8 +143,8 @@ class Segmentations:
             for offsets in zip(*((own._ring_ends, own._ring_starts) for own in parts), strict=True)
         )
         joined = cls(np.concatenate([own._points for own in parts]), ends, starts, {})
-        joined.rle_sizes = np.concatenate([own.rle_sizes for own in parts])
-        joined._counts = np.concatenate([own._counts for own in parts])
+        joined.rle_sizes[:] = np.concatenate([own.rle_sizes for own in parts])
+        joined._counts[:] = np.concatenate([own._counts for own in parts])
         return joined
 
     def extents(self) -> np.ndarray:
@@ -235,6 +235,13 @@ class Segmentations:
         columns = coco_mask.decode(rle).T  # as they lie in memory
         pairs = columns[0::2] + columns[1::2]
         return _QUARTERS.take(pairs[:, 0::2] + pairs[:, 1::2]).T
+
+
+def area_of(bbox: Sequence[float], segmentation: Any, size: Size) -> float:
+    """Return the pixels of a mask in an image of `size`, or without one the area of the box."""
+    if segmentation is None:
+        return bbox[2] * bbox[3]
+    return float(coco_mask.area(encode(segmentation, *size)))
 
 
 def runs_in_box(runs: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from detkit.data.attributes import Column
-from detkit.data.masks import Segmentations, encode
+from detkit.data.masks import Segmentations, area_of
 from detkit.images.orientation import StoredSize
 from detkit.structures import Category
 
@@ -168,10 +167,7 @@ class Split:
             if has_mask:
                 entry["segmentation"] = self.shapes.segmentation(row, *sizes[image])
             if np.isnan(area):
-                entry["area"] = bbox[2] * bbox[3]
-                if "segmentation" in entry:
-                    rle = encode(entry["segmentation"], *sizes[image])
-                    entry["area"] = float(coco_mask.area(rle))
+                entry["area"] = area_of(bbox, entry.get("segmentation"), sizes[image])
             if self.keypoints:
                 points = self.keypoints.points[row]
                 entry["keypoints"] = points.ravel().tolist()

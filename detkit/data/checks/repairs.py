@@ -28,6 +28,7 @@ class RawSplit:
     """A split before its repairs: the objects are as the file has them, and in its order."""
 
     # What a reader may know beyond the split.
+    has_habits = True  # its numbers may not mean what COCO says; other formats leave no doubt
     from_label_studio = False
     in_fractions = False  # coordinates are fractions of the image, whose size is read later
     loose_keypoints: int | None = None  # the label of a class that is keypoints and no objects
@@ -35,7 +36,7 @@ class RawSplit:
 
     def __init__(self, split: Split, annotation_ids: Sequence[Any], problems: Problems) -> None:
         self.split, self._ids, self._problems = split, annotation_ids, problems
-        self._is_coco = split.format == "coco"  # other formats leave no doubt about their numbers
+        self._is_coco = split.format == "coco"
         self._extents = split.shapes.extents()
         objects = split.objects
         self._keep = np.ones(len(objects), bool)
@@ -117,7 +118,7 @@ class RawSplit:
             if self.in_fractions:
                 self._scale_to_pixels(np.where(np.isfinite(limits), limits, _NOMINAL_SIDE))
             self._check_masks(sizes)
-            if self._is_coco:
+            if self.has_habits:
                 self._check_box_format(limits)
             if self.split.keypoints and self.split.keypoints.names:
                 self._check_keypoints(self.split.keypoints.points, limits)
@@ -174,7 +175,7 @@ class RawSplit:
     def _check_keypoints(self, points: np.ndarray, limits: np.ndarray) -> None:
         objects, xy = self.split.objects, points[..., :2]
         boxes, has_points = objects["bbox"], (points[..., 2] > 0).any(1) & self._keep
-        voters = has_points & self._is_coco
+        voters = has_points & self.has_habits
         fractions = find_fractions(xy.reshape(len(xy), 2 * xy.shape[1]), voters, limits)
         self.report("keypoints_as_fractions", fractions.rows)
         self.report("format_outlier", fractions.outliers)
@@ -232,9 +233,9 @@ class RawSplit:
         count, total = (crowd & self._keep).sum(), self._keep.sum()
         # True crowds are rare: one annotation in a hundred in COCO.
         by_format = nearly_all((crowd == is_rle)[self._keep].sum(), total) and count > total / 2
-        if self._is_coco and nearly_all(count, total):
+        if self.has_habits and nearly_all(count, total):
             habit = Habit(crowd.copy(), ~crowd)
-        elif self._is_coco and by_format and count >= 20:
+        elif self.has_habits and by_format and count >= 20:
             habit = Habit(crowd & is_rle, crowd != is_rle)
         else:
             habit = Habit(*np.zeros((2, len(crowd)), bool))

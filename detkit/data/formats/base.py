@@ -52,7 +52,7 @@ class Tree:
 
         For many files this is much faster than `files`.
         """
-        found = collections.defaultdict(list)
+        found: dict[Path, list[str]] = collections.defaultdict(list)
         for suffix in suffixes:
             for folder, names in self._by_suffix.get(suffix, {}).items():
                 found[folder] += names

@@ -22,6 +22,7 @@ from detkit.data.split import OBJECT, Split, string_array
 from detkit.errors import InputError
 from detkit.images.decoding import MAX_PIXELS
 
+WRITER = "detkit"  # as `info.contributor`: the file means what it says
 # Entries of one file name are different images if any of these differs.
 _IDENTITY = ("coco_url", "path", "folder", "video_id", "frame_id")
 
@@ -55,10 +56,12 @@ def to_raw_split(
 ) -> RawSplit:
     """Turn a COCO file's content into arrays, or what the reader of another `format` built."""
     is_coco = format == "coco"
+    info = content.info if isinstance(content.info, dict) else {}
+    has_habits = is_coco and info.get("contributor") != WRITER
     with gc_paused():
         images = _read_images(content.images, file, problems, is_coco)
         attributes = AttributeCollector() if with_attributes else None
-        reader = _ObjectReader(images.listings, file, problems, attributes, is_coco)
+        reader = _ObjectReader(images.listings, file, problems, attributes, is_coco, has_habits)
         points = KeypointReader() if with_keypoints else None
         reader.read(points.watch(content.annotations) if points else content.annotations)
     numbers = np.frombuffer(reader.numbers, np.float64).reshape(-1, 8)
@@ -72,7 +75,6 @@ def to_raw_split(
     by_key = np.array([labels.get(key, -1) for key in reader.keys], np.int32)
     objects["label"] = by_key[keys]
     objects["crowd"], objects["row"] = numbers[:, 7] > 0, np.arange(len(objects))
-    info = content.info if isinstance(content.info, dict) else {}
     folder = info.get("image_folder")
     split = Split(
         file,
@@ -91,6 +93,7 @@ def to_raw_split(
         has_class_ids=format in ("coco", "yolo"),
     )
     raw = RawSplit(split, reader.ids, problems)
+    raw.has_habits = has_habits
     raw.in_fractions = format == "yolo"
     raw.listings = listings if images.merged else None
     raw.from_label_studio = str(info.get("contributor")).casefold() == "label studio"
@@ -192,8 +195,9 @@ class _ObjectReader:
         problems: Problems,
         attributes: AttributeCollector | None,
         is_coco: bool,
+        has_habits: bool,
     ) -> None:
-        self._attributes, self._is_coco = attributes, is_coco
+        self._attributes, self._is_coco, self._has_habits = attributes, is_coco, has_habits
         self._images, self._file, self._problems = images, file, problems
         self.ids: list[Any] = []
         self.keys: dict[Key, int] = {}  # the category ids in use, numbered as they appear
@@ -213,7 +217,11 @@ class _ObjectReader:
             key = keys.setdefault(key if type(key) is int else as_id(key), len(keys))
             if type(box) is not list or len(box) != 4:
                 box = [math.nan] * 4
-            if type(extra := get("attributes")) is dict and "occluded" in extra and self._is_coco:
+            if (
+                type(extra := get("attributes")) is dict
+                and "occluded" in extra
+                and self._has_habits
+            ):
                 box, crowd = self._repair_cvat(entry, box, crowd)
             if self._attributes and extra and not self._attributes.add(len(self.ids) - 1, extra):
                 report("attribute_invalid")

@@ -62,8 +62,11 @@ class _Labels(NamedTuple):
 class Layout:
     """The splits of the data set that `settings` describe. Each root is searched only once."""
 
-    def __init__(self, settings: DataSettings, with_keypoints: bool = False) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: DataSettings, with_keypoints: bool = False, reads_keypoints: bool = False
+    ) -> None:
+        """`with_keypoints` prefers a file of keypoints, and `reads_keypoints` only reads them."""
+        self.settings, self._reads_keypoints = settings, with_keypoints or reads_keypoints
         places = [Path(root).expanduser().resolve() for root in settings.roots]
         if len(set(places)) < len(places):
             raise InputError(f"data.root lists {max(places, key=places.count)} twice.")
@@ -74,15 +77,19 @@ class Layout:
                 raise InputError(f"{key} cannot hold for several roots. Remove it, or name one.")
         self.roots = [
             RootLayout(dataclasses.replace(settings, root=root), with_keypoints)
-            for root in settings.roots or [None]
-        ]
+            for root in settings.roots
+        ] or [RootLayout(settings, with_keypoints)]
 
     def sources(self, role: str) -> list[Source]:
         """Return the sources that make up the split `role`: none if there is no such split."""
-        if getattr(self.settings, role).annotations:  # the first root is searched for their images
-            return self.roots[0].sources(role)
-        found = [source for root in self.roots for source in root.sources(role)]
-        if role != "train" or len(self.roots) == 1:
+        # For labels that the user named, the first root is searched for the images.
+        roots = self.roots[:1] if getattr(self.settings, role).annotations else self.roots
+        found = [
+            source._replace(with_keypoints=self._reads_keypoints)
+            for root in roots
+            for source in root.sources(role)
+        ]
+        if role != "train" or len(roots) == 1:
             return found
         # A root with one split is trained on whatever that is called, unless others can be.
         others = [*self.sources("val"), *self.sources("test")]

@@ -146,7 +146,7 @@ def _pair_anew(request: Request) -> list[Sample]:
 
 def _stems_of_other_splits(request: Request) -> set[str]:
     """Return the names of the images that another split labels, if it shares their folder."""
-    stems = set()
+    stems: set[str] = set()
     for split in (getattr(request.settings, role) for role in ROLES):
         labels, images = (Path(own or "").expanduser() for own in (split.annotations, split.images))
         if labels.name and (not split.images or images == request.tree.root):

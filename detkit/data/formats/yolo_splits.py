@@ -102,11 +102,11 @@ def divide(files: Files, description: Description, is_named: bool) -> Splits:
     else:
         folders = files.below(description.folder)
     taken = {sample for own in splits.values() for sample in own}
-    for role, samples in _by_folder_names(folders, taken, description.folder, notes).items():
-        if role in splits or (is_listed and role is None):
+    for named, samples in _by_folder_names(folders, taken, description.folder, notes).items():
+        if named in splits or (is_listed and named is None):
             notes[_UNLISTED] += [own.label for own in samples if own.label and own.image]
         else:
-            splits[role] = samples
+            splits[named] = samples
     return Splits(_with_orphans(splits, files), notes)
 
 
@@ -165,7 +165,7 @@ class _Finder:
         if (path := locate(entry, self._description, self._is_named)) is None:
             return []
         if path.is_dir():
-            folders = self._files.below(path).values()
+            folders = list(self._files.below(path).values())
             labelled = [own for own in folders if any(sample.label for sample in own)]
             # `train` may hold masks too. Below `images`, a folder without labels is backgrounds.
             folders = folders if _is_plain(path) or not labelled else labelled

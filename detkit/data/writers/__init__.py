@@ -1,0 +1,1 @@
+"""Writers of label formats. They take plain records, whether of a data set or of predictions."""
