@@ -24,6 +24,7 @@ from detkit.images.png_metadata import without_large_metadata
 from detkit.images.rasters import Raster, WrongBands, convert, from_pillow
 from detkit.images.size_guard import load_unguarded, open_unguarded
 from detkit.images.tiff import SIGNATURES, Tiff
+from detkit.images.tiff_photos import open_photo
 from detkit.images.windowed import AnyImage, WindowedImage, blocks, load
 from detkit.structures import Size
 
@@ -62,8 +63,10 @@ class _Source:
     def __init__(self, file: BinaryIO, part: ImagePart, pages: str | None) -> None:
         self._file, self._part = file, part
         is_tiff = file.read(4) in SIGNATURES
+        is_whole = part.frame is part.window is None
+        photo = open_photo(file, MAX_LOADED_VALUES) if is_tiff and is_whole else None
         file.seek(0)
-        self.tiff = tiff = Tiff(file, part.frame, pages) if is_tiff else None
+        self.tiff = tiff = Tiff(file, part.frame, pages) if is_tiff and not photo else None
         if tiff:
             is_plain = tiff.dtype == np.uint8 and tiff.bands in (1, 3) and tiff.channels == 1
             is_ambiguous = tiff.is_ambiguous and part.frame is None
@@ -73,7 +76,7 @@ class _Source:
         elif part.frame:
             raise ValueError("only TIFFs have frames")
         else:
-            self._image = image = self._open_with_pillow()
+            self._image = image = photo or self._open_with_pillow()
             # Pillow would decode a whole PNG to look for late EXIF data.
             has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
             orientation = read_orientation(image) if has_exif else 1

@@ -18,7 +18,7 @@ from detkit.structures import Size
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-_ORIENTATION, _GDAL_NO_DATA = 274, 42113
+_ORIENTATION, GDAL_NO_DATA = 274, 42113
 _OVERVIEW, _MASK = 1, 4  # bits of a page's subfile type
 _UNNAMED_AXES = frozenset("IQ")
 _MAX_SEGMENT_PIXELS = 1 << 23  # a larger strip is too slow to decode again for each window
@@ -86,7 +86,7 @@ class Tiff:
         self.is_georeferenced: bool = page.is_geotiff
         self.no_data: float | None = None
         with contextlib.suppress(TypeError, ValueError):
-            self.no_data = float(page.tags.valueof(_GDAL_NO_DATA))
+            self.no_data = float(page.tags.valueof(GDAL_NO_DATA))
 
     @functools.cached_property
     def _mask(self) -> Any:

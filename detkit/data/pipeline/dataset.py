@@ -83,12 +83,19 @@ def _draw_masks(example: Example) -> Example:
 
 
 def load_validation_example(split: Split, index: int, settings: Settings) -> Example:
-    """Load an image without augmentation: resized, and centre-cropped to any `data.crop_size`."""
+    """Load an image without augmentation: resized, and centre-cropped to any `data.crop_size`.
+
+    The centre of a large raster may well be empty, so its crop lies on an object.
+    """
     preprocess, with_masks = settings.preprocess, settings.model.mask_head.enabled
     size = resized_size(split.size_of(index), preprocess)
     example = load_example(split, index, preprocess, False, size, bool(settings.data.crop_size))
     height, width = (min(side, settings.data.crop_size or side) for side in size)
     corner = ((size[0] - height) // 2, (size[1] - width) // 2)
+    if isinstance(example.image, WindowedImage) and len(example.boxes):
+        box = example.boxes[len(example.boxes) // 2].reshape(2, 2) / example.image.size
+        start = box.mean(0)[::-1] * size - (height / 2, width / 2)
+        corner = tuple(start.clip(0, np.subtract(size, (height, width))).astype(int).tolist())
     example = transforms.resize_and_crop(example, size, corner, (height, width))
     return (_draw_masks(example) if with_masks else example)._replace(outlines=None)
 
