@@ -73,7 +73,7 @@ def split_by_area(
     val = _windows(split, strips).subset(np.isin(np.arange(len(split)), list(strips)))
     log.info(
         "There is no validation split, so an area is held out as one: %s, with %s of %s objects. "
-        "The %d that its edge cuts are neither learnt nor scored.",
+        "Objects that its edge cuts (%d) are neither learnt nor scored.",
         ", ".join(val.names.tolist()),
         *(f"{len(own.non_crowd):,}" for own in (val, split)),
         len(split.non_crowd) - len(train.non_crowd) - len(val.non_crowd),

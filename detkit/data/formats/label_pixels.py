@@ -21,6 +21,7 @@ from detkit.structures import Size
 
 WHITE = 255  # the one value of a mask that is plainly binary
 
+_PHOTOMETRIC, _MIN_IS_WHITE = 262, 0
 _VOC_VOID = (224, 224, 192)  # the colour of palette index 255
 _LOSSY = (".jpg", ".jpeg", ".jfif", ".avif")
 _MIN_SOLID = 0.25  # of the pixels between black and white, or they are blur and no objects
@@ -47,7 +48,7 @@ def read_numbers(part: ImagePart, report: Report) -> np.ndarray:
     """
     raster = read_raster(Path(str(part)))
     values, is_lossy = raster.values, part.path.suffix.lower() in _LOSSY
-    if values.shape[2] > 1 and values.dtype == np.uint8 and not raster.is_stack:
+    if values.dtype == np.uint8 and not raster.is_stack:
         values = _before_rgb(part, report, values)
     if values.shape[2] in (2, 4) and values.dtype.kind == "u" and not raster.is_stack:
         values = _without_alpha(values)
@@ -55,7 +56,7 @@ def read_numbers(part: ImagePart, report: Report) -> np.ndarray:
         numbers = values.max(2) if values.shape[2] > 1 else values[:, :, 0]
     elif raster.is_stack or values.shape[2] != 3 or values.dtype not in (np.uint8, np.uint16):
         raise DamagedImage(f"{part} has {values.shape[2]} channels, but a label image has one.")
-    else:
+    elif not _is_blurred(numbers := values.max(2)):
         return _colour_numbers(values, report)
 
     if numbers.dtype.kind != "u" or raster.no_data:
@@ -74,11 +75,14 @@ def read_numbers(part: ImagePart, report: Report) -> np.ndarray:
 
 
 def _before_rgb(part: ImagePart, report: Report, colours: np.ndarray) -> np.ndarray:
-    """Return the palette indices, or the grey and alpha, that decoding turned into `colours`."""
-    with contextlib.suppress(ValueError), part.path.open("rb") as file:  # not one of these formats
+    """Return the stored values, such as palette indices, that decoding turned into `colours`."""
+    # What Pillow cannot open as one of these formats has no palette.
+    with contextlib.suppress(ValueError, OSError, EOFError), part.path.open("rb") as file:
         image = open_unguarded(file, ("PNG", "TIFF", "GIF", "BMP"))
+        # ImageJ and tifffile save masks whose 0 is shown as white.
+        is_inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _MIN_IS_WHITE
         if image.mode not in ("P", "LA"):
-            return colours
+            return ~colours if is_inverted else colours
         image.seek(part.frame or 0)
         load_unguarded(image)
         if image.mode == "LA":
@@ -86,7 +90,7 @@ def _before_rgb(part: ImagePart, report: Report, colours: np.ndarray) -> np.ndar
         indices, palette = np.asarray(image), np.zeros((256, 3), np.uint8)
         listed = np.reshape(image.getpalette() or [], (-1, 3))[:256]
         palette[: len(listed)] = listed
-        used = np.flatnonzero(counts := np.bincount(indices.ravel()))
+        used = np.flatnonzero(counts := np.array(image.histogram()))
         if (palette[used] == palette[used, :1]).all() and _is_blurred(grey := palette[indices, 0]):
             return grey[:, :, None]
         numbers = np.arange(256, dtype=np.uint8)
@@ -126,9 +130,10 @@ def _colour_numbers(colours: np.ndarray, report: Report) -> np.ndarray:
 
 def _is_blurred(grey: np.ndarray) -> bool:
     """Return whether the shades between black and white are edges and noise, and not areas."""
-    own = grey[:-1, :-1]
+    step = 1 + grey.size // _STRIP_PIXELS  # some rows of a large image will do
+    own = grey[:-1:step, :-1]
     is_between = (own > 0) & (own < WHITE)
-    is_solid = is_between & (own == grey[1:, :-1]) & (own == grey[:-1, 1:])
+    is_solid = is_between & (own == grey[1::step, :-1]) & (own == grey[:-1:step, 1:])
     return bool(grey.max() == WHITE and is_solid.sum() < _MIN_SOLID * is_between.sum())
 
 
