@@ -25,7 +25,8 @@ from detkit.images.rasters import Raster
 
 log = logging.getLogger(__name__)
 
-PERCENTILES = (0.5, 99.5)
+# Of all pixels, and of those on objects, which are fewer and so more easily swayed by one glint.
+PERCENTILES, OBJECT_PERCENTILES = (0.5, 99.5), (2, 98)
 _HEADERS, _IMAGES = 128, 48
 _WINDOW_SIDE, _WINDOWS = 512, 64  # of large rasters, in all
 _VALUES = 1 << 17  # from each image or window, over all bands; and as many from its objects
@@ -92,7 +93,7 @@ def choose_levels(split: Split, settings: PreprocessSettings) -> Choice:
     on_objects = np.concatenate([sample.on_objects[:, indices] for sample in samples]).T
     levels = [_levels(*values) for values in zip(everywhere, on_objects, strict=True)]
     reason = "each band's percentiles {:g} and {:g}".format(*PERCENTILES)
-    reason += f" in {len(samples)} images or windows, widened to those inside the objects' boxes"
+    reason += f" in {len(samples)} images or windows, widened to cover the objects"
     if share := np.isnan(everywhere).all(0).mean():
         reason += f"; {100 * share:.2g}% is no-data, which training ignores"
     leaves_alpha = has_alpha and any(sample.is_transparent for sample in samples)
@@ -116,13 +117,15 @@ def _levels(everywhere: np.ndarray, on_objects: np.ndarray) -> list[float]:
 
     Rare objects lie beyond any percentile of the whole image, so their values count separately.
     """
-    groups = [own for values in (everywhere, on_objects) if len(own := values[~np.isnan(values)])]
-    for percentiles in (PERCENTILES, (0, 100)) if groups else ():
-        found = np.array([np.percentile(own, percentiles, method="nearest") for own in groups])
+    groups = [values[~np.isnan(values)] for values in (everywhere, on_objects)]
+    if not any(map(len, groups)):
+        return [0, 1]
+    for percentiles in ((PERCENTILES, OBJECT_PERCENTILES), ((0, 100), (0, 100))):
+        pairs = zip(groups, percentiles, strict=True)
+        found = np.array([np.percentile(*own, method="nearest") for own in pairs if len(own[0])])
         black, white = float(str(found.min())), float(str(found.max()))  # float32's shortest digits
         if black < white:
             return [black, white]
-    black = float(groups[0][0]) if groups else 0.0
     return [black, black + max(1, abs(black))]
 
 
