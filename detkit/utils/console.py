@@ -167,5 +167,6 @@ def track(items: Sequence[T], title: str) -> Iterator[T]:
     """Yield `items` while showing their progress under `title`."""
     with Progress(title) as progress:
         for count, item in enumerate(items):
-            progress.update(count / len(items), f"{count} of {len(items)}")
+            if count % (len(items) // 10_000 + 1) == 0:  # an update takes as long as a small file
+                progress.update(count / len(items), f"{count} of {len(items)}")
             yield item

@@ -9,6 +9,7 @@ from detkit.data.checks.frames import choose_frames
 from detkit.data.checks.problems import Problems
 from detkit.data.checks.repairs import RawSplit
 from detkit.images.decoding import DamagedImage, read_header, verify
+from detkit.images.plain_headers import plain_size
 from detkit.utils.console import track
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ def inspect_images(
     shown, orientations = np.zeros_like(split.sizes), np.ones(len(split), np.int64)
     for chosen in (sampled & is_found, ~sampled & is_found):
         for image in track(np.flatnonzero(chosen).tolist(), "Checking images"):
+            if raw.in_fractions and not decode and (size := plain_size(split.paths[image])):
+                shown[image] = size
+                continue
             path = Path(split.paths[image])
             try:
                 header = read_header(path)

@@ -217,11 +217,8 @@ class _ObjectReader:
             key = keys.setdefault(key if type(key) is int else as_id(key), len(keys))
             if type(box) is not list or len(box) != 4:
                 box = [math.nan] * 4
-            if (
-                type(extra := get("attributes")) is dict
-                and "occluded" in extra
-                and self._has_habits
-            ):
+            extra = get("attributes")
+            if type(extra) is dict and "occluded" in extra and self._has_habits:
                 box, crowd = self._repair_cvat(entry, box, crowd)
             if self._attributes and extra and not self._attributes.add(len(self.ids) - 1, extra):
                 report("attribute_invalid")

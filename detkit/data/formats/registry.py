@@ -1,19 +1,22 @@
 """The label formats other than COCO, and which of them a folder holds."""
 
-import importlib
-import importlib.util
 import logging
 
+from detkit.data.formats import cvat, geojson, label_images, label_studio, labelme, via, voc, yolo
 from detkit.data.formats.base import Format, Listing, Tree
 from detkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_NAMES = ("yolo", "voc", "labelme", "via", "cvat", "label_studio", "geojson", "label_images")
 FORMATS: dict[str, Format] = {
-    name: importlib.import_module(f"detkit.data.formats.{name}").FORMAT
-    for name in _NAMES
-    if importlib.util.find_spec(f"detkit.data.formats.{name}")
+    "yolo": yolo.FORMAT,
+    "voc": voc.FORMAT,
+    "labelme": labelme.FORMAT,
+    "via": via.FORMAT,
+    "cvat": cvat.FORMAT,
+    "label_studio": label_studio.FORMAT,
+    "geojson": geojson.FORMAT,
+    "label_images": label_images.FORMAT,
 }
 
 

@@ -42,7 +42,7 @@ class Lines:
     def __init__(
         self, files: Sequence[str], names: Mapping[int, str] | None, split: Path, problems: Problems
     ) -> None:
-        self._classes = range(MAX_CLASSES) if names is None else names
+        self._classes = frozenset(range(MAX_CLASSES) if names is None else names)
         self._split, self._problems = split, problems
         self._rows: list[tuple[int, str, array.array[float]]] = []  # image id, place and numbers
         self._damaged: list[str] = []
@@ -83,7 +83,7 @@ class Lines:
             return f"{text[1]!r:.40} is not a number"
         if len(values) < 5:
             return f"it has {len(values)} numbers, and a box has 5"
-        if values[0] % 1 or int(values[0]) not in self._classes:
+        if values[0] not in self._classes:
             return f"{fields[0]:.40} is not the index of one of the {len(self._classes):,} classes"
         if (largest := max(values[1:5])) > _MAX_FRACTION:
             return f"{largest:g} is not a fraction of the image"
