@@ -46,7 +46,8 @@ class Images(NamedTuple):
     """A padded batch of resized images.
 
     Attributes:
-        pixels: uint8 RGB [B, 3, H, W], padded at the bottom and right.
+        pixels: uint8 RGB [B, 3, H, W], padded at the bottom and right. Under
+            `preprocess.levels`, float32 [B, C, H, W] from 0 to 1.
         sizes: int64 [B, 2], the height and width before padding.
     """
 

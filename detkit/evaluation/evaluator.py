@@ -59,7 +59,7 @@ class _Batches(Dataset[_Loaded]):
         return _Loaded(list(images), ready, damaged)
 
 
-def read_labelled_image(split: Split, index: int, settings: PreprocessSettings) -> AnyImage:
+def read_labelled_image(split: Split, index: int, settings: PreprocessSettings | None) -> AnyImage:
     """Read the split's image `index`, resized if needed to the size that its labels refer to."""
     frame = split.size_of(index)
     image = open_image(Path(split.paths[index]), settings, frame)

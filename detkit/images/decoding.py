@@ -128,7 +128,7 @@ class _Source:
 
     def image(self, settings: PreprocessSettings | None, min_size: Size | None) -> LoadedImage:
         """Decode the image for the model of `settings`."""
-        tiff, white_level = self.tiff, settings and settings.white_level
+        tiff, white_level = self.tiff, settings.white_level if settings else None
         if not (settings and (settings.bands or settings.levels)):
             if not tiff and self.header.is_colour:
                 return to_rgb(self._decode(self._image, min_size), white_level)
@@ -164,8 +164,8 @@ class _Source:
     def _without_codec(self, tiff: Tiff) -> np.ndarray:
         """Decode a TIFF with Pillow, which has more codecs than tifffile alone, but few layouts."""
         with contextlib.suppress(ValueError, OSError):
-            values = np.dstack([self._decode_page(number) for number in tiff.page_numbers])
-            if values.shape[2] == tiff.bands and values.itemsize >= tiff.dtype.itemsize:
+            values = np.dstack([np.asarray(self._decode_page(n)) for n in tiff.page_numbers])
+            if values.shape[2] == tiff.bands and values.itemsize >= np.dtype(tiff.dtype).itemsize:
                 return values
         raise ValueError(
             f"it is damaged, or its {tiff.missing_codec} needs detkit's `tiff` extra "
@@ -242,7 +242,7 @@ def window_of(path: Path, box: Window) -> Path:
 
 
 def _read_window(path: Path, settings: PreprocessSettings | None, box: Window) -> LoadedImage:
-    with _opened(window_of(path, box), settings and settings.pages) as source:
+    with _opened(window_of(path, box), settings.pages if settings else None) as source:
         return source.image(settings, None)
 
 
@@ -253,7 +253,7 @@ def open_image(
     min_size: Size | None = None,
 ) -> AnyImage:
     """Do as `read_image` does, but leave a large TIFF on disk until its windows are asked for."""
-    with _opened(path, settings and settings.pages) as source:
+    with _opened(path, settings.pages if settings else None) as source:
         header, tiff = source.header, source.tiff
         if settings:
             require_page_meaning(path, header)

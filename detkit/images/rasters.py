@@ -150,7 +150,7 @@ def _bands(count: int) -> str:
 def _to_colour(raster: Raster, settings: PreprocessSettings | None) -> Image.Image:
     """Return 8-bit RGB, by `preprocess.white_level` or else by the image's own bit depth."""
     values, count = raster.values, raster.values.shape[2]
-    white_level, is_transparent = settings and settings.white_level, raster.is_transparent
+    white_level, is_transparent = settings.white_level if settings else None, raster.is_transparent
     if settings and count > 4 and not raster.is_stack:
         raise WrongBands(
             f"has {count} bands, but the model takes colour or grey. Choose one band or three, as "

@@ -194,12 +194,10 @@ def _closer(image: AnyImage, objects: Instances, settings: Settings) -> tuple[An
 def _blank(size: Size, settings: Settings) -> AnyImage:
     """Return a black image of `size`, or of one tile, as the model takes it."""
     preprocess, side = settings.preprocess, settings.predict.tile_size
-    shape = (*(min(own, side or own) for own in size), len(preprocess.band_indices))
-    return (
-        BandImage(np.zeros(shape, np.float32))
-        if preprocess.levels
-        else Image.new("RGB", shape[1::-1])
-    )
+    height, width = (min(own, side or own) for own in size)
+    if preprocess.levels:
+        return BandImage(np.zeros((height, width, len(preprocess.band_indices)), np.float32))
+    return Image.new("RGB", (width, height))
 
 
 @torch.no_grad()

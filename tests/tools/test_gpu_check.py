@@ -111,6 +111,7 @@ def test_a_folder_that_is_no_kit_is_not_replaced(tmp_path):
 def test_the_kit_brings_what_the_machine_lacks():
     missing = set(pack.missing_packages())
     assert {"hydra-core", "antlr4-python3-runtime", "pydantic-core", "pycocotools"} <= missing
+    assert "tifffile" in missing and not {"imagecodecs", "pyproj"} & missing  # extras stay out
     assert not {"torch", "numpy", "timm", "cuda-bindings"} & missing
 
 
