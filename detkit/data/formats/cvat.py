@@ -1,11 +1,12 @@
 """Reads CVAT's own XML, "for images" and "for video", of a job, a task or a project."""
 
 import collections
+import contextlib
 import dataclasses
 import html
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from detkit.data.checks.problems import declare
 from detkit.data.formats.base import Format, Listing, Request, Tree
@@ -161,13 +162,16 @@ class _Export:
         return keys
 
     def _read_images(self, subset: str, images: list[Element], tracks: list[Element]) -> None:
-        frames = sorted(int(own.get("id")) for own in images if own.get("id").isdecimal())
-        tracked = self._by_frame(tracks, frames)
+        frames = {}
+        for image in images:
+            with contextlib.suppress(ValueError):  # only tracks need it
+                frames[image] = frame_of(image)
+        tracked = self._by_frame(tracks, sorted(frames.values()))
         for image in images:
             if not (name := image.get("name")):
                 raise InputError(f"{self._file}, line {image.line}: the <image> has no name.")
             shapes = [shape for own in image.children for shape in self._shapes(own, own)]
-            shapes += tracked.pop(int(image.get("id")), []) if image.get("id").isdecimal() else []
+            shapes += tracked.pop(frames.get(image, -1), [])
             size = size_of(image.get("height"), image.get("width"))
             found = self._finder.find(self._file, name, subset)
             self._drawings.add_image(self._file, found, size, shapes)
@@ -179,8 +183,8 @@ class _Export:
         images = self._frames(subset)
         shapes = self._by_frame(tracks, sorted(images))
         if not images:  # so that the labels can be checked alone
-            folder = self._file.parent.name, self._file.stem
-            images = {n: Found("{}/{}/frame_{:06d}".format(*folder, n)) for n in sorted(shapes)}
+            names = {n: PurePosixPath(self._file.stem, f"frame_{n:06d}") for n in sorted(shapes)}
+            images = {n: self._finder.absent(self._file, name) for n, name in names.items()}
             absent = list(images)
         else:
             absent = sorted(shapes.keys() - images.keys())
@@ -199,18 +203,19 @@ class _Export:
 
     def _frames(self, subset: str) -> dict[int, Found]:
         """Return the images of the frames that were shown for labelling, by number."""
-        images, shown = self._finder.images_near(self._file, subset), self._frame_range()
-        names = (_FRAME_NAME.fullmatch(Path(image.name).stem) for image in images)
-        named = {int(match[1]): own for match, own in zip(names, images, strict=True) if match}
-        # ffmpeg numbers the frames that it extracts from 1.
-        is_shifted = shown and len(named) == len(shown) and sorted(named) == [n + 1 for n in shown]
-        if named and not is_shifted:
-            return {n: own for n, own in named.items() if not shown or n in shown}
-        if len(shown) != len(images):
-            return {}
-        for image in images:
-            self._drawings.report(_BY_ORDER, image.name)
-        return dict(zip(shown, sorted(images, key=_natural_order), strict=True))
+        folders, shown = self._finder.folders_near(self._file, subset), self._frame_range()
+        for images in folders:
+            names = (_FRAME_NAME.fullmatch(Path(image.name).stem) for image in images)
+            named = {int(match[1]): own for match, own in zip(names, images, strict=True) if match}
+            # ffmpeg numbers the frames that it extracts from 1.
+            is_shifted = len(named) == len(shown) and sorted(named) == [n + 1 for n in shown]
+            if named and not is_shifted:
+                return {n: own for n, own in named.items() if not shown or n in shown}
+            if len(images) == len(shown):
+                for image in images:
+                    self._drawings.report(_BY_ORDER, image.name)
+                return dict(zip(shown, sorted(images, key=_natural_order), strict=True))
+        return {}
 
     def _frame_range(self) -> range:
         """Return the frames of the file's one task or job. Empty if that is not known."""

@@ -95,10 +95,11 @@ def _mask(element: Element) -> MaskPatch:
 
 
 def frame_of(element: Element) -> int:
-    """Return the number of a track's shape's frame. Raises ValueError if it has none."""
-    if not (element.get("frame").isdecimal() and len(element.get("frame")) < 12):
-        raise ValueError("it has no frame number")
-    return int(element.get("frame"))
+    """Return the frame's number of an image, or of a track's shape. Raises ValueError without."""
+    name = "id" if element.tag == "image" else "frame"
+    if not (element.get(name).isdecimal() and len(element.get(name)) < 12):
+        raise ValueError(f"its {name} is not the number of a frame")
+    return int(element.get(name))
 
 
 def in_view(keys: dict[int, Element], frames: list[int]) -> Iterator[tuple[int, Element]]:

@@ -6,6 +6,7 @@ Grouped areas are joined, points become keypoints, and all else is reported.
 import collections
 import contextlib
 import dataclasses
+import unicodedata
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,7 @@ class Drawings:
         self, name: str, keypoints: Sequence[str] = (), skeleton: Sequence[list[str]] = ()
     ) -> None:
         """Declare a class, with its keypoints and the pairs of them that are joined."""
-        self._classes.setdefault(name, {"keypoints": list(keypoints), "skeleton": list(skeleton)})
+        self._classes.setdefault(_composed(name), {"keypoints": keypoints, "skeleton": skeleton})
 
     def add_image(self, file: Path, image: Found, size: Size | None, shapes: list[Shape]) -> None:
         """Add an image with the `shapes` that the label `file` gives it."""
@@ -95,7 +96,7 @@ class Drawings:
                 size = read_header(image.path).size if image.path else None
         if size and size[0] * size[1] > MAX_PIXELS:
             raise InputError(f"{file}: {image.name} is listed with over {MAX_PIXELS:,} pixels.")
-        objects = self._objects(shapes, size)
+        objects = self._objects([own._replace(label=_composed(own.label)) for own in shapes], size)
         _, _, other, earlier = self._images.get(image.name, (image, size, file, []))
         if earlier and objects:
             is_same = _summary(earlier) == _summary(objects)
@@ -198,6 +199,11 @@ class Drawings:
         for label in labels:
             if (other := first.setdefault(normalize_name(label), label)) != label:
                 self.report(_ALIKE, f"'{other}' and '{label}'")
+
+
+def _composed(name: str) -> str:
+    """Return `name` in the Unicode form that most systems type; macOS may use another."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _summary(objects: list[_Object]) -> list[tuple[str, Box, list[list[float]]]]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from detkit.data.checks.problems import declare
 from detkit.data.formats.base import Request, Tree
 from detkit.data.formats.cache import cache_folder
+from detkit.data.formats.roles import role_of
 from detkit.data.formats.shapes import from_base64
 from detkit.errors import InputError
 from detkit.images.decoding import SUFFIXES
@@ -112,11 +113,12 @@ class ImageFinder:
     def _found(self, image: Path) -> Found:
         return Found(Path(os.path.relpath(image, self._root)).as_posix(), image)
 
-    def _absent(self, file: Path, name: PurePosixPath, has_namesake: bool) -> Found:
+    def absent(self, file: Path, name: PurePosixPath, may_search: bool = False) -> Found:
         """Name an image that was not found after `file`'s folder, as others may share its name."""
         folder = Path(os.path.relpath(file.parent, self._root))
         is_apart = ".." not in folder.parts and len(self._label_folders) > 1
         unique = (PurePosixPath(folder.as_posix()) / name) if is_apart else name
+        has_namesake = not may_search and _fold(name.stem) in self._images
         # With a path it counts as missing, where a search would take the namesake.
         return Found(str(unique), file.parent / name if has_namesake else None)
 
@@ -145,7 +147,7 @@ class ImageFinder:
         if image:
             return self._found(image)
         own = PurePosixPath(file.stem + name.suffix if is_stale else name.name)
-        absent = self._absent(file, own, _fold(own.stem) in self._images)
+        absent = self.absent(file, own)
         return absent._replace(path=_cached(pixels, own, file)) if pixels else absent
 
     def find(self, file: Path, listed: str, subfolder: str = "", pixels: object = None) -> Found:
@@ -160,7 +162,7 @@ class ImageFinder:
         if image:
             return self._found(image)
         is_taken = is_plain and _fold(name.name) in self._images and not alike
-        absent = self._absent(file, subfolder / name, is_taken)
+        absent = self.absent(file, subfolder / name, may_search=not is_taken)
         return absent._replace(path=_cached(pixels, name, file)) if pixels else absent
 
     @staticmethod
@@ -169,13 +171,16 @@ class ImageFinder:
         ranks = [_nearness(image.parent, file.parent) for image in images[:2]]
         return images[0] if images and ranks.count(ranks[0]) == 1 else None
 
-    def images_near(self, file: Path, subfolder: str = "") -> list[Found]:
-        """Return the images, by name, of the nearest folder that may be `file`'s."""
-        homes = [own for own in self._homes(file.parent) if file.parent in self._owners(own)]
-        homes.sort(
-            key=lambda folder: _fold(folder.name) not in (_fold(subfolder), _fold(file.stem))
-        )
-        return [self._found(image) for image in sorted(self._by_folder[homes[0]])] if homes else []
+    def folders_near(self, file: Path, subfolder: str = "") -> Iterator[list[Found]]:
+        """Yield the images of each folder that may be `file`'s, likeliest first."""
+        own_names, role = (_fold(subfolder), _fold(file.stem)), role_of(Path(subfolder))
+        homes = (own for own in self._homes(file.parent) if file.parent in self._owners(own))
+        for folder in sorted(homes, key=lambda folder: _fold(folder.name) not in own_names):
+            name = _fold(folder.name)
+            is_other_file = name not in own_names and name in self._label_stems
+            is_other_split = role and role_of(Path(folder.name)) not in (None, role)
+            if folder == file.parent or not (is_other_file or is_other_split):
+                yield [self._found(image) for image in sorted(self._by_folder[folder])]
 
     def unlabelled(self, used: Iterable[Found]) -> list[str]:
         """Return the names of the images that lie beside those `used`, and have no label file."""

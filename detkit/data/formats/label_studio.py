@@ -105,7 +105,8 @@ def read(request: Request) -> CocoFile:
                 size = next(filter(None, sizes), None)
                 if size is None and any(map(_is_drawn, own)):
                     size = _size_on_disk(image, index, task)
-                drawings.add_image(file, image, size, list(_shapes(own, size, task, drawings)))
+                shapes = _shapes(own, size, task, drawings, request.settings.class_attribute or "")
+                drawings.add_image(file, image, size, list(shapes))
     return drawings.finish()
 
 
@@ -220,7 +221,11 @@ def _is_drawn(result: dict[str, Any]) -> bool:
 
 
 def _shapes(
-    results: list[dict[str, Any]], size: Size | None, task: _Task, drawings: Drawings
+    results: list[dict[str, Any]],
+    size: Size | None,
+    task: _Task,
+    drawings: Drawings,
+    class_control: str,
 ) -> Iterator[Shape]:
     """Yield a shape for each region. Its outline, labels and choices are results of one id."""
     regions = collections.defaultdict(list)
@@ -233,6 +238,8 @@ def _shapes(
             yield Shape("", where, Unread(text_of(parts[0].get("type")) or "no shape"))
             continue
         labels, attributes = _describe(parts)
+        if answer := text_of(attributes.pop(class_control, None)):
+            labels = [answer]
         if len(labels) > 1:
             drawings.report(_MANY_LABELS, f"{where}: {', '.join(labels)}")
         with drawings.reading(where):

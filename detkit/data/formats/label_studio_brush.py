@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from detkit.data.formats.json_file import as_number
+from detkit.data.formats.label_files import items_of
 from detkit.data.formats.shapes import check_mask_size
 from detkit.structures import Size
 
@@ -14,10 +16,10 @@ _OPAQUE = 128  # strokes have soft edges
 def decode_brush(rle: Any, size: Size) -> np.ndarray:
     """Return the painted pixels, bool [H, W]. Raises ValueError if `rle` is not of that size."""
     check_mask_size(*size)
-    try:
-        data = bytes(rle if isinstance(rle, list) else None)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        raise ValueError("its RLE is not a list of bytes") from None
+    values = np.array([as_number(value) for value in items_of(rle)])
+    if not np.isin(values, np.arange(256)).all():
+        raise ValueError("its RLE is not a list of bytes")
+    data = values.astype(np.uint8).tobytes()
     if int.from_bytes(data[:4]) != 4 * size[0] * size[1]:
         raise ValueError("its RLE is not of an image of {1} x {0} pixels".format(*size))
     try:

@@ -129,4 +129,4 @@ def png_mask(text: Any) -> np.ndarray:
     pixels = np.atleast_3d(np.asarray(image))
     if image.mode.endswith("A") and not pixels[..., -1].all():
         return pixels[..., -1] > 0
-    return pixels[..., : -1 if image.mode.endswith("A") else None].any(2)
+    return pixels[..., : -1 if image.mode.endswith("A") else None].max(2) > 0

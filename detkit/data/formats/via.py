@@ -41,7 +41,7 @@ _CLASS_FROM = declare(
 _CLOSED = declare("polyline_closed", "warning", "polylines end where they start; read as polygons")
 
 _KEYS = re.compile(rb'"(_via_img_metadata|_via_settings|shape_attributes|file_attributes)"\s*:')
-_HEADER = re.compile(rb"^\W*filename\W.*\Wregion_shape_attributes\W", re.MULTILINE)
+_HEADER = re.compile(rb"\bregion_shape_attributes\b")
 # Attribute names that say "class": those that surely do, and those that often do.
 _CLASS_NAMES = (
     ("class", "classes", "class name", "label", "labels", "category"),
@@ -126,7 +126,7 @@ def _region(where: str, shape: Any, attributes: Any) -> _Region:
 def _parse_csv(file: Path) -> Iterator[_Image]:
     """Yield the images of a CSV export, which has a row for each region, with JSON in its cells."""
     text = decode_text(read_bytes(file, MAX_FILE_BYTES), file)
-    delimiter = re.search(r"filename\"?\s*?([,;\t])", text, re.IGNORECASE)
+    delimiter = re.search(r"(?:filename|region_id)\"?\s*?([,;\t])", text, re.IGNORECASE)
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter[1] if delimiter else ",")
     images: dict[str, list[_Region]] = collections.defaultdict(list)
     names: list[str] = []
@@ -141,7 +141,7 @@ def _parse_csv(file: Path) -> Iterator[_Image]:
                 json.loads(cells[name].strip() or "{}")
                 for name in ("region_shape_attributes", "region_attributes")
             )
-            if shape:
+            if shape or attributes:
                 regions.append(_region(f"{file.name}, line {rows.line_num}", shape, attributes))
     except (csv.Error, ValueError, KeyError, RecursionError):
         raise InputError(

@@ -57,11 +57,9 @@ def _is_voc(ends: bytes) -> bool:
 
 def _set_root(folder: Path) -> Path:
     """Return the folder that holds `Annotations`, `ImageSets` and the like, for a label folder."""
-    above = folder.absolute().parents[:2]
-    owner = next((own for own in (folder, *above[:1]) if own.name.lower() == "annotations"), None)
-    if owner or folder.name.lower() == "segmentationobject":
-        return (owner or folder).parent
-    return folder if child(folder, "imagesets") or not above else folder.parent
+    if folder.parent.name.lower() == "annotations":
+        return folder.parent.parent
+    return folder if child(folder, "imagesets") else folder.parent
 
 
 def find(tree: Tree) -> list[Listing]:
@@ -74,9 +72,10 @@ def find(tree: Tree) -> list[Listing]:
     sets, set_root = collections.defaultdict(list), functools.cache(_set_root)
     for file in files_beside_matches(tree.files(".xml"), _is_voc):
         sets[set_root(file.parent)].append(file)
-    for folder in {file.parent for file in tree.files(".txt")} - set(sets):
-        if child(folder, "segmentationobject") and (masks := Masks(folder)).has_classes:
-            sets[folder] = list(masks.objects.values())
+    for folder in tree.names(".png"):  # masks may stand for the XML files
+        is_alone = folder.name.lower() == "segmentationobject" and folder.parent not in sets
+        if is_alone and (masks := Masks(folder.parent)).has_classes:
+            sets[folder.parent] = list(masks.objects.values())
     listings, rest = [], []
     for root, files in sorted(sets.items()):
         # Lists outside the tree are not followed: its files were asked for by name.

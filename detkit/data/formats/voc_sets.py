@@ -1,5 +1,6 @@
 """Divides a Pascal VOC set into splits, by the lists in its `ImageSets` folder."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,21 +17,25 @@ class Gaps(NamedTuple):
     """Where a split's list and the label files disagree."""
 
     unknown: list[str]  # entries that have no label file
-    unlisted: list[str]  # label files that are in no list; only the training split has them
+    unlisted: list[str]  # label files that are in no list; only one split has them
+
+
+def _names(folder: Path | None) -> list[str]:
+    try:
+        return sorted(os.listdir(folder)) if folder else []  # noqa: PTH208 (pathlib is slow)
+    except OSError:
+        return []
 
 
 def child(folder: Path, name: str) -> Path | None:
     """Return the entry of `folder` that has the lower-case `name`, in any letter case."""
-    return next((path for path in entries(folder) if path.name.lower() == name), None)
+    return next((folder / own for own in _names(folder) if own.lower() == name), None)
 
 
-def entries(folder: Path | None, suffix: str = "") -> list[Path]:
+def entries(folder: Path | None, suffix: str) -> list[Path]:
     """Return the entries of `folder` that end with `suffix`, or none if it cannot be listed."""
-    try:
-        found = sorted(folder.iterdir()) if folder else []
-    except OSError:
-        return []
-    return [own for own in found if own.name.lower().endswith(suffix) and own.name[0] != "."]
+    names = (own for own in _names(folder) if own.lower().endswith(suffix) and own[0] != ".")
+    return [folder / own for own in names] if folder else []
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
@@ -74,18 +79,19 @@ def split_by_lists(root: Path, files: list[Path]) -> list[Listing]:
 
 
 def _with_training_split(lists: dict[str | None, Listing], files: list[Path]) -> list[Listing]:
-    """Take as the training split its own list, or else what `val` and `test` leave."""
+    """Take as the training split its own list, or else what the other lists leave.
+
+    What `test` alone leaves may be test images too. It gets no role, so any `train` comes first.
+    """
     both = lists.pop("both", None)
     if both and "val" not in lists:
         lists["train"] = both  # from which validation images are held out
-    if "train" not in lists:
-        taken = {file for own in lists.values() for file in own.files}
-        rest = [file for file in (both.files if both else files) if file not in taken]
-        if not rest:
-            return list(lists.values())
-        lists["train"] = (both or Listing(None, rest[0].parent, [], Gaps([], [])))._replace(
-            files=rest
-        )
-    listed = {file for own in lists.values() for file in own.files}
-    lists["train"].detail.unlisted.extend(file.name for file in files if file not in listed)
+    taken = {file for own in lists.values() for file in own.files}
+    rest = [file for file in (both.files if both else files) if file not in taken]
+    if rest and "train" not in lists:
+        role = "train" if "val" in lists else None
+        lists[role] = Listing(role, rest[0].parent, rest, both.detail if both else Gaps([], []))
+        taken.update(rest)
+    first = lists.get("train") or next(iter(lists.values()))
+    first.detail.unlisted.extend(file.name for file in files if file not in taken)
     return [own._replace(role=role) for role, own in lists.items()]

@@ -82,4 +82,7 @@ def read_xml(path: Path) -> Element:
         raise InputError(
             f"{path}, line {1 + skipped}: {first_line(error)}. Save it as UTF-8, and declare that."
         ) from None
+    finally:  # the handlers refer to the parser, and the garbage collector may be paused
+        parser.StartElementHandler = None
+        parser.EntityDeclHandler = parser.SkippedEntityHandler = parser.AttlistDeclHandler = None
     return stack[0][0].children[0]

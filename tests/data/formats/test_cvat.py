@@ -1,6 +1,7 @@
 """CVAT's XML, for images and for video."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -153,6 +154,17 @@ def test_frames_of_other_names_are_matched_in_order(tmp_path, names):
     found = read(tmp_path)
     assert found.train.names[found.train.objects["image"]].tolist() == [f"images/{names[1]}"]
     assert found.counts["frames_by_order"] == 3
+
+
+def test_each_video_keeps_to_its_own_frames(tmp_path):
+    for clip in "ab":
+        file = write(tmp_path, tag("track", box(frame=10), label="dog"), meta=VIDEO, images=())
+        file.rename(tmp_path / f"{clip}.xml")
+    write_image(tmp_path / "preview.png")
+    write_image(tmp_path / "b/frame_000010.png")
+    found = read(tmp_path, depth="optional")
+    assert [Path(path).exists() for path in found.train.paths] == [False, True]
+    assert found.train.names.tolist() == ["a/frame_000010", "b/frame_000010.png"]
 
 
 def test_a_video_without_images_can_be_checked(tmp_path):

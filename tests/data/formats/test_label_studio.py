@@ -97,6 +97,7 @@ def test_the_results_of_one_id_are_one_region(tmp_path):
     assert found.objects == [CAT] and found.attributes == {"state": ["asleep"]}
     assert found.keypoints() == {"nose": [24, 33, 2], "tail": [56, 33, 2]}
     assert found.counts == {"labels_several": 1, "points_placed": 1}
+    assert read(tmp_path, class_attribute="state").objects[0][0] == "asleep"
 
 
 def test_one_finished_annotation_of_each_task_is_read(tmp_path):

@@ -112,6 +112,16 @@ def test_the_lists_give_the_splits(tmp_path, lists, train, val, counts):
     assert stems == [train, val] and found.counts == counts
 
 
+def test_the_rest_of_a_test_set_is_not_trained_on(tmp_path):
+    for name in ("trainval", "test"):
+        for stem in "ab":
+            write(tmp_path / f"VOC{name}", stem, box())
+        write_file(tmp_path / f"VOC{name}/ImageSets/Main/{name}.txt", "a")
+    found = read(tmp_path)
+    assert found.train.names.tolist() == ["VOCtrainval/JPEGImages/a.jpg"]
+    assert found.counts == {"file_unlisted": 1, "file_unused": 1}
+
+
 def test_a_list_can_be_named(tmp_path):
     for stem in "abc":
         write(tmp_path, stem, box())
