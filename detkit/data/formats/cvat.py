@@ -191,11 +191,8 @@ class _Export:
         for frame in absent:
             self._drawings.report(_NO_FRAME, f"{self._file.name}, frame {frame}")
         # A project's videos may differ in size, which the checks then take from the images.
-        listed = [
-            own
-            for o in (*self._tasks.values(), *self._root.all("meta"))
-            for own in o.all("original_size")
-        ]
+        owners = (*self._tasks.values(), *self._root.all("meta"))
+        listed = [own for owner in owners for own in owner.all("original_size")]
         sizes = {size_of(own.text_of("height"), own.text_of("width")) for own in listed}
         size = sizes.pop() if len(sizes) == 1 else None
         for frame, image in images.items():
@@ -207,8 +204,8 @@ class _Export:
         for images in folders:
             names = (_FRAME_NAME.fullmatch(Path(image.name).stem) for image in images)
             named = {int(match[1]): own for match, own in zip(names, images, strict=True) if match}
-            # ffmpeg numbers the frames that it extracts from 1.
-            is_shifted = len(named) == len(shown) and sorted(named) == [n + 1 for n in shown]
+            # Frames that were extracted by hand count from elsewhere: ffmpeg's from 1.
+            is_shifted = len(named) == len(shown) and sorted(named) != list(shown)
             if named and not is_shifted:
                 return {n: own for n, own in named.items() if not shown or n in shown}
             if len(images) == len(shown):

@@ -77,10 +77,11 @@ def _parse(file: Path) -> dict[str, Any]:
 
 def _shape(entry: dict[str, Any], where: str) -> Shape:
     label = text_of(entry.get("label"))
-    own = (entry.get("flags"), entry.get("attributes"))
-    attributes = {key: value for o in own if isinstance(o, dict) for key, value in o.items()}
+    tables = [own for key in ("flags", "attributes") if isinstance(own := entry.get(key), dict)]
+    attributes = {key: value for table in tables for key, value in table.items()}
     flags = entry | fields_of(attributes)
     is_crowd = any(is_true(flags.get(name)) for name in _CROWD_FLAGS)
+    attributes.pop("iscrowd", None)
     geometry = Unread(label) if label in _NO_CLASSES else _geometry(entry)
     group = text_of(entry.get("group_id")) or None
     return Shape(label, where, geometry, group, attributes, is_crowd)
