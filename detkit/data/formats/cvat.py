@@ -204,8 +204,9 @@ class _Export:
         for images in folders:
             names = (_FRAME_NAME.fullmatch(Path(image.name).stem) for image in images)
             named = {int(match[1]): own for match, own in zip(names, images, strict=True) if match}
-            # Frames that were extracted by hand count from elsewhere: ffmpeg's from 1.
-            is_shifted = len(named) == len(shown) and sorted(named) != list(shown)
+            # Frames that were extracted by hand count from 0 or, as ffmpeg's, from 1.
+            is_counted = len(named) == len(shown) >= max(named, default=0)
+            is_shifted = is_counted and sorted(named) != list(shown)
             if named and not is_shifted:
                 return {n: own for n, own in named.items() if not shown or n in shown}
             if len(images) == len(shown):
