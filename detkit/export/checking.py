@@ -101,6 +101,7 @@ def compare(
 def _has_neighbour(own: _Unmatched, others: _Unmatched) -> Tensor:
     """Return whether each of `own` overlaps one of `others` of its class that is not far weaker."""
     is_apart = box_iou(own.boxes, others.boxes) < _NEIGHBOUR_IOU
+    is_apart &= (own.boxes[:, None] != others.boxes).any(2)  # an inverted box overlaps nothing
     is_weaker = others.scores < own.scores[:, None] / 2
     return (~is_apart & ~is_weaker & (own.labels[:, None] == others.labels)).any(1)
 

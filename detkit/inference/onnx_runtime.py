@@ -10,6 +10,7 @@ from torch import Tensor
 
 from detkit.checkpoint.exported import INPUT
 from detkit.errors import InputError, first_line
+from detkit.inference.onnx_checksum import verify_checksum
 from detkit.structures import Size
 from detkit.utils.files import read_bytes
 
@@ -45,6 +46,7 @@ def open_onnx(path: Path) -> OnnxModel:
     import onnxruntime
 
     content = read_bytes(path, MAX_ONNX_BYTES)
+    verify_checksum(content, path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     try:

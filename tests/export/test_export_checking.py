@@ -158,3 +158,10 @@ def test_probes_try_other_scenes_until_the_model_finds_something():
     assert blank.getbbox() is None
     assert [image for _, image in scenes] == shown[2::3]
     assert {image.size for _, image in make_probes((40, 50), bool)} == {(50, 40)}
+
+
+def test_an_inverted_box_is_no_near_tie():
+    found = objects(5)
+    found.boxes[4], found.scores[4] = torch.tensor([240.0, 240, 200, 200]), 0.99
+    expected = found.select(torch.arange(4))
+    assert not compare(expected, found, 0.05, alternatives=[expected]).passed

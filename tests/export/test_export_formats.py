@@ -95,3 +95,21 @@ def test_pt2_runs_with_torch_alone(pt2_file, trained, shapes, tmp_path):
     outputs = {name: value.numpy() for name, value in torch.load(file).items()}
     assert outputs["count"] > 0
     assert_same_detections(outputs, predictor(trained.best_checkpoint)(image))
+
+
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
+def test_a_damaged_onnx_file_is_refused(byte, onnx_file, tmp_path):
+    content = bytearray(onnx_file.read_bytes())
+    weights = max((t.raw_data for t in onnx.load(onnx_file).graph.initializer), key=len)
+    start = content.index(weights)
+    content[start : start + 64] = byte * 64
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(detkit.InputError, match=r"model.onnx is damaged: its checksum"):
+        detkit.Predictor(tmp_path / "model.onnx")
+
+
+def test_an_onnx_file_that_a_tool_has_rewritten_opens(onnx_file, tmp_path):
+    model = onnx.load(onnx_file)
+    model.metadata_props.add(key="optimised_by", value="another tool")
+    onnx.save(model, tmp_path / "model.onnx")
+    assert detkit.Predictor(tmp_path / "model.onnx").classes == detkit.Predictor(onnx_file).classes
