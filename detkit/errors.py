@@ -11,6 +11,13 @@ class InputError(ValueError):
     """
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether Python, or torch on any device, raised `error` for lack of memory."""
+    signs = ("out of memory", "can't allocate memory")
+    is_from_torch = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_from_torch or isinstance(error, MemoryError)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the choice closest to `word`, or else lists the choices."""
     choices = list(choices)

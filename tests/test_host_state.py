@@ -78,6 +78,7 @@ def calls(model, trained, shapes, tmp_path):
         "evaluate": lambda: detkit.evaluate(best, {"data.root": shapes, "output_dir": folder()}),
         "build_model": lambda: detkit.build_model("quickstart", TINY, num_classes=2),
         "load_data": own_loop,
+        "convert": lambda: detkit.convert(shapes, {"output_dir": folder()}),
         "make_batch": lambda: detkit.make_batch(model, [photo], [labels]),
         "save": lambda: detkit.save(model, folder() / "model.pt", ["nut"]),
         "ops": lambda: (
@@ -88,6 +89,7 @@ def calls(model, trained, shapes, tmp_path):
 
 
 ENTRY_POINTS = ["Predictor", "train", "evaluate", "build_model", "load_data", "make_batch", "save"]
+ENTRY_POINTS += ["convert"]
 ALONE = [*ENTRY_POINTS, "ops", "tiles", "workers", "failure"]
 
 
@@ -95,8 +97,6 @@ ALONE = [*ENTRY_POINTS, "ops", "tiles", "workers", "failure"]
     ("name", "threads"), [(name, 1) for name in ALONE] + [(name, 3) for name in ENTRY_POINTS]
 )
 def test_an_entry_point_changes_nothing(calls, name, threads):
-    if name in ("Predictor", "tiles"):  # pending
-        pytest.xfail("Predictor calls start_logging and draws from the generator")  # pending
     presets._compose.cache_clear()
     draws = ["torch RNG"] if name == "build_model" else []  # as any nn.Module does
     with host_logging(), unchanged(*draws), ThreadPoolExecutor(threads) as pool:
@@ -149,7 +149,6 @@ def test_a_host_without_logging_sees_progress_once(calls, capsys):
 
 @pytest.mark.parametrize(("level", "count"), [(logging.INFO, 1), (logging.WARNING, 0)])
 def test_the_hosts_handlers_get_each_record_once_at_their_level(calls, capsys, level, count):
-    pytest.xfail("Predictor calls start_logging")  # pending
     with host_logging():
         calls["Predictor"]()  # the host sets logging up only after its first use of detkit
         logging.basicConfig(stream=sys.stdout, level=level, format="host: %(message)s")

@@ -13,6 +13,7 @@ from detkit.checkpoint.zoo.published import PUBLISHED
 from detkit.config import schema
 from detkit.config.schema import Trait
 from detkit.errors import InputError, abridge
+from detkit.utils.files import user_path
 from detkit.utils.integrity import non_finite
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def locate(name: str | Path) -> Path:
 
     A run folder means its `best.pt`. Published weights are downloaded unless they are cached.
     """
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         path /= "best.pt"
     if path.is_file():

@@ -14,6 +14,7 @@ from detkit.errors import InputError, abridge
 from detkit.models.builder import build_rcnn
 from detkit.models.rcnn import RCNN
 from detkit.structures import EXTRA_PREFIX
+from detkit.utils.host import PrivateGenerator
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ def _builds_the_same(key: str, value: Any, stored: Any) -> bool:
 def restore_model(checkpoint: Checkpoint, settings: Settings, name: str) -> RCNN:
     """Return the model of the checkpoint called `name`, with its weights, in eval mode."""
     classes = len(checkpoint.classes)
-    model = build_rcnn(settings.model, settings.preprocess, classes, load_pretrained=False)
+    with PrivateGenerator():
+        model = build_rcnn(settings.model, settings.preprocess, classes, load_pretrained=False)
     stored, expected = checkpoint.weights.get(OBJECTNESS), model.get_parameter(OBJECTNESS)
     if checkpoint.is_imported and stored is not None and stored.numel() != expected.numel():
         raise InputError(
@@ -102,6 +104,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], name: str) -> 
         elif not isinstance(value, Tensor) or value.shape != expected[key].shape:
             shape = list(getattr(value, "shape", ()))
             mismatches.append(f"{key} is {shape}, not {list(expected[key].shape)}")
+        elif expected[key].is_floating_point() and not value.is_floating_point():
+            raise InputError(f"{name} holds {key} as {value.dtype}. Use the model's float weights.")
     if mismatches:
         raise InputError(
             f"The weights of {name} do not fit the model's settings: {abridge(mismatches)}. "

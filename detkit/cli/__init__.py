@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 import detkit
-from detkit.errors import InputError, suggest
+from detkit.errors import InputError, first_line, is_out_of_memory, suggest
 
 _MULTIRUN = ("-m", "--multirun")
 
@@ -54,7 +54,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         log.error("%s", error)
         return 2
+    except (OSError, RuntimeError, MemoryError) as error:
+        if not (message := _explain(error)):
+            raise
+        log.error("%s", message)
+        return 2
     except KeyboardInterrupt as stop:
         log.warning("Stopped. %s", stop)
         return 128 + getattr(stop, "number", 2)
     return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """Return a message for an error that is the system's refusal, and no fault of detkit."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    if is_out_of_memory(error):
+        return (
+            f"Out of memory: {first_line(error)}\nTo use less, lower preprocess.short_side, "
+            "predict.tile_size, export.input_size or model.detections.limit."
+        )
+    return None

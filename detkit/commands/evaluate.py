@@ -1,7 +1,6 @@
 """The `eval` command: scores a checkpoint, or a COCO results file from any framework."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from detkit.autoconfig.levels import with_levels_for_pictures
@@ -25,7 +24,7 @@ from detkit.reports.evaluation import write_evaluation_report
 from detkit.training.fast_path_check import enable_fast_paths
 from detkit.utils.devices import choose_device
 from detkit.utils.distributed import ProcessGroup, join_process_group
-from detkit.utils.files import write_json
+from detkit.utils.files import user_path, write_json
 from detkit.utils.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
@@ -57,11 +56,11 @@ def evaluate(config: Config) -> dict[str, Any]:
 
 def _evaluate(config: Config, output: OutputFolder) -> dict[str, Any]:
     settings = config.settings()
-    given = settings.predictions and Path(settings.predictions).expanduser().resolve()
+    given = settings.predictions and user_path(settings.predictions).resolve()
     names = _FILES[1:] if given == (output.path / _FILES[0]).resolve() else _FILES
     output.check(names)
     if settings.predictions:
-        problems, path = Problems(), Path(settings.predictions).expanduser()
+        problems, path = Problems(), user_path(settings.predictions)
         split = load_evaluation_data(
             settings.data, "optional", problems, None, mentions_keypoints(path)
         )
@@ -98,6 +97,7 @@ def _predict(
 
     def keep(results: list[dict[str, Any]]) -> None:
         if group.is_main and results:
+            output.keep_earlier = True  # a whole evaluation is worth more than this part
             _write_results(output, _UNFINISHED, results, split)
             count = len({entry["image_id"] for entry in results})
             log.warning("The detections of %d images are in %s.", count, output.path / _UNFINISHED)

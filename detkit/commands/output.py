@@ -7,6 +7,7 @@ from detkit.commands.unrecorded import RECOGNISERS
 from detkit.config.compose import Config
 from detkit.config.schema import Settings
 from detkit.errors import InputError
+from detkit.utils.files import user_path
 from detkit.utils.outputs import OutputFolder
 
 
@@ -31,9 +32,9 @@ def open_output(config: Config, command: str, names: Iterable[str] = ()) -> Outp
 def choose_output(settings: Settings, command: str) -> Path:
     """Return `output_dir`, or else a folder `command` in the checkpoint's run or in `runs/`."""
     if settings.output_dir:
-        folder = Path(settings.output_dir).expanduser()
+        folder = user_path(settings.output_dir)
     else:
-        source = Path(settings.checkpoint or "").expanduser()
+        source = user_path(settings.checkpoint or "")
         run = source if source.is_dir() else source.parent
         folder = (run if settings.checkpoint and is_run(run) else Path("runs")) / command
     if folder.exists() and not folder.is_dir():

@@ -8,6 +8,7 @@ from detkit.config import presets
 from detkit.config.interpolation import Missing
 from detkit.config.user_file import read_user_file
 from detkit.errors import InputError, suggest
+from detkit.utils.files import user_path
 
 _MAX_FILES = 20
 
@@ -35,7 +36,7 @@ class DefaultsList:
         return self._presets[-1] if self._presets else None
 
     def _include(self, name: str, folder: Path, source: str) -> None:
-        path = folder / Path(name).expanduser()
+        path = folder / user_path(name)
         is_shipped = path.parent.resolve() == presets.FOLDER.resolve() and os.path.isfile(path)  # noqa: PTH113
         files = [path] + [Path(f"{path}{suffix}") for suffix in (".yaml", ".yml")]
         file = next(filter(os.path.isfile, files), None)

@@ -19,7 +19,7 @@ from detkit.config.schema import Settings, Trait
 from detkit.config.sweep_grammar import expand_arguments
 from detkit.config.user_code import refuse_stored_code
 from detkit.errors import InputError
-from detkit.utils.files import read_bytes, write_json
+from detkit.utils.files import read_bytes, user_path, write_json
 
 _MANIFEST = "sweep.json"
 _CONTROL_KEYS = ("output_dir", "resume", "overwrite")
@@ -74,7 +74,7 @@ class Sweep:
     def output_dirs(self) -> list[Path]:
         """Each job's `output_dir`, which interpolation may make differ; empty if none is set."""
         names = [job.config.user.get("output_dir") or "" for job in self.jobs]
-        return [Path(name).expanduser() for name in names] if all(names) else []
+        return [user_path(name) for name in names] if all(names) else []
 
     @property
     def manifest(self) -> Path | None:
@@ -138,7 +138,7 @@ def plan_sweep(command: str, sections: tuple[str, ...], arguments: Sequence[str]
 
 def refuse_sweep_folder(settings: Settings) -> None:
     """Refuse to resume a sweep's folder as if it held a single run."""
-    folder = Path(settings.output_dir or "").expanduser()
+    folder = user_path(settings.output_dir or "")
     is_sweep = settings.output_dir and (folder / _MANIFEST).is_file()
     if settings.resume and is_sweep and not (folder / "config.yaml").exists():
         raise InputError(f"output_dir={folder} holds a sweep. To continue it, add -m.")

@@ -1,5 +1,6 @@
 """Reads a user's YAML file, and leaves its interpolations for after composition."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from detkit.config.interpolation import Interpolation, Missing, insert_after_ope
 from detkit.config.yaml_scalars import as_typed
 from detkit.errors import InputError, first_line
 from detkit.utils.files import decode_text, read_bytes
+
+log = logging.getLogger(__name__)
 
 _MAX_BYTES = 1 << 20
 _MAX_NODES = 100_000
@@ -35,7 +38,7 @@ def read_user_file(path: Path) -> tuple[list[Any], dict[str, Any]]:
         written = as_typed(OmegaConf.to_container(OmegaConf.create(text)), verbatim, str(path))
         with resolvers.registered(str(path), {}):
             config = OmegaConf.create(map_leaves(written, _metered))
-            values = dict(_read_section(written, config, "", str(path)))
+            pairs = list(_read_section(written, config, "", str(path)))
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:
@@ -48,6 +51,9 @@ def read_user_file(path: Path) -> tuple[list[Any], dict[str, Any]]:
         where = f" at {key}" if key else ""
         raise InputError(f"{path} cannot be read{where}: {first_line(error)}") from None
 
+    values = dict(pairs)
+    for key in dict.fromkeys(key for key, value in pairs if value != values[key]):
+        log.warning("%s sets %s twice, and the later value is used.", path, key)
     defaults = values.pop("defaults", None) or []
     defaults = defaults if isinstance(defaults, list) else [defaults]
     return [values.pop("config"), *defaults] if "config" in values else defaults, values

@@ -1,6 +1,7 @@
 """Generates a small COCO data set of drawn shapes, for the quick start and the tests."""
 
 import colorsys
+import io
 import json
 import math
 from pathlib import Path
@@ -24,7 +25,7 @@ def generate_shapes(
 ) -> Path:
     """Write `train.json`, `val.json` and `images/` into `root`, and return `root`."""
     rng = np.random.default_rng(seed)
-    _check_free(root)
+    is_new = _check_labels(root)
     make_folder(root / "images")
     for split, count in (("train", train), ("val", val)):
         images: list[dict[str, Any]] = []
@@ -32,7 +33,7 @@ def generate_shapes(
         for number in range(1, count + 1):
             name = f"{split}_{number:03}.jpg"
             image, objects = _draw_scene(size, rng)
-            image.save(root / "images" / name, quality=95)
+            _save(image, root / "images" / name, may_replace=not is_new)
             images.append({"id": number, "file_name": name, "height": size[0], "width": size[1]})
             for found in objects:
                 annotations.append({"id": len(annotations) + 1, "image_id": number, **found})
@@ -41,11 +42,21 @@ def generate_shapes(
     return root
 
 
-def _check_free(root: Path) -> None:
-    """Refuse a folder that holds the labels of another data set."""
+def _check_labels(root: Path) -> bool:
+    """Refuse a folder that holds another data set's labels, and return whether it holds none."""
     labels = [path for split in ("train", "val") if (path := root / f"{split}.json").is_file()]
     ending = f'"categories": {json.dumps(_CATEGORIES)}}}\n'.encode()
     refuse_foreign(path for path in labels if not path.read_bytes().endswith(ending))
+    return not labels
+
+
+def _save(image: Image.Image, path: Path, may_replace: bool) -> None:
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=95)
+    # A job that was killed has left the same bytes, or their start.
+    if not may_replace and path.exists() and not encoded.getvalue().startswith(path.read_bytes()):
+        refuse_foreign([path])
+    path.write_bytes(encoded.getvalue())
 
 
 def _draw_scene(

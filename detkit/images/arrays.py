@@ -3,7 +3,6 @@
 import inspect
 import io
 import os
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from detkit.images.levels import to_rgb, to_uint8
 from detkit.images.orientation import read_orientation, turn_upright
 from detkit.images.rasters import Raster, WrongBands, convert, from_pillow
 from detkit.images.windowed import AnyImage
+from detkit.utils.files import user_path
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor
 
@@ -26,7 +26,7 @@ def as_image(image: ImageLike, settings: PreprocessSettings) -> AnyImage:
     """Return `image` as the model of `settings` takes it, with its EXIF rotation applied."""
     white_level, takes_bands = settings.white_level, settings.bands or settings.levels
     if isinstance(image, str | os.PathLike):
-        return open_image(Path(image).expanduser(), settings)
+        return open_image(user_path(image), settings)
     if isinstance(image, bytes) or hasattr(image, "read"):
         return open_image(_copy_of(image), settings)
     if isinstance(image, Image.Image):

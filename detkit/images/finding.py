@@ -12,6 +12,7 @@ from pathlib import Path
 from detkit.errors import InputError, abridge
 from detkit.images.decoding import SUFFIXES, DamagedImage, read_header, require_page_meaning
 from detkit.images.parts import ImagePart
+from detkit.utils.files import user_path
 from detkit.utils.folders import OnSkip, walk
 from detkit.utils.outputs import recorded_files
 
@@ -38,7 +39,7 @@ def find_images(text: str, skip: Collection[Path] = ()) -> tuple[Path, list[Path
 
     Pictures that detkit drew are left out: those on record, and those in `skip`.
     """
-    path = Path(text).expanduser()
+    path = user_path(text)
     if os.path.isfile(path):  # noqa: PTH113
         return path.parent, [path]
     # Brackets in the name of an existing folder are not a glob pattern.

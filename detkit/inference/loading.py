@@ -16,6 +16,7 @@ from detkit.inference.onnx_runtime import open_onnx
 from detkit.inference.runners import ExportedRunner, ModelRunner
 from detkit.structures import Category
 from detkit.utils.devices import choose_device
+from detkit.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def _load_onnx(
     sources: Mapping[str, str] | None,
     follow_display_threshold: bool,
 ) -> LoadedModel:
-    path = Path(name).expanduser()
+    path = user_path(name)
     model = open_onnx(path)
     exported = from_metadata(model.metadata, path)
     settings = exported_settings(exported, name, overrides, sources)

@@ -16,7 +16,7 @@ from detkit.inference.loading import load_runner
 from detkit.inference.results import Prediction
 from detkit.inference.runners import ModelRunner
 from detkit.ops.checks import check_corners, check_shape
-from detkit.utils.console import start_logging
+from detkit.utils.console import default_logging
 
 
 class Predictor:
@@ -38,6 +38,7 @@ class Predictor:
         InputError: The file or a setting is invalid; the message says which.
     """
 
+    @default_logging()
     def __init__(
         self,
         checkpoint: str | os.PathLike[str],
@@ -47,7 +48,6 @@ class Predictor:
         tile_size: int | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        start_logging()
         overrides = {"device": str(device), "predict.score_threshold": score_threshold}
         if tile_size is not None:
             overrides["predict.tile_size"] = tile_size
@@ -66,6 +66,7 @@ class Predictor:
     def __call__(self, images: ImageLike) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, images: Iterable[ImageLike]) -> list[Prediction]: ...
+    @default_logging()
     def __call__(self, images: Any) -> Prediction | list[Prediction]:
         """Detect objects in one image, or in each of several.
 
@@ -84,6 +85,7 @@ class Predictor:
             return self._predict(self._as_image(images))
         return [self._predict(self._as_image(image)) for image in images]
 
+    @default_logging()
     def region_features(self, image: ImageLike, boxes: Any = None) -> Tensor:
         """Compute an embedding of each region: the box head's last hidden layer.
 

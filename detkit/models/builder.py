@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from detkit.config.footprint import check_footprint
 from detkit.config.schema import FpnSettings, ModelSettings, PreprocessSettings
 from detkit.errors import InputError
 from detkit.models.backbones.backbone import Backbone, inspect_backbone
@@ -30,6 +31,7 @@ from detkit.models.roi_heads.mask_head import MaskHead
 from detkit.models.rpn.rpn import RPN
 from detkit.ops.convolution import use_fast_convolutions
 from detkit.structures import EXTRA_PREFIX, FeatureSpec
+from detkit.utils.memory_limit import memory_limit
 
 _BUILTIN_LOSSES = re.compile(r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask|keypoint)")
 
@@ -49,6 +51,7 @@ def build_rcnn(
         raise InputError(
             f"num_classes is {num_classes}; count the classes, without the background."
         )
+    check_footprint(settings, preprocess, num_classes, memory_limit())
     backbone = Backbone(settings.backbone, load_pretrained, preprocess.channels)
     head: Callable[..., BoxHead] = BoxHead
     if not settings.fpn.enabled and backbone.has_last_stage:

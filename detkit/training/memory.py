@@ -3,10 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 from detkit.config.schema import Settings
-from detkit.errors import InputError, first_line
+from detkit.errors import InputError, first_line, is_out_of_memory
 
 
 @contextlib.contextmanager
@@ -15,8 +13,7 @@ def explain_out_of_memory(settings: Settings) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        is_oom = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not is_oom and "can't allocate memory" not in str(error):  # a CPU's is a RuntimeError
+        if not is_out_of_memory(error):
             raise
         train, side = settings.train, settings.preprocess.short_side
         fixes = [

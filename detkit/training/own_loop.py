@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -25,7 +24,7 @@ from detkit.models.rcnn import RCNN
 from detkit.structures import Category, Images, Targets
 from detkit.training.starting_weights import StartingWeights, build_initial_model
 from detkit.utils.devices import choose_device
-from detkit.utils.files import make_folder
+from detkit.utils.files import make_folder, user_path
 
 
 class Data:
@@ -138,6 +137,6 @@ def save(model: nn.Module, path: str | os.PathLike[str], class_names: Sequence[s
     if names != [category.name for category in classes]:
         classes = [Category(id, name) for id, name in enumerate(names, start=1)]
     settings, weights = describe_model(origin.settings), built_weights(inner, origin)
-    file = Path(path).expanduser()
+    file = user_path(path)
     make_folder(file.parent)
     save_checkpoint(file, Checkpoint(settings, classes, weights, origin.licence, origin.held_out))

@@ -1,7 +1,8 @@
 """Prepares a resumed run: the stored settings, plus the overrides that resuming allows."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from detkit.checkpoint.format import Checkpoint
@@ -61,6 +62,30 @@ def find_last_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return last
 
 
+def has_lost_best(folder: RunFolder) -> bool:
+    """Return whether `best.pt` is missing or damaged, and warn if so."""
+    try:
+        read_checkpoint(folder.best)
+    except InputError as error:
+        log.warning("%s\nThe best model is chosen anew, from the one in last.pt on.", error)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def explain_incomplete_state(folder: RunFolder) -> Iterator[None]:
+    """Turn an error from reading the training state in `last.pt` into an `InputError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"The training state in {folder.last} cannot be restored ({error!r}). Start a new "
+            f"run in another output_dir with weights={folder.last}."
+        ) from error
+
+
 def with_stored_config(config: Config, folder: RunFolder) -> Config:
     """Return `config` on top of the stored one, for a run killed before its first checkpoint.
 
@@ -81,7 +106,8 @@ def prepare_resumed_run(config: Config, folder: RunFolder, last: Checkpoint) -> 
     """Apply the user's keys to the stored settings, read the data and restore the model."""
     assert last.training is not None
     # Flattened, because code could otherwise hide from the check in a nested section.
-    stored = schema.flatten(last.training["settings"])
+    with explain_incomplete_state(folder):
+        stored = schema.flatten(last.training["settings"])
     overrides = schema.without_auto(config.user)
     refuse_stored_code(stored, overrides, str(folder.last))
     if overrides.get("optim.lr_batch_size"):  # the stored lr is already scaled from these two

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import itertools
 import logging
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from detkit.utils.files import (
     check_writable,
     explain_write_errors,
     make_folder,
+    user_path,
     write_text,
 )
 from detkit.utils.outputs import refuse_foreign
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 
 EVENTS = "events.out.tfevents.*"
 _HEADER = "# Every setting of this run, as detkit wrote it.\n"
+_CHECKSUM = "# Checksum: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ class RunFolder:
     def choose(cls, output_dir: str | None) -> "RunFolder":
         """Return `output_dir`, or else an unused timestamped folder in `runs/`."""
         if output_dir:
-            return cls(Path(output_dir).expanduser())
+            return cls(user_path(output_dir))
         stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
         names = itertools.chain([stamp], (f"{stamp}_{number}" for number in itertools.count(2)))
         return cls(next(path for name in names if not (path := Path("runs", name)).exists()))
@@ -124,11 +127,12 @@ class RunFolder:
             path.unlink()
 
     def _keep_users_config(self) -> None:
-        if self.config.is_file() and not _starts_with(self.config, _HEADER):
+        if self.config.is_file() and not _is_unedited(self.config):
             names = (f"config.original{number or ''}.yaml" for number in itertools.count())
             kept = next(path for name in names if not (path := self.path / name).exists())
             self.config.replace(kept)
-            log.info("Your %s is now %s.", self.config, kept.name)
+            text = "Your %s is now %s. A run reads such a file only if config= names it."
+            log.warning(text, self.config, kept.name)
 
     def write_config(self, settings: Settings, started_from: str | None = None) -> None:
         """Write `config.yaml`, with `${` escaped so that text is read back unchanged."""
@@ -140,7 +144,20 @@ class RunFolder:
             default_flow_style=None,
             allow_unicode=True,
         )
-        write_text(self.config, _HEADER + origin + text)
+        text = (origin + text).encode(errors="replace").decode()
+        write_text(self.config, _HEADER + _checksum_line(text.encode()) + text)
+
+
+def _checksum_line(text: bytes) -> str:
+    return f"{_CHECKSUM}{zlib.crc32(text):08x}\n"
+
+
+def _is_unedited(config: Path) -> bool:
+    """Return whether detkit wrote `config` as it is. Older runs have a header but no checksum."""
+    if not _starts_with(config, _HEADER + _CHECKSUM):
+        return _starts_with(config, _HEADER)
+    text = config.read_bytes()[len(_HEADER) :].partition(b"\n")[2]
+    return _starts_with(config, _HEADER + _checksum_line(text))
 
 
 def _starts_with(path: Path, text: str) -> bool:

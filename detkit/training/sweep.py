@@ -6,7 +6,6 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from detkit.training.sweep_folder import SweepFolder, read_record, write_record
 from detkit.training.sweep_table import Outcome, print_outcomes, write_outcomes
 from detkit.utils.devices import choose_device
 from detkit.utils.distributed import ProcessGroup
+from detkit.utils.files import user_path
 from detkit.utils.outputs import OutputFolder
 from detkit.utils.signals import Interrupted
 
@@ -85,7 +85,7 @@ def _check_jobs(sweep: Sweep) -> None:
             settings = config.settings()
             choose_device(settings.device)
             for root in settings.data.roots if config.user.get("data.root") else ():
-                if not Path(root).expanduser().exists():
+                if not user_path(root).exists():
                     raise InputError(f"data.root={root}: there is no such file or folder.")
             for key in ("weights", "checkpoint"):
                 if config.user.get(key):

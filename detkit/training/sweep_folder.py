@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from detkit.config.sweep import Job, Sweep
 from detkit.errors import InputError
 from detkit.training.run_folder import RunFolder
-from detkit.utils.files import read_bytes, write_json
+from detkit.utils.files import read_bytes, user_path, write_json
 from detkit.utils.outputs import OutputFolder, refuse_foreign
 
 _RECORD = "job.json"
@@ -154,7 +154,7 @@ class SweepFolder:
             self._sweep.jobs, ("weights", "checkpoint", "predictions")
         ):
             if name := job.config.user.get(key):
-                path = Path(name).expanduser().resolve()
+                path = user_path(name).resolve()
                 if {path, path.parent} & replaced:
                     raise InputError(
                         f"{key}={name} would be deleted with the sweep that overwrite=true "

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from detkit.checkpoint.format import Checkpoint, NotFinite, describe_model, save_checkpoint
+from detkit.checkpoint.restore import load_weights
 from detkit.config.schema import Settings
 from detkit.data.loading import TrainingData
 from detkit.data.pipeline.loader import Batch, training_batches
@@ -26,6 +27,7 @@ from detkit.training.last_checkpoint import LastCheckpoint
 from detkit.training.logs import JsonLog, ProgressLog, TensorBoardLog
 from detkit.training.optimizer import learning_rate
 from detkit.training.profiling import Profiler
+from detkit.training.resuming import explain_incomplete_state, has_lost_best
 from detkit.training.run_folder import RunFolder, stored_settings
 from detkit.training.step import TrainStep
 from detkit.training.validator import Validator
@@ -120,6 +122,8 @@ class Trainer:
         progress = self._end_step(stop)
         # A resumed run may have been extended, which lowers its progress.
         state.validated_progress = min(state.validated_progress, progress)
+        if state.validated_step and state.best_metrics is None:  # `best.pt` was lost
+            self._validate(progress)
         while True:
             is_due = clock.validations_due(progress) > clock.validations_due(
                 state.validated_progress
@@ -296,13 +300,16 @@ class Trainer:
         The model must already hold the checkpoint's weights, which are the EMA's if there is one.
         """
         assert checkpoint.training is not None
-        if (raw := checkpoint.training["raw_weights"]) is not None:
-            self.model.load_state_dict(raw)
-        self.state = State(**checkpoint.training["state"])
+        with explain_incomplete_state(self.folder):
+            if (raw := checkpoint.training["raw_weights"]) is not None:
+                load_weights(self.model, raw, str(self.folder.last))
+            self.state = State(**checkpoint.training["state"])
+            self.clock.load_state_dict(checkpoint.training["clock"])
+            self.train_step.load_state_dict(checkpoint.training["stepper"])
         self.watchdog.first_loss = self.state.first_loss
         self.last.resume(self.state.step)
-        self.clock.load_state_dict(checkpoint.training["clock"])
-        self.train_step.load_state_dict(checkpoint.training["stepper"])
+        if self.state.best_metrics and self.group.on_main(lambda: has_lost_best(self.folder)):
+            self.state.best_metrics = None
 
     def _batches(self) -> contextlib.closing[Any]:
         position = (self.state.step, self.group.rank, self.group.world_size)

@@ -19,6 +19,11 @@ log = logging.getLogger(__name__)
 PARTIAL = ".detkit-*.partial"  # short and unique, whatever the final name and however many write
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Return `path` with `~` expanded. As in a shell, `~name` stays if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises then)
+
+
 def read_bytes(path: Path, max_bytes: int) -> bytes:
     """Return a file's content. Raises InputError if it is unreadable or exceeds `max_bytes`."""
     try:

@@ -51,7 +51,7 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
         recognise: Callable[[Path], Iterable[Path]] = lambda folder: (),
         keep_earlier: bool = False,
     ) -> None:
-        self.path, self._overwrite, self._keep_earlier = path, overwrite, keep_earlier
+        self.path, self._overwrite, self.keep_earlier = path, overwrite, keep_earlier
         self._ledger = path / _LEDGER.format(job)
         self._inputs = set[Path]()
         self._lock = filelock.FileLock(self._ledger.with_suffix(".lock"), _LOCK_SECONDS)
@@ -66,7 +66,7 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
 
     def protect(self, inputs: Iterable[Path]) -> None:
         """Never replace or remove `inputs`, the files that the job reads."""
-        self._inputs.update(file.expanduser().resolve() for file in inputs)
+        self._inputs.update(files.user_path(file).resolve() for file in inputs)
 
     def owns(self, file: Path) -> bool:
         """Return whether detkit wrote `file` here, and it has not been changed since."""
@@ -132,7 +132,7 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
             raise InputError(
                 f"output_dir={self.path} is in use by another job. Choose another."
             ) from None
-        is_clearing, kept = self._overwrite and not self._keep_earlier, []
+        is_clearing, kept = self._overwrite and not self.keep_earlier, []
         for file in self.earlier_files():
             if is_clearing and file != keep and file.resolve() not in self._inputs:
                 file.unlink()

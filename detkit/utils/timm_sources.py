@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detkit.errors import InputError, first_line
+from detkit.utils.files import user_path
 
 _HUB, _FOLDER = ("hf-hub:", "hf_hub:"), "local-dir:"
 
@@ -18,7 +19,7 @@ def fetch(source: str, names: Sequence[str]) -> Path:
     """Return the first of the files `names` that `source` has, downloading it if necessary."""
     place = source.partition(":")[2]
     if source.startswith(_FOLDER):
-        files = (Path(place).expanduser() / name for name in names)
+        files = (user_path(place) / name for name in names)
         if found := next((file for file in files if file.is_file()), None):
             return found
         raise InputError(f"{source}: there is no {' or '.join(names)} in such a folder.")

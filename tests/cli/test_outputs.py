@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+import torch
 from PIL import Image
 
 from detkit.cli import main
@@ -167,3 +168,34 @@ def test_one_bad_image_or_picture_ends_nothing(run, out, shapes, tmp_path, monke
     assert predicted(out) == names[1:] and len(list((out / "pictures").iterdir())) == 2
     assert "Images that were skipped: 1 (a.jpg)" in messages()
     assert "Pictures that could not be written: 1" in messages()
+
+
+def test_an_unfinished_eval_leaves_the_whole_one_before_it(run, out, monkeypatch):
+    assert run("eval") == 0
+    whole = {name: (out / name).read_bytes() for name in FILES["eval"]}
+    before_image(4, lambda: signal.raise_signal(signal.SIGTERM), monkeypatch)
+    assert run("eval") == 143 and (out / "unfinished_results.json").exists()
+    assert whole == {name: (out / name).read_bytes() for name in whole}
+
+
+def test_a_tilde_without_a_user_is_a_name(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("check_data", "output_dir=~results") == 0
+    assert (tmp_path / "~results/summary.json").exists()
+    assert run("check_data", "data.root=~data") == run("predict", "checkpoint=~nobody_/a.pt") == 2
+
+
+@pytest.mark.parametrize("key", ["output_dir", "checkpoint", "input"])
+def test_an_overlong_name_is_the_users_mistake(key, run):
+    assert run("predict", f"{key}={'x' * 300}") == 2
+
+
+@pytest.mark.parametrize("command", ["predict", "eval", "export"])
+def test_a_model_that_cannot_fit_is_refused(command, run, no_work, messages):
+    assert run(command, "model.detections.limit=100000000") == 2
+    assert "model.detections.limit=100000000" in messages()
+
+
+def test_running_out_of_memory_is_explained_in_any_command(run, monkeypatch, messages):
+    monkeypatch.setattr(ModelRunner, "detect_batch", lambda *_: torch.empty(2**60))
+    assert run("eval") == 2 and "Out of memory" in messages()

@@ -7,6 +7,7 @@ import pytest
 
 import detkit
 from detkit.config import schema
+from detkit.config.compose import Config
 from detkit.config.footprint import check_footprint
 from detkit.errors import InputError
 from detkit.utils.memory_limit import memory_limit
@@ -111,3 +112,20 @@ def test_the_footprint_is_a_lower_bound():
     check_footprint(settings.model, settings.preprocess, 3, 2 * weights + pooled)
     with pytest.raises(InputError, match="the box head of 3 classes"):
         check_footprint(settings.model, settings.preprocess, 3, weights)
+
+
+def test_building_checks_the_footprint():
+    with pytest.raises(InputError, match=r"Lower one of:.*model.fpn.channels=65536"):
+        detkit.build_model("quickstart", TINY | {"model.fpn.channels": 65536}, num_classes=3)
+
+
+@pytest.mark.parametrize("key", ["train.max_steps", "optim.lr", "data.workers"])
+def test_true_is_no_number(key):
+    with pytest.raises(InputError, match=f"{key}=true: should be a number"):
+        schema.to_settings({key: True})
+
+
+def test_a_key_that_a_file_sets_twice_is_reported(tmp_path, messages):
+    (tmp_path / "own.yaml").write_text("optim: {lr: 0.1}\noptim.lr: 0.0002\n")
+    assert Config(tmp_path / "own.yaml").settings().optim.lr == 0.0002
+    assert "sets optim.lr twice" in messages()

@@ -13,6 +13,7 @@ import torch
 
 import detkit
 from detkit.checkpoint.reading import read_checkpoint
+from detkit.data.synthetic import generate_shapes
 from detkit.models.layers.normalize import Normalize
 from detkit.models.rcnn import RCNN
 from detkit.training import last_checkpoint, trainer
@@ -224,3 +225,57 @@ def test_a_script_whose_workers_are_spawned(method, is_guarded, shapes, tmp_path
     assert len(list(tmp_path.glob("runs/*"))) == is_guarded, done.stderr
     assert done.returncode == (not is_guarded), done.stderr
     assert done.stderr.count('if __name__ == "__main__":') == (not is_guarded)
+
+
+@pytest.fixture
+def finished(shapes, tmp_path):
+    return train(shapes, tmp_path, train__max_steps=2)
+
+
+def resume(shapes, run):
+    return train(shapes, run.output_dir, train__max_steps=2, resume=True)
+
+
+def test_an_edited_config_is_kept(finished, shapes, tmp_path, messages):
+    resume(shapes, finished)
+    assert not list(tmp_path.glob("config.original*"))
+    edited = (tmp_path / "config.yaml").read_text().replace("max_steps: 2", "max_steps: 9")
+    (tmp_path / "config.yaml").write_text(edited)
+    resume(shapes, finished)
+    assert (tmp_path / "config.original.yaml").read_text() == edited
+    assert "only if config= names it" in messages()
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 999)])
+def test_resuming_restores_a_lost_best_model(damage, finished, shapes):
+    damage(finished.best_checkpoint)
+    assert resume(shapes, finished).metrics == finished.metrics
+    best, last = map(read_checkpoint, (finished.best_checkpoint, finished.last_checkpoint))
+    torch.testing.assert_close(best.weights, last.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("part", ["stepper", "state", "settings"])
+def test_an_incomplete_training_state_is_named(part, finished, shapes):
+    content = torch.load(finished.last_checkpoint)
+    del content["training"][part]
+    torch.save(content, finished.last_checkpoint)
+    with pytest.raises(detkit.InputError, match=rf"last.pt cannot be restored.*{part}"):
+        resume(shapes, finished)
+
+
+def test_weights_cast_to_integers_are_refused(trained, tmp_path):
+    content = torch.load(trained.best_checkpoint)
+    content["weights"] = {name: value.char() for name, value in content["weights"].items()}
+    torch.save(content, tmp_path / "small.pt")
+    with pytest.raises(detkit.InputError, match=r"small.pt holds .* as torch.int8"):
+        detkit.Predictor(tmp_path / "small.pt")
+
+
+def test_drawn_shapes_replace_only_their_own_images(tmp_path):
+    generate_shapes(tmp_path, 2, 1)
+    for labels in tmp_path.glob("*.json"):  # as after a kill
+        labels.unlink()
+    (photo := tmp_path / "images/train_002.jpg").write_bytes(b"a photo")
+    with pytest.raises(detkit.InputError, match=r"would replace .*train_002.jpg"):
+        generate_shapes(tmp_path, 2, 1)
+    assert photo.read_bytes() == b"a photo"

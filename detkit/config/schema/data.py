@@ -1,12 +1,12 @@
 """The keys of `data`: where the data set is, and how it is read and loaded."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt
 
 from detkit.config.schema.fields import Fraction, NonEmpty, section
 from detkit.config.schema.traits import DataPath
+from detkit.utils.files import user_path
 
 LabelFormat = Literal[
     "auto",
@@ -78,7 +78,7 @@ def absolute_path(value: Any) -> Any:
     """Return the value of a `DataPath` key with its path, or its list of paths, made absolute."""
     if isinstance(value, list):
         return [absolute_path(item) for item in value]
-    return str(Path(value).expanduser().resolve()) if value and isinstance(value, str) else value
+    return str(user_path(value).resolve()) if value and isinstance(value, str) else value
 
 
 @section

@@ -30,6 +30,7 @@ class Key(NamedTuple):
     is_text: bool  # its value is taken from the command line verbatim
     traits: Trait
     holds_text: bool  # it is text, or lists of text
+    is_number: bool  # it takes a number, and neither true nor false
 
 
 def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
@@ -42,12 +43,15 @@ def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
         default = AUTO if Trait.AUTO in traits else field.get_default(call_default_factory=True)
         is_mapping = typing.get_origin(field.annotation) is dict
         is_text = not is_mapping and str in (field.annotation, *typing.get_args(field.annotation))
-        holds_text = Trait.CODE not in traits and _mentions_text(field.annotation)
-        yield prefix + name, Key(default, field.description or "", is_text, traits, holds_text)
+        holds_text = Trait.CODE not in traits and _mentions(field.annotation, str)
+        is_flag = _mentions(field.annotation, bool)
+        is_number = _mentions(field.annotation, int, float) and not is_flag
+        description = field.description or ""
+        yield prefix + name, Key(default, description, is_text, traits, holds_text, is_number)
 
 
-def _mentions_text(annotation: Any) -> bool:
-    return annotation is str or any(map(_mentions_text, typing.get_args(annotation)))
+def _mentions(annotation: Any, *types: type) -> bool:
+    return annotation in types or any(_mentions(a, *types) for a in typing.get_args(annotation))
 
 
 @functools.cache
@@ -155,6 +159,9 @@ def check_key(key: str, source: str, also: Iterable[str] = ()) -> None:
 
 def to_settings(values: Mapping[str, Any], sources: Mapping[str, str] | None = None) -> Settings:
     """Validate dotted `values` and build `Settings`. Errors name each key's entry in `sources`."""
+    for key, value in values.items():  # pydantic would take true for 1
+        if value is True and key in keys() and keys()[key].is_number:
+            raise InputError(f"{key}=true: should be a number.")
     try:
         return Settings(**nest(values))
     except pydantic.ValidationError as error:

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 from detkit.errors import InputError
+from detkit.utils.files import user_path
 
 
 def _root() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    home = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.path.abspath(home), "detkit", "data")  # noqa: PTH100 (it keeps links)
 
 

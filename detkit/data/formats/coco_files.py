@@ -8,6 +8,7 @@ from pathlib import Path
 from detkit.config.schema import DataSettings
 from detkit.data.formats.roles import ROLES, role_of, words_of
 from detkit.errors import InputError, abridge
+from detkit.utils.files import user_path
 from detkit.utils.folders import walk
 
 _MAX_DEPTH = 3  # folders below the root
@@ -33,7 +34,7 @@ def choose_coco_file(
     found = [file for file in files if roles[file] == role]
     if role == "train" and not found:
         named = [getattr(settings, other).annotations for other in ("val", "test")]
-        taken = {Path(name).expanduser().resolve() for name in named if name}
+        taken = {user_path(name).resolve() for name in named if name}
         rest = [file for file in files if file.resolve() not in taken]
         found = [file for file in rest if roles[file] is None] or (rest if len(files) == 1 else [])
     # COCO keeps the same objects a second time, with keypoints.
@@ -71,6 +72,8 @@ def _looks_like_coco(file: Path) -> bool:
     # A split that is truncated or damaged must be reported, not skipped.
     if file.stem.lower() in (name for names in ROLES.values() for name in names):
         return True
+    if file.name.lower() == "notes.json":  # Label Studio lists a YOLO set's categories there
+        return b'"images"' in text
     if not text.endswith((b"}", b"]")):
         return role_of(Path(*file.parts[-2:])) is not None or b'"images"' in text
     return text.startswith(b"{") and bool(

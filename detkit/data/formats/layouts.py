@@ -15,6 +15,7 @@ from detkit.data.formats.coco_files import choose_coco_file, find_coco_files, is
 from detkit.data.formats.registry import FORMATS, detect_format
 from detkit.data.formats.roles import ROLES, role_of
 from detkit.errors import InputError, abridge, suggest
+from detkit.utils.files import user_path
 
 _LABEL_FOLDERS = ("annotations", "labels")
 _NEVER_COCO = (".yaml", ".yml", ".xml")
@@ -67,7 +68,7 @@ class Layout:
     ) -> None:
         """`with_keypoints` prefers a file of keypoints, and `reads_keypoints` only reads them."""
         self.settings, self._reads_keypoints = settings, with_keypoints or reads_keypoints
-        places = [Path(root).expanduser().resolve() for root in settings.roots]
+        places = [user_path(root).resolve() for root in settings.roots]
         if len(set(places)) < len(places):
             raise InputError(f"data.root lists {max(places, key=places.count)} twice.")
         for role in ROLES if len(places) > 1 else ():
@@ -219,7 +220,7 @@ def _folder_around(labels: Path) -> Path:
 
 
 def _existing(text: str, key: str) -> Path:
-    path = Path(text).expanduser()
+    path = user_path(text)
     if os.path.exists(path):  # noqa: PTH110 (unlike pathlib, it accepts overlong names)
         return unpacked(path)
     has_siblings = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)  # noqa: PTH112

@@ -33,6 +33,7 @@ from detkit.data.formats.yolo_pairs import (
 )
 from detkit.data.formats.yolo_splits import Files, Notes, divide, find_lists
 from detkit.errors import InputError
+from detkit.utils.files import user_path
 
 _BACKGROUNDS = declare("label_file_missing", "repair", "images have no label file; backgrounds")
 _MANY_BACKGROUNDS = declare(
@@ -135,21 +136,25 @@ def _pair_anew(request: Request) -> list[Sample]:
             texts[folder_of(folder)].append(name)
     samples = pair_files(texts, find_images(request.tree), absolute(request.tree.folder))
     used = {own.image.rpartition(os.sep)[0] for own in samples if own.label}
-    taken = _stems_of_other_splits(request)
-    return [
-        own
+    bare = {
+        own: fold(Path(own.image).stem)
         for own in samples
-        if own.label
-        or (own.image.rpartition(os.sep)[0] in used and fold(Path(own.image).stem) not in taken)
-    ]
+        if not own.label and own.image.rpartition(os.sep)[0] in used
+    }
+    # If splits share the images, those that none of them labels are the training split's.
+    taken, train = _stems_of_named_splits(request), request.settings.train.annotations
+    is_training = train and absolute(user_path(train)) == request.listing.detail.top
+    if not (is_training or taken.isdisjoint(bare.values())):
+        bare = {}
+    return [own for own in samples if own.label or (own in bare and bare[own] not in taken)]
 
 
-def _stems_of_other_splits(request: Request) -> set[str]:
-    """Return the names of the images that another split labels, if it shares their folder."""
+def _stems_of_named_splits(request: Request) -> set[str]:
+    """Return the names in each `data.ROLE.annotations` whose images may be the request's."""
     stems: set[str] = set()
     for split in (getattr(request.settings, role) for role in ROLES):
-        labels, images = (Path(own or "").expanduser() for own in (split.annotations, split.images))
-        if labels.name and (not split.images or images == request.tree.root):
+        labels, images = (user_path(own or "") for own in (split.annotations, split.images))
+        if split.annotations and (not split.images or images == request.tree.root):
             texts = find_texts(Tree(labels)).values()
             stems.update(fold(stem_of(name)) for names in texts for name in names)
     return stems

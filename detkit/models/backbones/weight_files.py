@@ -1,7 +1,6 @@
 """Loads a backbone's weights from a local file."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from detkit.errors import InputError, abridge
+from detkit.utils.files import user_path
 from detkit.utils.integrity import non_finite, verify_checksums
 from detkit.utils.timm_sources import fetch, is_source
 
@@ -39,7 +39,7 @@ def load_backbone_weights(network: nn.Module, name: str, source: str) -> None:
     messages. Any missing or mismatched key is an `InputError`.
     """
     where = f"model.backbone.pretrained={source}"
-    path = fetch(source, _FILE_NAMES) if is_source(source) else Path(source).expanduser()
+    path = fetch(source, _FILE_NAMES) if is_source(source) else user_path(source)
     if not path.is_file():
         raise InputError(f"{where}: there is no such file.")
     try:
