@@ -71,7 +71,7 @@ def read_coco_file(path: Path) -> CocoFile:
     if not isinstance(content, dict) or "images" not in content:
         raise InputError(
             f"{path} is not a COCO data set, which is an object with 'images', 'annotations' and "
-            "'categories'. Export your labels in the COCO format."
+            "'categories', nor of another format that detkit reads. Export your labels as COCO."
         )
     parts = {name: content.get(name) or [] for name in ("images", "categories", "annotations")}
     for name, part in parts.items():
