@@ -38,7 +38,7 @@ def _check(config: Config, output: OutputFolder) -> None:
     listed = [dataclasses.asdict(problem) for problem in problems]
     output.protect(file for split in splits.values() for file in split.files)
     with output.replacing("summary.json") as path:
-        write_json(path, {"format": train.format, "val": None, **summaries, "problems": listed}, 2)
+        write_json(path, {"val": None, **summaries, "format": train.format, "problems": listed}, 2)
     counted = ("images", "objects", "crowds")
     print_table(
         ["split", *counted, "classes"],
