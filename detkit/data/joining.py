@@ -32,6 +32,9 @@ def join_splits(splits: Sequence[Split], places: Sequence[Path], problems: Probl
         own["label"] = label_of[own["label"]]
         own["image"] += image
         own["row"] += row
+    if any(split.has_masks for split in splits):
+        for split in (own for own in splits if not own.has_masks):
+            problems.add(split.file, "mask_missing", [], len(split.non_crowd))
     return Split(
         Path(" + ".join(dict.fromkeys(str(split.file) for split in splits))),
         classes,

@@ -173,6 +173,10 @@ def test_the_validation_split_is_that_of_the_roots_which_have_one(tmp_path):
     assert (stems(train), stems(val), problems) == ("abc", "12", {"root_unvalidated": 1})
 
 
+def test_a_root_without_masks_beside_one_with_them_is_reported(tmp_path):
+    assert read([yolo(tmp_path / "boxes"), coco(tmp_path / "masks")])[2] == {"mask_missing": 3}
+
+
 def test_classes_that_only_objects_name_agree_between_the_splits(tmp_path):
     labelme(tmp_path / "train", "a", "cat", "dog")
     labelme(tmp_path / "val", "b", "dog", "ant")

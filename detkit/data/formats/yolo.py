@@ -31,7 +31,7 @@ from detkit.data.formats.yolo_pairs import (
     pair_files,
     stem_of,
 )
-from detkit.data.formats.yolo_splits import Files, Notes, divide, find_lists
+from detkit.data.formats.yolo_splits import Files, Notes, divide, find_lists, unlisted
 from detkit.errors import InputError
 from detkit.utils.files import user_path
 
@@ -60,29 +60,45 @@ def find(tree: Tree) -> list[Listing]:
     descriptions = [read_description(file) for file in find_descriptions(tree)]
     if is_named and not (descriptions or find_lists(tree, top)):
         return []
-    listings, files = [], Files(tree)
-    for description in descriptions or [description_around(top)]:
-        splits = description.splits or find_lists(tree, description.folder)
-        found, notes = divide(files, description._replace(splits=splits), is_named)
-        if any(sample.label for samples in found.values() for sample in samples):
-            first = min(found, key=lambda role: role != "train")
-            listings += [
-                _listing(role, tree, _Detail(description, own, notes if role == first else {}, top))
-                for role, own in found.items()
-            ]
-    if is_named and not listings:
+    files = Files(tree)
+    listings = [
+        listing
+        for description in descriptions or [description_around(top)]
+        for listing in _listings(description, files, tree)
+    ]
+    if not listings and is_named:
         raise InputError(
             f"{tree.root} leads to no label files. Correct its paths, or move it into the folder "
             "that holds the images and their labels."
         )
+    if not listings and len(descriptions) == 1:  # it lies apart, with another computer's paths
+        listings = _listings(descriptions[0]._replace(folder=top), files, tree)
+    if listings and not is_named:
+        listings[0].detail.notes.update(unlisted(files, [own.detail.samples for own in listings]))
     return listings
 
 
 def _seems_yolo(tree: Tree) -> bool:
-    texts = find_texts(tree)
-    has_folder = any(fold(part) == "labels" for folder in texts for part in folder.parts[-2:])
-    has_lines = any(holds_labels(folder, names) for folder, names in texts.items())
-    return has_lines or (has_folder and bool(find_descriptions(tree)))
+    """Whether there are lines of fractions, or a folder of labels that are worth an error."""
+    for folder, names in find_texts(tree).items():
+        is_named = "labels" in map(fold, folder.parts[-2:])
+        if holds_labels(folder, names, as_fractions=not is_named):
+            return True
+        if is_named and find_descriptions(tree):
+            return True
+    return False
+
+
+def _listings(description: Description, files: Files, tree: Tree) -> list[Listing]:
+    splits = description.splits or find_lists(tree, description.folder)
+    found, notes = divide(files, description._replace(splits=splits), tree.root.is_file())
+    if not any(sample.label for samples in found.values() for sample in samples):
+        return []
+    roles, top = sorted(found, key=lambda role: role != "train"), absolute(tree.folder)
+    return [
+        _listing(own, tree, _Detail(description, found[own], notes if own == roles[0] else {}, top))
+        for own in roles
+    ]
 
 
 def _listing(role: str | None, tree: Tree, detail: _Detail) -> Listing:

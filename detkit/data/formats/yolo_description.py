@@ -13,6 +13,7 @@ from detkit.data.classes import as_text
 from detkit.data.formats.base import Tree
 from detkit.data.formats.cache import is_cached
 from detkit.data.formats.coco_keypoints import MAX_POINTS
+from detkit.data.formats.json_file import as_number
 from detkit.data.formats.roles import ROLES, role_of
 from detkit.errors import InputError, abridge, first_line
 from detkit.utils.files import decode_text, read_bytes
@@ -23,7 +24,7 @@ _USUAL_STEMS = ("data", "dataset", "obj")
 # A model's YAML has `nc` too, and a run's has `val: true`.
 _HAS_NAMES = re.compile(r"""(^|[{,]) *["']?names["']?\s*[:=]""", re.MULTILINE | re.IGNORECASE)
 _HAS_TRAIN = re.compile(r"""^ *["']?train["']?[ \t]*[:=].*[/\\]""", re.MULTILINE | re.IGNORECASE)
-_LINE = re.compile(r"^[ \t]*\d+(\.0*)?([ \t]+[-+.,\deE]+){4,}[ \t]*$", re.MULTILINE)
+_LINE = re.compile(r"^[ \t]*\d+(\.0*)?([ \t]+[-+.,\deE]+){4,}[ \t]*(#.*)?$", re.MULTILINE)
 _NAMES_FILE = re.compile(
     r".*\.(names|labels)|(.*classes|class.?(names|list)|labels|label.?map|names)\.txt",
     re.IGNORECASE,
@@ -212,9 +213,10 @@ def head_of(file: Path, size: int = 4096) -> str:
     return head.decode("ascii", "ignore").replace("\0", "").replace("\r", "\n").strip()
 
 
-def has_labels(file: Path) -> bool:
-    """Return whether a text file starts with a line of YOLO's among its first."""
-    return _LINE.search(head_of(file)) is not None
+def has_labels(file: Path, as_fractions: bool = False) -> bool:
+    """Return whether a text file has an index and four numbers in one of its first lines."""
+    lines = (found[0].replace(",", ".").split() for found in _LINE.finditer(head_of(file)))
+    return any(not as_fractions or all(0 <= as_number(n) <= 1 for n in own[1:5]) for own in lines)
 
 
 def is_names_file(folder: Path, name: str) -> bool:

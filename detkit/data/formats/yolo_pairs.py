@@ -30,10 +30,10 @@ class Sample(NamedTuple):
     label: str
 
 
-def holds_labels(folder: Path, names: list[str]) -> bool:
+def holds_labels(folder: Path, names: list[str], as_fractions: bool = False) -> bool:
     """Return whether a sample of the text files `names` has a line of YOLO's."""
     sample = names[:: max(1, len(names) // _SAMPLE_SIZE)]
-    return any(has_labels(folder / name) for name in sample)
+    return any(has_labels(folder / name, as_fractions) for name in sample)
 
 
 def find_texts(tree: Tree) -> Folders:

@@ -19,6 +19,7 @@ from detkit.data.formats.yolo_pairs import (
     fold,
     pair_files,
     split_of,
+    stem_of,
 )
 from detkit.images.decoding import SUFFIXES
 
@@ -73,13 +74,14 @@ class Files:
 
 def find_lists(tree: Tree, folder: Path) -> dict[str, list[str]]:
     """Return by split the files in `folder` that list images, as Darknet's `train.txt` does."""
+    here = next((own for own in tree.names(".txt") if absolute(own) == folder), None)
+    labelled = set(map(stem_of, tree.names(*SUFFIXES).get(here, ()))) if here else set()
     lists = collections.defaultdict(list)
-    for place, names in tree.names(".txt").items():
-        for name in names if absolute(place) == folder and len(names) < 100 else ():
-            line = head_of(place / name).partition("\n")[0].strip()
-            if (role := role_of(Path(name))) and line.lower().endswith(tuple(SUFFIXES)):
-                lists[role].append(name)
-    return lists
+    for name in tree.names(".txt")[here] if here else ():
+        if stem_of(name) not in labelled and (role := role_of(Path(name))):
+            line = head_of(folder / name).partition("\n")[0].strip()
+            lists[role] += [name] * line.lower().endswith(tuple(SUFFIXES))
+    return {role: names for role, names in lists.items() if names}
 
 
 def divide(files: Files, description: Description, is_named: bool) -> Splits:
@@ -103,11 +105,16 @@ def divide(files: Files, description: Description, is_named: bool) -> Splits:
         folders = files.below(description.folder)
     taken = {sample for own in splits.values() for sample in own}
     for named, samples in _by_folder_names(folders, taken, description.folder, notes).items():
-        if named in splits or (is_listed and named is None):
-            notes[_UNLISTED] += [own.label for own in samples if own.label and own.image]
-        else:
+        if not (named in splits or (is_listed and named is None)):
             splits[named] = samples
     return Splits(_with_orphans(splits, files), notes)
+
+
+def unlisted(files: Files, splits: list[list[Sample]]) -> Notes:
+    """Return the note about the labelled images that are in none of `splits`."""
+    read = {sample.label for samples in splits for sample in samples}
+    known = (sample for samples in files.by_folder.values() for sample in samples)
+    return {_UNLISTED: [s.label for s in known if s.image and s.label and s.label not in read]}
 
 
 def _by_folder_names(
@@ -121,7 +128,7 @@ def _by_folder_names(
         # Without any image, the labels alone can still be checked.
         own = [s for s in samples if s not in taken and bool(s.image) == has_images]
         has_labels, by_image = any(sample.label for sample in samples), role(str(folder))
-        if not has_labels and not (by_image and fold(folder.name) != "masks" and _is_plain(folder)):
+        if not has_labels and not (by_image and _is_plain(folder)):
             notes[_NOT_READ] += [sample.image for sample in own]
             continue
         roles = [s.label and role(s.label.rpartition(os.sep)[0]) for s in own]

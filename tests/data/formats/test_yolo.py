@@ -98,6 +98,25 @@ def test_a_validation_split_that_is_the_training_split_is_not_used(tmp_path):
     assert read(root)[1:] == (None, {"val_is_train": 1})
 
 
+def test_a_yaml_that_lies_apart_still_names_the_classes(tmp_path):
+    files = {f"set/{name}": text for name, text in BY_KIND.items()}
+    text = f"train: /x/images/train\nval: /x/images/val\n{NAMES}"
+    train, val, _ = read(make(tmp_path, files | {"configs/pets.yaml": text}))
+    assert (stems(train), stems(val), class_names(val)) == ("ab", "c", ["cat", "dog"])
+
+
+def test_labels_that_no_split_lists_are_counted(tmp_path):
+    files = FLAT | {"data.yaml": f"train: train.txt\n{NAMES}", "train.txt": "images/a.jpg"}
+    make(tmp_path / "one", files)
+    train, _, problems = read(make(tmp_path, pairs("two", "two", "xyz")))
+    assert (stems(train), problems) == ("a", {"labels_unlisted": 5})
+
+
+def test_other_tables_of_numbers_are_not_taken_for_yolo(tmp_path):
+    with pytest.raises(InputError, match="no labels of another format"):
+        read(make(tmp_path, pairs("photos", "photos", "a", "1 160 182 302 431")))
+
+
 def test_two_descriptions_must_be_chosen_between(tmp_path):
     make(tmp_path, BY_KIND | {"one.yaml": NAMES, "two.yaml": "names: [ant, bee]"})
     with pytest.raises(InputError, match=r"several YOLO sets: one\.yaml, two\.yaml"):
