@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
@@ -160,6 +161,17 @@ def test_a_photo_that_was_labelled_unrotated_is_saved_so(tmp_path):
     train, _, problems = read(convert(tmp_path / "in", tmp_path / "out", "yolo"))
     assert (train.objects["bbox"].round(3).tolist(), problems) == ([[10, 10, 20, 20]], {})
     assert Image.open(train.paths[0]).tobytes() == read_image(path, None, SIZE).tobytes()
+
+
+def test_the_frames_of_a_stack_become_files(tmp_path):
+    frames = np.random.default_rng(0).integers(4096, size=(2, *SIZE), dtype=np.uint16)
+    labels = np.zeros_like(frames)
+    labels[:, 10:20, 30:50] = 7
+    for name, values in (("cells.tif", frames), ("cells_mask.tif", labels)):
+        tifffile.imwrite(tmp_path / name, values, imagej=True, metadata={"axes": "TYX"})
+    train, *_ = read(convert(tmp_path, tmp_path / "out"))
+    assert train.objects["bbox"].tolist() == [[30, 10, 20, 10]] * 2
+    assert np.array_equal([tifffile.imread(path) for path in train.paths.tolist()], frames)
 
 
 def test_only_its_own_files_are_replaced_and_never_its_input(source, tmp_path):

@@ -99,7 +99,7 @@ def test_a_zip_past_a_limit_is_refused_before_it_is_unpacked(tmp_path, cache, mo
     with pytest.raises(InputError, match="1 MB, which do not fit"):
         read(archive)
     monkeypatch.setattr(archives, "MAX_BYTES", 1000)
-    with pytest.raises(InputError, match="100 times the zip's size"):
+    with pytest.raises(InputError, match=r"100 times the zip's size\. If you [^.]*\.$"):
         read(archive)
     assert list(cache.rglob("*.txt")) == []
 

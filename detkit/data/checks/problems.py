@@ -155,7 +155,9 @@ class Problem:
 
     def __str__(self) -> str:
         shown = "; ".join(self.examples[:3]) + ("; ..." if self.count > 3 else "")
-        return f"{self.file}: {self.count:,} {self.message}" + (f" ({shown})." if shown else ".")
+        return f"{self.file}: {self.count:,} {self.message}" + (
+            f" ({shown})." if self.examples else "."
+        )
 
 
 class Problems:

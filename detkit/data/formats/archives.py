@@ -34,6 +34,8 @@ def unpacked(path: Path) -> Path:
     try:
         with zipfile.ZipFile(path, metadata_encoding="utf-8") as archive:
             return _unpack(archive, path)
+    except InputError:
+        raise
     except UnicodeDecodeError:
         raise InputError(f"{path} has file names that are not UTF-8. {_BY_HAND}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:

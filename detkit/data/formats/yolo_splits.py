@@ -76,7 +76,7 @@ def find_lists(tree: Tree, folder: Path) -> dict[str, list[str]]:
     """Return by split the files in `folder` that list images, as Darknet's `train.txt` does."""
     here = next((own for own in tree.names(".txt") if absolute(own) == folder), None)
     labelled = set(map(stem_of, tree.names(*SUFFIXES).get(here, ()))) if here else set()
-    lists = collections.defaultdict(list)
+    lists: dict[str, list[str]] = collections.defaultdict(list)
     for name in tree.names(".txt")[here] if here else ():
         if stem_of(name) not in labelled and (role := role_of(Path(name))):
             line = head_of(folder / name).partition("\n")[0].strip()

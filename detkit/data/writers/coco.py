@@ -31,10 +31,7 @@ def coco_content(images: Iterable[LabelledImage], vocabulary: Vocabulary) -> dic
 
 def _fields(own: LabelledObject, columns: list[int]) -> dict[str, Any]:
     fields = {"bbox": rounded(own.bbox), "area": rounded(own.area), "iscrowd": int(own.is_crowd)}
-    if isinstance(own.segmentation, dict):
-        fields["segmentation"] = own.segmentation
-    else:
-        fields["segmentation"] = [rounded(ring) for ring in own.segmentation or ()]
+    fields["segmentation"] = own.segmentation or []  # rounding a polygon could move its pixels
     if columns:
         points = np.zeros((len(columns), 3)) if own.keypoints is None else own.keypoints[columns]
         triples = ((x, y, int(v) if v % 1 == 0 else v) for x, y, v in rounded(points))

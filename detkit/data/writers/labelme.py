@@ -48,8 +48,8 @@ def _shapes(
     others = {name: value for name, value in values.items() if name not in flags}
     extra = {"flags": flags} | ({"attributes": others} if others else {})  # LabelMe keeps any key
     label, kind = vocabulary.classes[own.label].name, "polygon" if rings else "rectangle"
-    for points in rings or [own.corners]:
-        yield {"label": label, "points": rounded(points), "shape_type": kind, **extra}
+    for points in [ring.tolist() for ring in rings] or [rounded(own.corners)]:
+        yield {"label": label, "points": points, "shape_type": kind, **extra}
     if own.keypoints is not None:
         for name, (x, y, visibility) in zip(vocabulary.points, rounded(own.keypoints), strict=True):
             if visibility:

@@ -110,5 +110,4 @@ def _typed_values(column: Column) -> list[Any]:
 
 def rounded(values: Any) -> Any:
     """Return coordinates as nested lists, without the noise that arithmetic leaves in them."""
-    array = np.asarray(values)
-    return (array if array.dtype.kind == "i" else array.round(6) + 0.0).tolist()
+    return (np.round(values, 6) + 0.0).tolist()  # the sum makes 0 of -0
