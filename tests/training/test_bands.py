@@ -90,6 +90,7 @@ def test_reports_show_the_images_under_the_same_levels(run, data, tmp_path, monk
         assert means and np.abs(np.subtract(means, 127)).max() < 5
 
 
+@pytest.mark.slow
 def test_resuming_keeps_the_levels_though_the_data_changes(tmp_path):
     data = write_set(tmp_path / "data", [scene(n, 2) for n in range(4)])
     before = read_checkpoint(train(data, tmp_path / "run", train__max_steps=1).last_checkpoint)
@@ -98,6 +99,7 @@ def test_resuming_keeps_the_levels_though_the_data_changes(tmp_path):
     assert read_checkpoint(tmp_path / "run/last.pt").settings == before.settings
 
 
+@pytest.mark.slow
 def test_every_augmentation_takes_bands(data, tmp_path):
     keys = {"copy_paste": 1, "vertical_flip": 0.5, "color": 0.3, "hue": 0.1, "zoom": [0.5, 2]}
     keys = {f"augment__{key}": value for key, value in keys.items()}
