@@ -72,7 +72,7 @@ def _build_argument(value: Any) -> Any:
 
 def describe_failure(error: BaseException) -> str:
     """Return an error's type and message, with the innermost line of the user's code, if any."""
-    libraries = (Path(__file__).parents[1], sys.prefix, sys.base_prefix)
+    libraries = (Path(__file__).parents[1], Path(sys.prefix), Path(sys.base_prefix))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

@@ -58,7 +58,8 @@ class Predictor:
             overrides[key] = value
         loaded = load_runner(os.fspath(checkpoint), overrides, follow_display_threshold=True)
         self._runner, self._settings = loaded.runner, loaded.settings
-        self._model, self.classes = loaded, loaded.classes
+        self._model = loaded
+        self.classes = loaded.classes
         head = loaded.settings.model.keypoint_head
         self.keypoint_names = head.points if head.enabled else []
 

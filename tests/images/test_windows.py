@@ -43,7 +43,8 @@ def reads(monkeypatch):
 def test_resizing_by_blocks_is_resizing_the_whole(tmp_path, reads, layout, size, box):
     path = write_tiff(tmp_path / "a.tif", scene(0, 2, SIZE)[0], compression="zlib", **layout)
     settings = PreprocessSettings(levels=[[1000, 1400], [1000, 2400]])
-    assert isinstance(image := open_image(path, settings), WindowedImage)
+    image = open_image(path, settings)
+    assert isinstance(image, WindowedImage)
     resized = image.resize(size, Image.Resampling.BILINEAR, box)
     assert max(reads) < 0.25 * np.prod(SIZE)
     whole = read_image(path, settings).resize(size, Image.Resampling.BILINEAR, box)
