@@ -71,6 +71,8 @@ def make_batch():
     boxes[valid] = torch.tensor(BOXES[0] + BOXES[1], dtype=torch.float64)
     labels[valid] = torch.tensor(LABELS[0] + LABELS[1]) - 1
     masks = F.interpolate(torch.rand(2, 2, 5, 5), MASK_SIDE, mode="bilinear").mul(255).byte()
+    # A target can be the mean of four cells. At exactly 127.5, a CPU's rounding would decide it.
+    masks = masks // 4 * 4
     return Images(pixels, torch.tensor(SIZES)), Targets(boxes, labels, valid, masks)
 
 

@@ -12,6 +12,7 @@ from detkit.training.clock import Clock
 from detkit.training.validation_sample import Costs
 from detkit.training.validator import Validator
 from detkit.utils.distributed import ProcessGroup
+from detkit.utils.notices import Notices
 from tests.coco_files import annotation, content, write
 from tests.inference.test_tiling import detect
 
@@ -45,6 +46,7 @@ def prepare(root, monkeypatch, minutes):
         seen.append(image.size)
         return detect(image.convert("L"))
 
+    runner.notices = Notices()
     monkeypatch.setattr(Validator, "_runner", lambda *_: runner)
     split = load_training_data(settings.data, 0).val
     return Validator(split, settings, torch.device("cpu"), ProcessGroup()), seen

@@ -74,6 +74,7 @@ def test_foreign_or_damaged_metadata(key, value, message, onnx_file, tmp_path):
     model = onnx.load(onnx_file)
     metadata = {entry.key: entry.value for entry in model.metadata_props} | {key: value}
     onnx.helper.set_model_props(model, {k: v for k, v in metadata.items() if v is not None})
+    model.doc_string = ""  # its checksum would be refused first
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(detkit.InputError, match=message):
         predictor(tmp_path / "model.onnx")

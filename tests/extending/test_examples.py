@@ -44,7 +44,7 @@ def follow(shapes, tmp_path, monkeypatch):
                 assert main(words) == 0
             elif program == "python":
                 monkeypatch.setattr(sys, "argv", words)
-                runpy.run_path(words[0])
+                runpy.run_path(words[0], run_name="__main__")
 
     return follow
 
