@@ -41,8 +41,9 @@ class Outlines(NamedTuple):
 
     def _orient(self, pixels: np.ndarray, frame: np.ndarray) -> np.ndarray:
         """Turn a raster of the label's `frame` as the image has been turned."""
-        across, down = np.where(frame[1] < frame[0], -1, 1)
-        return pixels[::down, ::across].T if self.is_transposed else pixels[::down, ::across]
+        (left, top), (right, bottom) = frame.tolist()
+        pixels = pixels[:: -1 if bottom < top else 1, :: -1 if right < left else 1]
+        return pixels.T if self.is_transposed else pixels
 
     def crop(
         self, index: int, box: np.ndarray, part: np.ndarray
