@@ -73,7 +73,7 @@ def iterate(loader: DataLoader[Any]) -> Generator[Any, None, None]:
 def exit_if_in_worker() -> None:
     """End a spawned process that is running its parent's job again, as it imports the script."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        sys.exit(_UNGUARDED)
+        os._exit(_UNGUARDED)  # a fork server would turn a SystemExit into status 1
 
 
 def check_main_guard(workers: int) -> None:
