@@ -102,7 +102,7 @@ def _read_splits(
 ) -> tuple[Split, Split | None]:
     sources = _training_sources(layout, problems)
     val_sources = _validation_sources(layout, sources, problems)
-    train = read_split(sources, depth, problems, may_skip=True, with_attributes=with_attributes)
+    train = read_split(sources, depth, problems, for_training=True, with_attributes=with_attributes)
     train = remap_keypoints(train, head, head.names, problems)
     val = None
     if val_sources:

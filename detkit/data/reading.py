@@ -34,19 +34,22 @@ def read_split(
     sources: Sequence[Source],
     depth: Depth,
     problems: Problems,
-    may_skip: bool = False,
+    for_training: bool = False,
     held_out: Sequence[str] | None = None,
     with_attributes: bool = False,
 ) -> Split:
     """Read one split, locate and check its images, and record what is wrong in `problems`.
 
-    With `may_skip`, a few missing or damaged images are skipped instead of being an error.
+    `for_training`, a few missing or damaged images are skipped instead of being an error.
     If the split has most of the images in `held_out`, only those are kept.
     """
     parts: list[Split] = []
     unusable: dict[int, str] = {}
     for source in sources:
         raw, first = read_labels(source, problems, with_attributes), sum(map(len, parts))
+        if for_training:
+            classes = raw.unread_keypoints
+            problems.add(raw.split.file, "keypoints_unlearnt", classes, len(classes))
         errors = _check_images(raw, source, depth, problems)
         unusable |= {first + image: text for image, text in errors.items()}
         parts.append(raw.finish())
@@ -57,7 +60,7 @@ def read_split(
         lost = [text for image, text in unusable.items() if chosen[image]]
         problems.add(split.file, "image_unusable", lost, len(lost))
         return split.subset(chosen)
-    can_skip = may_skip and len(unusable) <= skip_budget(len(split))
+    can_skip = for_training and len(unusable) <= skip_budget(len(split))
     kind = "image_skipped" if can_skip else "image_unusable"
     problems.add(split.file, kind, unusable.values(), len(unusable))
     return split.subset(~np.isin(np.arange(len(split)), list(unusable))) if unusable else split

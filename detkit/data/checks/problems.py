@@ -64,6 +64,10 @@ KINDS = {
     "category_stray": ("warning", "categories look like placeholders, but have an object; kept"),
     "category_by_id": ("warning", "classes have no name in the model; matched by id"),
     "keypoints_by_position": ("warning", "keypoints are unnamed on one side; matched by position"),
+    "keypoints_unlearnt": (
+        "warning",
+        "classes have keypoints, which are learnt only with model.keypoint_head.enabled=true",
+    ),
     "keypoints_unattached": ("warning", "annotations hold keypoints that fit no object; dropped"),
     "keypoints_ambiguous": ("warning", "sets of keypoints fit several objects; given to one"),
     "skeleton_invalid": ("warning", "skeleton edges do not join two listed points; dropped"),

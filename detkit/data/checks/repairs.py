@@ -32,6 +32,7 @@ class RawSplit:
     from_label_studio = False
     in_fractions = False  # coordinates are fractions of the image, whose size is read later
     loose_keypoints: int | None = None  # the label of a class that is keypoints and no objects
+    unread_keypoints: Sequence[str] = ()  # the classes whose keypoints were not asked for
     listings: np.ndarray | None = None  # [M]: each object's image id, if a file has several
 
     def __init__(self, split: Split, annotation_ids: Sequence[Any], problems: Problems) -> None:

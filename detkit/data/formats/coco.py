@@ -104,6 +104,9 @@ def to_raw_split(
             content.categories, classes, labels, objects["label"], file, raw.report, problems
         )
         raw.split = dataclasses.replace(split, keypoints=found)
+    elif raw.loose_keypoints is None:  # those have a message of their own
+        posed = (own for own in content.categories if own.get("keypoints"))
+        raw.unread_keypoints = [as_text(own.get("name", own.get("id"))) for own in posed]
     return raw
 
 

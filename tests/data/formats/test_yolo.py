@@ -273,6 +273,13 @@ def test_poses(tmp_path, shape, points, kinds):
     assert list(problems) == [*kinds, "keypoints_unnamed"]
 
 
+def test_poses_that_the_model_will_not_learn_are_pointed_out(tmp_path):
+    text = f"{NAMES}kpt_shape: [1, 2]"
+    train, problems = one_image(tmp_path, f"{BOX[:-1]} 0.5 0.25", text)
+    assert train.keypoints is None
+    assert list(problems) == ["keypoints_unlearnt"]
+
+
 def test_flip_idx_decides_which_keypoints_swap(tmp_path):
     text = f"{NAMES}kpt_shape: [3, 2]\nflip_idx: [2, 1, 0]\nkpt_names: [a, b, c]"
     train, _ = one_image(tmp_path, BOX[:-1] + " 0.5 0.5" * 3, text, keypoints=True)
