@@ -90,6 +90,7 @@ class Found(NamedTuple):
 
 
 def ours(checkpoint, image, settings=None):
+    settings = {"predict.empty_masks": "keep", **(settings or {})}  # as the other frameworks do
     predictor = detkit.Predictor(checkpoint, 0.05, device="cpu", settings=settings)
     found = predictor(image)
     ids = np.array([predictor.classes[label].id for label in found.labels.tolist()])
