@@ -49,6 +49,7 @@ def follow(shapes, tmp_path, monkeypatch):
     return follow
 
 
+@pytest.mark.slow
 def test_the_attribute_head(follow, shapes, tmp_path):
     if torch.__version__ < TRACES_ANY_SIZE:
         pytest.skip(f"its export needs torch {TRACES_ANY_SIZE}")
