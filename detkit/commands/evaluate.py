@@ -9,7 +9,8 @@ from detkit.config.compose import Config
 from detkit.config.schema import Settings
 from detkit.data.checks.problems import Problems
 from detkit.data.classes import remap_classes
-from detkit.data.formats.coco_results import mentions_keypoints, read_results, with_original_ids
+from detkit.data.formats.coco_results import mentions_keypoints, read_results
+from detkit.data.formats.result_ids import with_original_ids
 from detkit.data.keypoints import remap_keypoints
 from detkit.data.loading import load_evaluation_data
 from detkit.data.pipeline.workers import check_main_guard, count_workers, exit_if_in_worker

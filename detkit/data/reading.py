@@ -40,8 +40,9 @@ def read_split(
 ) -> Split:
     """Read one split, locate and check its images, and record what is wrong in `problems`.
 
-    `for_training`, a few missing or damaged images are skipped instead of being an error.
-    If the split has most of the images in `held_out`, only those are kept.
+    With `for_training`, a few missing or damaged images are skipped instead of being an error,
+    and keypoints that will not be learnt get a warning. If the split has most of the images in
+    `held_out`, only those are kept.
     """
     parts: list[Split] = []
     unusable: dict[int, str] = {}
