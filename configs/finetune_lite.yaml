@@ -5,20 +5,19 @@ defaults:
   - backbone: resnet18
   - data: custom
   - augment: jitter
-  - optim: adamw
+  - optim: muon
   - _self_
 
 model:
   rpn: {train_candidates: 300, test_candidates: 300}
 auto:
+  prefer: accuracy
   short_sides: [256, 512]
   object_side: 12
   proposals: 300
   cascade: true
   steps: [1000, 10000]
 optim:
-  lr: 1.0e-3
-  lr_batch_size: 2
   schedule: cosine
   warmup_steps: 50
 train:

@@ -3,6 +3,7 @@ defaults:
   - finetune_lite
   - _self_
   - override augment: flip
+  - override optim: adamw
 
 data:
   generate_shapes: true
@@ -13,6 +14,7 @@ model:
   box_head: {samples: 64}
   mask_head: {convs: 2, channels: 32}
 auto:
+  prefer: speed
   short_sides: [128, 256]
   proposals: 100
   cascade: false

@@ -14,12 +14,16 @@ from torch import Tensor
 # The side of an object's box-local mask: twice the mask head's output, so that a RoI that covers
 # half of the object still finds a value for each of its pixels.
 MASK_SIDE = 56
+# How far `MaskPoints` reach beyond each side of their object's box, as a share of that box.
+POINT_MARGIN = 0.125
 # COCO's files give a keypoint as a pixel's index. That pixel's centre lies this much further on.
 PIXEL_CENTRE = 0.5
 # Goes before the name of an extra head's output wherever it stands beside detkit's own.
 EXTRA_PREFIX = "extra_"
+# The outputs of an exported file that fine masks are drawn from.
+FINE_MASK_OUTPUTS = ("mask_coefficients", "mask_bases", "mask_scale")
 
-ImagesOrTargets = TypeVar("ImagesOrTargets", "Images", "Targets")
+BatchPart = TypeVar("BatchPart", "Images", "Targets", "MaskPoints")
 Size = tuple[int, int]  # height and width
 
 
@@ -104,6 +108,18 @@ class Targets(NamedTuple):
         return Targets(*_moved(self, device))
 
 
+class MaskPoints(NamedTuple):
+    """The points at which fine masks are trained, for S objects of each image."""
+
+    objects: Tensor  # int64 [B, S]: rows of the targets, or -1
+    # [B, S, P, 4]: x and y from 0 to 1 across the object's box, whether the object is there, and
+    # the share of the box's area that the point stands for
+    points: Tensor
+
+    def to(self, device: str | torch.device) -> "MaskPoints":
+        return MaskPoints(*_moved(self, device))
+
+
 def _moved(fields: Sequence[Tensor | None], device: str | torch.device) -> list[Any]:
     # A copy to the CPU must wait, or its values could be read before they arrive.
     waits = torch.device(device).type == "cpu"
@@ -124,6 +140,17 @@ class Foreground(NamedTuple):
     objects: Tensor  # int64 [B, F]: rows of the targets
     valid: Tensor  # bool [B, F]
     budgeted: Tensor | None = None  # int64 [R]: under a row budget, the flat rows that train
+
+
+class FineMasks(NamedTuple):
+    """The masks of `model.mask_head.detail`, before they are drawn.
+
+    Stretch a detection's coefficients over its box. A pixel's logit is then the first coefficient,
+    plus each further one times its basis.
+    """
+
+    coefficients: Tensor  # [B, D, 1 + K, M, M]
+    bases: Tensor  # [B, K, H, W], in the pixels of the resized image
 
 
 class _DetectionFields(NamedTuple):
@@ -147,23 +174,28 @@ class Detections(_DetectionFields):
         keypoints: [B, D, K, 3], as x, y and score; zeros for a point that the class lacks. None
             without a keypoint head.
         extras: The outputs [B, D, ...] of `model.extra_heads`, by name.
+        fine_masks: Under `model.mask_head.detail`, what `Predictor` draws the masks from.
     """
 
-    # Not a field, so that programs which unpack the six fields keep working.
+    # Not fields, so that programs which unpack the six fields keep working.
     extras: Mapping[str, Tensor] = MappingProxyType({})
+    fine_masks: FineMasks | None = None
 
     def _replace(self, **changes: Any) -> "Detections":
         extras = changes.pop("extras", self.extras)
+        fine_masks = changes.pop("fine_masks", self.fine_masks)
         replaced = Detections(**(self._asdict() | changes))
         if extras:
             replaced.extras = extras
+        if fine_masks is not None:
+            replaced.fine_masks = fine_masks
         return replaced
 
 
 class MaskFragments(NamedTuple):
-    """The mask of an object that was joined from several tiles: the union of F masks."""
+    """A mask as the union of F parts: a fine mask has one, and one more for each further tile."""
 
-    masks: Tensor  # [F, M, M]: probabilities inside each box
+    masks: Sequence[Tensor]  # each [h, w]: probabilities inside its box
     boxes: Tensor  # [F, 4]
 
 
@@ -177,7 +209,7 @@ class Instances(NamedTuple):
     mask_frames: Tensor | None = None  # [N, 4]: what the masks span, if that is not their boxes
     keypoints: Tensor | None = None  # [N, K, 3]: x, y and score
     extras: Mapping[str, Tensor] = MappingProxyType({})  # [N, ...]: the extra heads' outputs
-    # By row: the masks of joined objects. Such a row of `masks` is only a coarse preview.
+    # By row: fine masks, and those of joined objects. Such a row of `masks` is only a preview.
     fragments: Mapping[int, MaskFragments] = MappingProxyType({})
 
     @classmethod

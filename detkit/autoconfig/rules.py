@@ -10,18 +10,21 @@ import numpy as np
 
 from detkit.autoconfig.anchors import choose_anchors, shared_ratios, spread_sizes
 from detkit.autoconfig.crops import choose_crop, count_crops
+from detkit.autoconfig.foundation import choose_stride, wants_foundation
 from detkit.autoconfig.levels import choose_levels
 from detkit.checkpoint.restore import PROPOSALS_PER_OBJECT
 from detkit.config import schema
 from detkit.config.compose import Config
 from detkit.config.schema import PreprocessSettings, Settings
+from detkit.config.schema.flip_pairs import find_flip_pairs, has_side
 from detkit.data.area_split import is_cut
 from detkit.data.attributes import MAX_VALUES, infer_table
 from detkit.data.pipeline.sampler import steps_per_epoch
 from detkit.data.split import Split
-from detkit.data.statistics import resized_boxes, sqrt_areas
+from detkit.data.statistics import grid_ious, resized_boxes, sqrt_areas
 from detkit.errors import InputError, abridge
 from detkit.models.backbones.backbone import inspect_backbone, pixel_statistics
+from detkit.models.backbones.foundation import JOIN_STRIDE
 from detkit.models.backbones.timm_networks import supports_window_attention
 from detkit.models.builder import pyramid_strides
 
@@ -33,6 +36,7 @@ _MAX_SHOWN = 400  # characters of a value in a reason
 _MAX_UPSCALE = 2
 _MIN_OBJECT_SIDE = 8  # a smaller object can fall between the anchors of the finest level
 _LONG_OVER_SHORT = 1333 / 800
+_MIN_GRID_IOU = 0.9  # the classes' mean; above it, fine masks gain nothing
 _MAX_VIT_LR = 1e-4  # ViTDet's, under AdamW
 _EMBEDDING_LR_SCALE = 0.01  # of that lr, which 12 blocks reach with ViTDet's decay of 0.7
 
@@ -110,6 +114,41 @@ class _Resolver:
         if self.settings.auto.cascade and is_new and self.settings.model.fpn.enabled:
             self.set_if_auto("model.cascade.enabled", True, "several box heads give tighter boxes")
 
+    def foundation(self, is_new: bool) -> None:
+        if wants_foundation(self.config, self.settings) and self.settings.preprocess.channels == 3:
+            reason = "it learns from fewer images; auto.prefer=speed predicts twice as fast"
+            self.set_if_auto("model.foundation.enabled", True, reason)
+        model = self.settings.model
+        if model.foundation.enabled:
+            self.set_if_auto("model.foundation.stride", choose_stride(self.settings))
+            strides, _, has_stages = inspect_backbone(model.backbone)
+            can_replace = is_new and has_stages and model.fpn.enabled and strides[0] < JOIN_STRIDE
+            self.set_if_auto("model.foundation.replaces_stages", can_replace)
+
+    def flips(self, train: Split) -> None:
+        """Swap the classes that come as left and right, and give TTA the flips of training."""
+        augment, names = self.settings.augment, [category.name for category in train.classes]
+        rates = {"horizontal": augment.horizontal_flip, "vertical": augment.vertical_flip}
+        flips = [flip for flip, rate in rates.items() if rate]
+        if "predict.tta_flips" not in self.config.user:
+            self.set("predict.tta_flips", flips)
+        if flips and (pairs := find_flip_pairs(names)):
+            self.set_if_auto("augment.flip_classes", pairs, "a flip turns one into the other")
+        paired = [name for pair in self.settings.augment.flip_classes for name in pair]
+        if unknown := [name for name in paired if name not in names]:
+            raise InputError(
+                f"augment.flip_classes names {abridge(unknown)}, "
+                f"and the classes are {abridge(names)}."
+            )
+        lone = [name for name in names if has_side(name) and name not in paired]
+        if flips and lone and "augment.flip_classes" in self.auto_keys:
+            log.warning(
+                "No class is the mirror image of %s, so flipped images teach the other side under "
+                "that name. Set augment.horizontal_flip=0, or list the pairs in "
+                "augment.flip_classes ([] if the side does not matter).",
+                abridge(lone),
+            )
+
     def masks(self, train: Split) -> None:
         if train.has_masks:
             objects = train.non_crowd
@@ -120,6 +159,7 @@ class _Resolver:
                 names = abridge(train.classes[label].name for label in box_only)
                 reason = f"{names} will get boxes alone, as the data has no masks of them"
                 self.set_if_auto("model.mask_head.box_only_labels", box_only, reason)
+            self.fine_masks(train)
             return
         reason = "the data has boxes and no masks, so this trains a Faster R-CNN"
         self.set_if_auto("model.mask_head.enabled", False, reason)
@@ -128,6 +168,17 @@ class _Resolver:
                 f"model.mask_head.enabled=true, but {train.file} has no masks. "
                 "Remove the key to train a Faster R-CNN."
             )
+
+    def fine_masks(self, train: Split) -> None:
+        head, key = self.settings.model.mask_head, "model.mask_head.detail"
+        is_asked = self.settings.auto.prefer == "accuracy" or key in self.config.user
+        if is_asked and head.enabled and key in self.auto_keys:
+            side = 2 * head.pool_size
+            if (kept := np.mean(list(grid_ious(train, side).values()))) < _MIN_GRID_IOU:
+                reason = f"a {side} x {side} grid would keep a mask IoU of only {kept:.2f}"
+                self.set_if_auto(key, True, reason)
+        if self.settings.model.mask_head.detail:
+            self.set_if_auto("model.mask_head.scoring", True)
 
     def skeleton(self, train: Split) -> None:
         if (found := train.keypoints) is None or not found.names:
@@ -285,7 +336,7 @@ class _Resolver:
             self.set_if_auto(
                 "optim.layer_decay", decay, f"for a pretrained transformer of {blocks} blocks"
             )
-        if blocks and optim.name == "adamw" and optim.lr > _MAX_VIT_LR:
+        if blocks and optim.name != "sgd" and optim.lr > _MAX_VIT_LR:
             scale = float(f"{_MAX_VIT_LR / optim.lr:.2g}")
             self.set_if_auto("optim.backbone_lr_scale", scale, f"its lr is then {_MAX_VIT_LR:g}")
 
@@ -312,8 +363,10 @@ def resolve(
     if train is not None:
         resolver.crops(train)
     resolver.image_size(train)
+    resolver.foundation(is_new=not inherited)
     resolver.detection_limits(train)
     if train is not None:
+        resolver.flips(train)
         resolver.masks(train)
         resolver.skeleton(train)
         resolver.attributes(train)

@@ -9,7 +9,7 @@ from detkit.benchmark.timing import Work
 from detkit.models.rcnn import RCNN
 from detkit.ops.boxes import box_iou
 from detkit.ops.masks import paste_mask
-from detkit.structures import MASK_SIDE, Images, ImagesOrTargets, Targets
+from detkit.structures import MASK_SIDE, BatchPart, Images, Targets
 from detkit.utils.devices import autocast, cudnn_benchmark
 
 # Typical counts of objects and of foreground RoIs when training on COCO.
@@ -88,7 +88,7 @@ def baseline_step(
     return step
 
 
-def pinned(fields: ImagesOrTargets, device: torch.device) -> ImagesOrTargets:
+def pinned(fields: BatchPart, device: torch.device) -> BatchPart:
     """Return the tensors in pinned memory if `device` is a GPU, as the data loader would."""
     if device.type != "cuda":
         return fields

@@ -11,7 +11,7 @@ from detkit.checkpoint.convert.renaming import BOX, KEYPOINT, MASK
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.restore import OBJECTNESS, load_weights
 from detkit.config import schema
-from detkit.config.schema import KeypointHeadSettings, Trait
+from detkit.config.schema import FoundationSettings, KeypointHeadSettings, Trait
 from detkit.data.classes import match_classes, normalize_name
 from detkit.errors import abridge
 from detkit.models.backbones.stem import adapt_kernel
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Weights = dict[str, Tensor]
 
 _BRANCHES = "roi_heads.branches"
+_FOUNDATION = "backbone.foundation"
 
 
 def inherited_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -39,6 +40,14 @@ def inherited_settings(checkpoint: Checkpoint) -> dict[str, Any]:
         if value if isinstance(value, bool) else stored.get(f"{key.rpartition('.')[0]}.enabled"):
             inherited[key] = value
     return inherited
+
+
+def has_foundation(checkpoint: Checkpoint, settings: FoundationSettings) -> bool:
+    """Return whether the checkpoint holds the foundation model that `settings` describe."""
+    keys = ("enabled", "name", "pretrained", "blocks", "replaces_stages")
+    return all(
+        checkpoint.settings.get(f"model.foundation.{key}") == getattr(settings, key) for key in keys
+    )
 
 
 def adapt_heads(model: RCNN, checkpoint: Checkpoint) -> Weights:
@@ -186,6 +195,18 @@ def _mismatched_modules(model: RCNN, weights: Weights, checkpoint: Checkpoint) -
         else:
             continue
         yield section
+    for part, key in (("detail", "detail"), ("scorer", "scoring")):
+        section = f"{MASK}.{part}"
+        if shapes(initial, section) != shapes(weights, section):
+            log.info("The layers of model.mask_head.%s are not taken from the file.", key)
+            yield section
+    foundation = model.backbone.foundation
+    if foundation and not has_foundation(checkpoint, foundation.settings):
+        log.info("The foundation model is new to these weights; what it adds starts as zero.")
+        yield _FOUNDATION
+    elif not foundation and shapes(weights, _FOUNDATION):
+        log.warning("The foundation model is left out, although the other layers relied on it.")
+        yield _FOUNDATION
     is_custom = isinstance(model.neck, CustomNeck) or checkpoint.settings.get("model.fpn.custom")
     if is_custom and shapes(initial, "neck") != shapes(weights, "neck"):
         log.info("The neck is initialised at random, as its layers differ from the file's.")

@@ -20,7 +20,7 @@ from detkit.evaluation.evaluator import predict_split
 from detkit.evaluation.metrics import find_tasks, score
 from detkit.evaluation.table import print_metrics
 from detkit.inference.loading import load_runner
-from detkit.inference.runners import with_tiles
+from detkit.inference.runners import full_runner
 from detkit.reports.evaluation import write_evaluation_report
 from detkit.training.fast_path_check import enable_fast_paths
 from detkit.utils.devices import choose_device
@@ -103,7 +103,7 @@ def _predict(
             count = len({entry["image_id"] for entry in results})
             log.warning("The detections of %d images are in %s.", count, output.path / _UNFINISHED)
 
-    tiled = with_tiles(runner, settings)
+    tiled = full_runner(runner, settings, classes)
     results, damaged = predict_split(tiled, split, settings, device, group, on_stop=keep)
     runner.notices.report()
     if damaged:

@@ -25,6 +25,7 @@ MAX_COORDINATE = 1e6
 # Rasterising takes time for each pixel of a polygon's outline, at whatever scale it is drawn.
 MAX_OUTLINE_PIXELS, MAX_OUTLINE_SIDES = 20_000_000, 10_000  # the latter, times its longer side
 _FINE_SIDE = 2 * MASK_SIDE  # polygons are rasterised at this size, then averaged 2 x 2
+_LOOKUP_SIDE = 1024  # polygons are run-length encoded at this size, to look points up
 _QUARTERS = np.array([0, 64, 128, 191, 255], np.uint8)
 
 Report = Callable[[str], None]  # takes a problem kind
@@ -224,6 +225,19 @@ class Segmentations:
         return rasterizing.polygon_footprint(
             [(r - box[:2]) * scale for r in self._rings(row)], size
         )
+
+    def contains(self, row: int, box: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Return whether each of `points` [P, 2], which lie in `box`, is inside the mask."""
+        height, width = self.rle_sizes[row].tolist()
+        counts = self._counts[row]
+        if not height:
+            height = width = _LOOKUP_SIDE
+            scale = _LOOKUP_SIDE / (box[2:] - box[:2])
+            rings = [(ring - box[:2]) * scale for ring in self._rings(row)]
+            counts = encode(rasterizing.to_polygon(rings, height, width), height, width)["counts"]
+            counts, points = counts.decode(), (points - box[:2]) * scale
+        x, y = points.clip(0, (width - 1, height - 1)).astype(np.int64).T
+        return np.cumsum(decode_rle(counts)).searchsorted(x * height + y, side="right") % 2 == 1
 
     def in_box(self, row: int, box: np.ndarray) -> np.ndarray:
         """Rasterise the mask inside `box` as uint8 [M, M]: each cell's coverage, from 0 to 255."""

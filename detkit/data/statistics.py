@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from detkit.config.schema import PreprocessSettings
+from detkit.data.masks import Segmentations
 from detkit.data.split import Split
 from detkit.images.resizing import resize_factor
 
 _MAX_OBJECTS = 20_000
+_MAX_MASKS, _MASKS_PER_CLASS = 400, (3, 50)  # that `grid_ious` measures
+_MAX_PROBES = 224  # along a side of a mask
 
 
 def resized_boxes(split: Split, settings: PreprocessSettings) -> np.ndarray:
@@ -62,3 +66,32 @@ def summarise_split(split: Split) -> dict[str, Any]:
         "empty_images": int((split.objects_per_image() == 0).sum()),
         **({"keypoints": split.keypoints.names} if split.keypoints else {}),
     }
+
+
+def grid_ious(split: Split, side: int) -> dict[int, float]:
+    """Return, by label, the mean IoU of the true masks with their best `side` x `side` grid.
+
+    It bounds what a plain mask head can reach. Of a large class, a sample is measured.
+    """
+    objects = split.non_crowd[split.non_crowd["has_mask"]]
+    labels = np.unique(objects["label"]).tolist()
+    count = int(np.clip(_MAX_MASKS // max(len(labels), 1), *_MASKS_PER_CLASS))
+    ious = {}
+    for label in labels:
+        own = objects[objects["label"] == label]
+        own = own[np.linspace(0, len(own) - 1, min(count, len(own))).astype(int)]
+        pairs = zip(own["row"].tolist(), split.corners(own), strict=True)
+        ious[label] = float(np.mean([_grid_iou(split.shapes, *pair, side) for pair in pairs]))
+    return ious
+
+
+def _grid_iou(shapes: Segmentations, row: int, box: np.ndarray, side: int) -> float:
+    """Compare a mask with its grid at the centres of the image's pixels, or of a sample of them."""
+    sides = box[2:] - box[:2]
+    counts = sides.round().clip(1, _MAX_PROBES).astype(int).tolist()
+    x, y = np.meshgrid(*((np.arange(count) + 0.5) / count for count in counts))
+    points = box[:2] + np.column_stack([x.ravel(), y.ravel()]) * sides
+    truth = shapes.contains(row, box, points).reshape(x.shape)
+    grid = Image.fromarray(truth.astype(np.float32)).resize((side, side), Image.Resampling.BOX)
+    drawn = np.asarray(grid.resize(truth.shape[::-1], Image.Resampling.BILINEAR)) >= 0.5
+    return float((truth & drawn).sum() / (truth | drawn).sum()) if truth.any() else 0.0

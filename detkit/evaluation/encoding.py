@@ -48,7 +48,10 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
         """Queue the detections of one image, whose height and width are `size`."""
         # As arrays, because each tensor would take a shared-memory file of its own.
         arrays = {name: value.numpy() for name, value in named_outputs(objects).items()}
-        joined = {row: [part.numpy() for part in own] for row, own in objects.fragments.items()}
+        joined = {
+            row: [part.numpy() for part in (own.boxes, *own.masks)]
+            for row, own in objects.fragments.items()
+        }
         self._waiting.append(
             self._pool.submit(_encode, arrays, joined, self._classes, self._table, image_id, size)
         )
@@ -81,7 +84,10 @@ def _encode(
     size: Size,
 ) -> Results:
     objects = Instances.from_outputs({k: torch.from_numpy(v) for k, v in arrays.items()})
-    fragments = {row: MaskFragments(*map(torch.from_numpy, own)) for row, own in joined.items()}
+    fragments = {
+        row: MaskFragments([*map(torch.from_numpy, masks)], torch.from_numpy(boxes))
+        for row, (boxes, *masks) in joined.items()
+    }
     found = make_prediction(objects._replace(fragments=fragments), classes, size, table)
     return to_results(found, image_id, range(1, len(classes) + 1))
 

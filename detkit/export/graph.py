@@ -8,7 +8,7 @@ from detkit.export.resizing import plan_resizing, resize_to_canvas
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.padded import stable_topk
-from detkit.structures import Images, Size, named_outputs
+from detkit.structures import FINE_MASK_OUTPUTS, Images, Size, named_outputs
 
 
 class ExportGraph(nn.Module):
@@ -43,6 +43,14 @@ class ExportGraph(nn.Module):
             else:
                 is_valid = valid.reshape(-1, *[1] * (field.ndim - 2))
                 outputs[name] = torch.where(is_valid, field[0].index_select(0, rows), 0)
+        if fine := found.fine_masks:
+            coefficients = fine.coefficients[0].index_select(0, rows)
+            own = (
+                torch.where(valid[:, None, None, None], coefficients, 0),
+                fine.bases[0],
+                factors[:2],
+            )
+            outputs |= zip(FINE_MASK_OUTPUTS, own, strict=True)
         return outputs
 
     def _apply_levels(self, values: Tensor) -> Tensor:

@@ -39,20 +39,22 @@ def to_tensor(image: AnyImage) -> Tensor:
     return torch.from_numpy(np.array(load(image))).permute(2, 0, 1)
 
 
-def input_size(size: Size, settings: PreprocessSettings) -> Size:
+def input_size(size: Size, settings: PreprocessSettings, scale: float = 1) -> Size:
     """Return the size that `resize` gives an image of `size`."""
     if settings.resize != "plain":
-        return resized_size(size, settings)
-    factor = float(resize_factor(np.array(size), settings))
+        return resized_size(size, settings, scale)
+    factor = float(resize_factor(np.array(size), settings, scale))
     return max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
 
 
-def resize(image: AnyImage, settings: PreprocessSettings) -> tuple[Tensor, dict[str, Any]]:
+def resize(
+    image: AnyImage, settings: PreprocessSettings, scale: float = 1
+) -> tuple[Tensor, dict[str, Any]]:
     """Resize an image to the model's input [C, h, w], and return its no-data and notes with it.
 
     The pixels are uint8, or floats from 0 to 1 for bands and under `preprocess.resize=plain`.
     """
-    height, width = input_size((image.height, image.width), settings)
+    height, width = input_size((image.height, image.width), settings, scale)
     if settings.resize == "plain":
         pixels = to_tensor(image := load(image))[None] / (1 if settings.levels else 255)
         pixels = torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear")[0]

@@ -8,14 +8,14 @@ from torch.nn import functional as F
 from detkit.images.windowed import AnyImage
 from detkit.inference.loading import LoadedModel
 from detkit.inference.results import Prediction, make_prediction
-from detkit.inference.runners import with_tiles
+from detkit.inference.runners import full_runner
 from detkit.structures import Instances, Size
 
 
 def detect(model: LoadedModel, image: AnyImage) -> Prediction:
     """Return the objects in an image. What is left out is counted in the runner's notices."""
     settings, size = model.settings, (image.height, image.width)
-    objects = with_tiles(model.runner, settings)(image)
+    objects = full_runner(model.runner, settings, model.classes)(image)
     objects = objects.select(objects.scores > settings.predict.score_threshold)
     box_only = torch.tensor(settings.model.mask_head.box_only_labels, dtype=torch.int64)
     if objects.masks is not None and settings.predict.empty_masks == "drop":
@@ -41,6 +41,7 @@ def _has_pixels(objects: Instances, model: LoadedModel, size: Size) -> torch.Ten
     side = min(3, grids.shape[-1])
     has_block = (-F.max_pool2d(-grids[:, None], side, 1) > 0.5).flatten(1).any(1)
     has_pixels = has_block & (sides >= grids.shape[-1]).all(1)
+    has_pixels[list(objects.fragments)] = False  # their grids are only previews
     masks = make_prediction(objects, model.classes, size).masks
     for row in (~has_pixels).nonzero()[:, 0].tolist():
         has_pixels[row] = bool(masks and masks.patch(row).pixels.any())

@@ -1,5 +1,8 @@
 """Runners, which resize images, run a model, and map its detections back to the originals."""
 
+import copy
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,12 +18,14 @@ from detkit.images.bands import NO_DATA, NOTES
 from detkit.images.rasters import undo_levels
 from detkit.images.resizing import input_size, resize, to_tensor
 from detkit.images.windowed import AnyImage, load
+from detkit.inference.fine_masks import draw_fine_masks
 from detkit.inference.onnx_runtime import GraphFunction
 from detkit.inference.tiling import detect_in_tiles
+from detkit.inference.tta import detect_in_views
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
-from detkit.structures import Images, Instances, Size, named_outputs
+from detkit.structures import FINE_MASK_OUTPUTS, Category, Images, Instances, Size, named_outputs
 from detkit.utils.devices import autocast
 from detkit.utils.notices import Notices
 
@@ -45,10 +50,12 @@ class Resized(NamedTuple):
         return (self.original_sizes.double() / self.images.sizes).flip(1).repeat(1, 2).float()
 
 
-def resize_images(pictures: Sequence[AnyImage], settings: PreprocessSettings) -> Resized:
+def resize_images(
+    pictures: Sequence[AnyImage], settings: PreprocessSettings, scale: float = 1
+) -> Resized:
     """Resize images, and pad them to the largest."""
     original_sizes = torch.tensor([picture.size[::-1] for picture in pictures])
-    resized, infos = zip(*(resize(picture, settings) for picture in pictures), strict=True)
+    resized, infos = zip(*(resize(picture, settings, scale) for picture in pictures), strict=True)
     sizes = torch.tensor([image.shape[1:] for image in resized])
     pixels = resized[0][None]
     if len(resized) > 1:
@@ -78,8 +85,8 @@ class ModelRunner:
         height, width = map(self._model.normalize.round_up, input_size(size, self._preprocess))
         return height, width
 
-    def __call__(self, image: AnyImage) -> Instances:
-        return self.detect_batch(resize_images([image], self._preprocess))[0]
+    def __call__(self, image: AnyImage, scale: float = 1) -> Instances:
+        return self.detect_batch(resize_images([image], self._preprocess, scale))[0]
 
     @torch.no_grad()
     def detect_batch(self, batch: Resized) -> list[Instances]:
@@ -93,10 +100,18 @@ class ModelRunner:
             found, batch.factors.to(self._device), batch.original_sizes.to(self._device)
         )
         outputs = {name: value.cpu() for name, value in named_outputs(found).items()}
-        per_image = (
+        per_image = [
             Instances.from_outputs({name: value[index, valid] for name, value in outputs.items()})
             for index, valid in enumerate(outputs.pop("valid"))
-        )
+        ]
+        if fine := found.fine_masks:
+            box_only = self._settings.model.mask_head.box_only_labels
+            per_image = [
+                draw_fine_masks(objects, coefficients[valid], bases, factors[:2], box_only)
+                for objects, coefficients, bases, valid, factors in zip(
+                    per_image, *fine, found.valid, batch.factors, strict=True
+                )
+            ]
         seen = (
             _on_data(objects, info, size, self.notices)
             for objects, info, size in zip(
@@ -135,7 +150,11 @@ class ExportedRunner:
             pixels = torch.from_numpy(undo_levels(pixels.numpy(), self._settings.preprocess))
         outputs = dict(self._run(pixels))
         rows = torch.arange(int(outputs.pop("count")))
+        fine = [outputs.pop(name) for name in FINE_MASK_OUTPUTS if name in outputs]
         objects = Instances.from_outputs(outputs).select(rows)
+        if fine:
+            box_only = self._settings.model.mask_head.box_only_labels
+            objects = draw_fine_masks(objects, fine[0], fine[1], fine[2], box_only)
         objects = _on_data(objects, image.info, size, self.notices)
         return _finish(objects, self._settings, self.notices, "Export again with a higher {}.")
 
@@ -171,13 +190,28 @@ def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) 
     return objects._replace(mask_frames=whole_pixel_frames(objects.boxes, objects.masks.shape[-1]))
 
 
-def with_tiles(runner: Runner, settings: Settings) -> Runner:
-    """Return a runner that predicts on tiles if `predict.tile_size` is set, or else `runner`."""
+def full_runner(
+    runner: ModelRunner | ExportedRunner, settings: Settings, classes: Sequence[Category]
+) -> Runner:
+    """Return `runner` with the test-time augmentation and the tiles that `predict` asks for."""
+    detect: Runner = runner
+    if settings.predict.tta:
+        quiet = copy.copy(runner)
+        quiet.notices = Notices()  # or an image would be counted for each view
+        scales = settings.predict.tta_scales if isinstance(runner, ModelRunner) else [1]
+        views = list(itertools.product(scales, [None, *settings.predict.tta_flips]))
+        runners = [
+            (own if scale == 1 else functools.partial(own, scale=scale), flip)  # type: ignore[call-arg]
+            for own, (scale, flip) in zip([runner, *[quiet] * len(views)], views, strict=False)
+        ]
+        detect = functools.partial(detect_in_views, runners, settings, classes)
     if (side := settings.predict.tile_size) is None:
-        return runner
-    overlap, nms_iou = settings.predict.tile_overlap, settings.model.detections.nms_iou
+        return detect
+    overlap, nms = settings.predict.tile_overlap, settings.model.detections
 
     def detect_tile(tile: AnyImage) -> Instances:
-        return runner(tile)._replace(mask_frames=None)  # fragments are merged by their boxes
+        return detect(tile)._replace(mask_frames=None)  # fragments are merged by their boxes
 
-    return lambda image: detect_in_tiles(detect_tile, image, side, overlap, nms_iou)
+    return lambda image: detect_in_tiles(
+        detect_tile, image, side, overlap, nms.nms_iou, nms.class_agnostic_nms
+    )

@@ -36,13 +36,14 @@ def detect_in_tiles(
     side: int,
     overlap: float,
     nms_iou: float,
+    class_agnostic: bool = False,
 ) -> Instances:
     """Run `detect` on each tile, and return the merged detections in the image's pixels."""
     tiles = tile_boxes(image.height, image.width, side, overlap)
     if len(tiles) == 1:
         return detect(image)
     parts = [translate(detect(crop(image, tuple(tile))), *tile[:2]) for tile in tiles.tolist()]
-    return merge_tiles(parts, tiles.float(), nms_iou)
+    return merge_tiles(parts, tiles.float(), nms_iou, class_agnostic)
 
 
 def translate(found: Instances, left: int, top: int) -> Instances:
@@ -98,7 +99,9 @@ def _reaches(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ends.searchsorted(starts, side="right"), starts.searchsorted(ends)
 
 
-def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instances:
+def merge_tiles(
+    parts: list[Instances], tiles: Tensor, nms_iou: float, class_agnostic: bool = False
+) -> Instances:
     """Merge the tiles' detections, given in the whole image's pixels, into one for each object.
 
     An object that some tile sees whole is taken from that tile. A larger one is joined from its
@@ -109,7 +112,8 @@ def merge_tiles(parts: list[Instances], tiles: Tensor, nms_iou: float) -> Instan
     tile_ids = np.arange(len(parts)).repeat([len(part.boxes) for part in parts])
     is_truncated = ((boxes - grid.interiors[tile_ids]) * OUTWARD > 0).any(1)
     masks = None if objects.masks is None else objects.masks.numpy()
-    view = TileView(boxes, scores, objects.labels.numpy(), masks, is_truncated)
+    labels = objects.labels.numpy() * (not class_agnostic)
+    view = TileView(boxes, scores, labels, masks, is_truncated)
     groups, candidates = _group(view, tile_ids, grid)
 
     whole, joined = [], []  # each object's rows, and those that its shape comes from
@@ -232,5 +236,12 @@ def _join(fragments: Instances) -> Instances:
     masks = reframe_masks(
         fragments.masks, fragments.boxes, box.expand_as(fragments.boxes), fragments.masks.shape[-1]
     )
-    pieces = {0: MaskFragments(fragments.masks, fragments.boxes)} if len(masks) > 1 else {}
+    parts = [
+        fragments.fragments.get(row, MaskFragments([mask], fragments.boxes[row : row + 1]))
+        for row, mask in enumerate(fragments.masks)
+    ]
+    whole = MaskFragments(
+        [mask for own in parts for mask in own.masks], torch.cat([own.boxes for own in parts])
+    )
+    pieces = {0: whole} if len(masks) > 1 else fragments.fragments
     return joined._replace(masks=masks.amax(0, keepdim=True), fragments=pieces)

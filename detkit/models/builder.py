@@ -25,6 +25,7 @@ from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.c4_head import C4BoxHead
 from detkit.models.roi_heads.cascade import CascadeBoxHead
 from detkit.models.roi_heads.extra_head import ExtraHead
+from detkit.models.roi_heads.fine_mask_head import FineMaskHead
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
@@ -33,7 +34,9 @@ from detkit.ops.convolution import use_fast_convolutions
 from detkit.structures import EXTRA_PREFIX, FeatureSpec
 from detkit.utils.memory_limit import memory_limit
 
-_BUILTIN_LOSSES = re.compile(r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask|keypoint)")
+_BUILTIN_LOSSES = re.compile(
+    r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask(_detail|_score)?|keypoint)"
+)
 
 
 @torch.inference_mode(False)  # the backbone's wiring is read from autograd
@@ -56,6 +59,10 @@ def build_rcnn(
     head: Callable[..., BoxHead] = BoxHead
     if not settings.fpn.enabled and backbone.has_last_stage:
         head = partial(C4BoxHead, backbone.split_off_last_stage())
+    if settings.foundation.enabled:
+        backbone.add_foundation(settings.foundation, preprocess)
+    if backbone.foundation and load_pretrained:
+        backbone.foundation.load_pretrained()
     neck = build_neck(backbone.specs, settings.fpn)
     normalize = Normalize(preprocess, math.lcm(backbone.multiple, neck.pooled[-1].stride))
     rpn = RPN(neck.specs, settings.anchors, settings.rpn)
@@ -68,7 +75,11 @@ def build_rcnn(
         else make_box(settings.box_head)
     )
     branches: dict[str, nn.Module] = {}
-    if settings.mask_head.enabled:
+    if settings.mask_head.is_fine:
+        branches["mask"] = FineMaskHead(
+            pooled, settings.mask_head, settings.roi_align, num_classes, preprocess.channels
+        )
+    elif settings.mask_head.enabled:
         branches["mask"] = MaskHead(pooled, settings.mask_head, settings.roi_align, num_classes)
     if settings.keypoint_head.enabled:
         branches["keypoint"] = KeypointHead(

@@ -1,13 +1,14 @@
 """The whole detector."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from detkit.config.schema import Settings
 from detkit.models.backbones.backbone import Backbone
+from detkit.models.backbones.foundation import WarpedTokens
 from detkit.models.layers.normalize import Normalize
 from detkit.models.layers.sealed import Sealed
 from detkit.models.necks.neck import Neck
@@ -15,7 +16,7 @@ from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn.rpn import RPN
 from detkit.ops import fast_paths
 from detkit.ops.pyramid import share_gradient
-from detkit.structures import Category, Detections, Images, Targets
+from detkit.structures import Category, Detections, Images, MaskPoints, Targets
 
 
 class Origin(NamedTuple):
@@ -51,19 +52,26 @@ class RCNN(Sealed):
         self.rpn = rpn
         self.roi_heads = roi_heads
 
-    def features(self, images: Images) -> list[Tensor]:
+    def features(self, images: Images, warped: WarpedTokens | None = None) -> list[Tensor]:
         """Run the backbone and the neck.
 
         Args:
             images: The batch.
+            warped: The trainer's cached tokens of the foundation model, which then does not run.
 
         Returns:
             [B, C, H / stride, W / stride] for each pyramid level, finest first.
         """
-        return self.neck(self.backbone(self.normalize(images)))
+        x = self.normalize(images)
+        return self.neck(self.backbone(x) if warped is None else self.backbone(x, warped))
 
     def losses(
-        self, images: Images, targets: Targets, slots: Tensor | None = None
+        self,
+        images: Images,
+        targets: Targets,
+        slots: Tensor | None = None,
+        warped: WarpedTokens | None = None,
+        mask_points: MaskPoints | None = None,
     ) -> dict[str, Tensor]:
         """Compute the training losses.
 
@@ -72,18 +80,22 @@ class RCNN(Sealed):
             targets: Its ground truth.
             slots: The trainer's row budget, as `arange(R)`. The mask, keypoint and extra heads
                 then run on R rows: all foreground RoIs if they fit, and a random R if not.
+            warped: As for `features`.
+            mask_points: The trainer's samples of the true outlines, for fine masks. Without them,
+                those learn from `targets.masks`.
 
         Returns:
             Weighted scalars to be summed, under the same names for every batch. With `slots` there
             is also `foreground_rois`, a count that is not a loss.
         """
-        features: Sequence[Tensor] = self.features(images)
+        features: Sequence[Tensor] = self.features(images, warped)
         if fast_paths.is_enabled(features[0].device) or torch.compiler.is_compiling():
             features = share_gradient(features)
         anchors = self.rpn.anchor_generator(features)
         proposals = self.rpn.train_proposals(features, images.sizes, anchors)
+        fine = (self.normalize(images), mask_points) if self.roi_heads.has_fine_masks else ()
         return self.rpn.losses(features, targets, anchors) | self.roi_heads.losses(
-            features, proposals, targets, images.sizes, slots
+            features, proposals, targets, images.sizes, slots, *fine
         )
 
     def predict(self, images: Images) -> Detections:
@@ -97,17 +109,21 @@ class RCNN(Sealed):
         """
         features = self.features(images)
         proposals = self.rpn.test_proposals(features, images.sizes)
-        return self.roi_heads.predict(features, proposals, images.sizes)
+        fine = (self.normalize(images),) if self.roi_heads.has_fine_masks else ()
+        return self.roi_heads.predict(features, proposals, images.sizes, *fine)
 
-    def forward(self, images: Images, targets: Targets, *slots: Tensor) -> dict[str, Tensor]:
+    def forward(
+        self, images: Images, targets: Targets, *slots: Tensor, **further: Any
+    ) -> dict[str, Tensor]:
         """Call `losses`, under the name that DistributedDataParallel and `torch.compile` wrap.
 
         Args:
             images: The batch.
             targets: Its ground truth.
             *slots: The row budget, if any.
+            **further: The other arguments of `losses`.
 
         Returns:
             The losses by name.
         """
-        return self.losses(images, targets, *slots)
+        return self.losses(images, targets, *slots, **further)

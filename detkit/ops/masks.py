@@ -10,23 +10,32 @@ from pycocotools import mask as coco_mask
 from torch import Tensor
 
 
-def _linear_weights(positions: Tensor, size: int) -> Tensor:
+def linear_weights(positions: Tensor, size: int) -> Tensor:
     """Return interpolation weights [..., P, size] at `positions` [..., P]; pixel i is at i."""
     pixels = torch.arange(size, device=positions.device, dtype=positions.dtype)
     return (1 - (positions[..., None] - pixels).abs()).clamp(min=0)
 
 
-def reframe_masks(masks: Tensor, frames: Tensor, boxes: Tensor, size: int) -> Tensor:
-    """Resample `masks` [R, M, M], which span `frames` [R, 4], to [R, size, size] over `boxes`."""
-    side = masks.shape[-1]
+def reframe_masks(
+    masks: Tensor, frames: Tensor, boxes: Tensor, size: int | tuple[int, int]
+) -> Tensor:
+    """Resample `masks` [R, h, w], which span `frames` [R, 4], to [R, *size] over `boxes`."""
+    height, width = (size, size) if isinstance(size, int) else size
+    across = down = _reframing_weights(frames, boxes, width, masks.shape[2])
+    if (height, masks.shape[1]) != (width, masks.shape[2]):
+        down = _reframing_weights(frames, boxes, height, masks.shape[1])
+    with torch.autocast(boxes.device.type, enabled=False):
+        return down[:, 1] @ masks.to(boxes.dtype) @ across[:, 0].transpose(1, 2)
+
+
+def _reframing_weights(frames: Tensor, boxes: Tensor, size: int, side: int) -> Tensor:
+    """Return the weights [R, 2, size, side], along x and y, from `frames`' cells to `boxes`'."""
     steps = (torch.arange(size, device=boxes.device, dtype=boxes.dtype) + 0.5) / size
     centres = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[:, :, None] * steps  # [R, 2, size]
     extent = (frames[:, 2:] - frames[:, :2]).clamp(min=1e-6)
     relative = (centres - frames[:, :2, None]) / extent[:, :, None]
-    weights = _linear_weights((relative * side - 0.5).clamp(0, side - 1), side)
-    weights = weights * ((relative >= 0) & (relative <= 1))[..., None]
-    with torch.autocast(boxes.device.type, enabled=False):
-        return weights[:, 1] @ masks.to(boxes.dtype) @ weights[:, 0].transpose(1, 2)
+    weights = linear_weights((relative * side - 0.5).clamp(0, side - 1), side)
+    return weights * ((relative >= 0) & (relative <= 1))[..., None]
 
 
 class MaskRuns(NamedTuple):
@@ -98,20 +107,19 @@ def encode_rle(runs: np.ndarray, height: int, width: int) -> dict[str, Any]:
 
 
 def paste_mask(mask: Tensor, box: Tensor, height: int, width: int) -> MaskPatch:
-    """Paste the probabilities `mask` [M, M] of `box` into an image, and threshold them at 0.5.
+    """Paste the probabilities `mask` [h, w] of `box` into an image, and threshold them at 0.5.
 
     The mask is sampled bilinearly at the image's pixel centres.
     """
     x1, y1, x2, y2 = box.tolist()
-    side = mask.shape[-1]
 
-    def axis(low: float, high: float, size: int) -> tuple[int, Tensor]:
+    def axis(low: float, high: float, size: int, side: int) -> tuple[int, Tensor]:
         first = min(max(math.floor(low), 0), size)
         centres = torch.arange(first, max(min(math.ceil(high), size), first)) + 0.5
-        return first, _linear_weights((centres - low) / max(high - low, 1e-6) * side - 0.5, side)
+        return first, linear_weights((centres - low) / max(high - low, 1e-6) * side - 0.5, side)
 
-    top, down = axis(y1, y2, height)
-    left, across = axis(x1, x2, width)
+    top, down = axis(y1, y2, height, mask.shape[0])
+    left, across = axis(x1, x2, width, mask.shape[1])
     return MaskPatch((down @ mask.float() @ across.T >= 0.5).numpy(), top, left)
 
 

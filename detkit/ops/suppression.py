@@ -14,6 +14,8 @@ from detkit.ops.cpu import kernels
 from detkit.ops.padded import gather_rows, is_exporting, is_exporting_onnx, stable_topk
 from detkit.utils import torch_private
 
+_Four = tuple[Tensor, Tensor, Tensor, Tensor]
+
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """Apply non-maximum suppression to boxes, as torchvision does.
@@ -72,6 +74,38 @@ def padded_nms(
     order = stable_topk(scores, scores.shape[1])
     kept = _nms_on_sorted(gather_rows(boxes, order), groups.gather(1, order), threshold, limit)
     return order.gather(1, kept.clamp(min=0)), kept >= 0
+
+
+def padded_soft_nms(
+    boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, limit: int, min_score: float
+) -> tuple[Tensor, Tensor]:
+    """Apply linear Soft-NMS (Bodla et al., 2017), with the arguments of `padded_nms`.
+
+    Where NMS would drop a box, its score is multiplied by 1 - IoU. Returns the indices [B, limit]
+    and their new scores, descending. Padding scores `min_score` or less.
+    """
+    slots, rows = (torch.arange(n, device=boxes.device) for n in (limit, boxes.shape[1]))
+
+    def should_continue(slot: Tensor, left: Tensor, kept: Tensor, lowered: Tensor) -> Tensor:
+        return (slot == 0) | ((left > min_score).any() & (slot < kept.shape[1]))
+
+    def keep_highest(slot: Tensor, left: Tensor, kept: Tensor, lowered: Tensor) -> _Four:
+        best, here = left.argmax(1, keepdim=True), slots == slot
+        kept, lowered = kept.where(~here, best), lowered.where(~here, left.gather(1, best))
+        iou = box_iou(gather_rows(boxes, best), boxes)[:, 0]
+        is_rival = (iou > threshold) & (groups == groups.gather(1, best))
+        left = torch.where(rows == best, 0, torch.where(is_rival, left * (1 - iou), left))
+        return slot + 1, left, kept, lowered
+
+    kept = groups.new_zeros((boxes.shape[0], limit))
+    state = (groups.new_zeros(()), scores * (groups >= 0), kept, kept.to(scores.dtype))
+    if is_exporting():
+        return torch.while_loop(should_continue, keep_highest, state)[2:]
+    for _ in range(limit):
+        state = keep_highest(*state)
+        if boxes.is_cpu and not torch.compiler.is_compiling() and not should_continue(*state):
+            break  # elsewhere, asking would wait for the device
+    return state[2:]
 
 
 def _check(boxes: Tensor, scores: Tensor, threshold: float) -> None:

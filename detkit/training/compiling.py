@@ -25,16 +25,18 @@ class CompiledLosses(nn.Module):
         self._shapes: set[Any] = set()
         self._has_warned = False
 
-    def forward(self, images: Images, targets: Targets, *slots: Tensor) -> dict[str, Tensor]:
+    def forward(
+        self, images: Images, targets: Targets, *slots: Tensor, **further: Any
+    ) -> dict[str, Tensor]:
         shape = tuple(None if part is None else part.shape for part in (*images, *targets))
         if shape not in self._shapes and not self._admit(shape, images):
-            return self.model(images, targets, *slots)
+            return self.model(images, targets, *slots, **further)
         for rows in slots:
             torch_private.mark_length_dynamic(rows)
         torch.compiler.cudagraph_mark_step_begin()
         try:
             with torch_private.whole_graph_compilation():
-                return self._compiled(images, targets, *slots)
+                return self._compiled(images, targets, *slots, **further)
         except torch_private.CompileError as error:
             raise InputError(
                 f"PyTorch cannot compile the step here: {first_line(error)}\n"

@@ -9,7 +9,9 @@ from torch import nn
 
 from detkit.config.schema import OptimSettings
 from detkit.models.backbones.backbone import Backbone
+from detkit.training.muon import Muon, is_matrix
 
+_LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 _WARMUP_START = 1e-3
 _MAX_WARMUP_SHARE = 0.1  # of the run
 _NO_WEIGHT_DECAY = re.compile(
@@ -18,10 +20,13 @@ _NO_WEIGHT_DECAY = re.compile(
 
 
 def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
-    """Build SGD or AdamW, fused: that is faster, and lets a step be skipped on the device."""
-    groups = _parameter_groups(model, settings)
+    """Build SGD or AdamW, fused: that is faster, and lets a step be skipped on the device.
+
+    Under `optim.name=muon` it is AdamW, for the parameters that `make_muon` leaves.
+    """
+    groups = _parameter_groups(model, settings, for_muon=False)
     common = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
-    if settings.name == "adamw":
+    if settings.name != "sgd":
         return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), **common)  # type: ignore[arg-type]
     optimizer = torch.optim.SGD(groups, momentum=settings.momentum, **common)  # type: ignore[arg-type]
     # If the first step were skipped, SGD would continue with uninitialised momentum buffers.
@@ -31,7 +36,17 @@ def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Opt
     return optimizer
 
 
-def _parameter_groups(model: nn.Module, settings: OptimSettings) -> list[dict[str, Any]]:
+def make_muon(model: nn.Module, settings: OptimSettings) -> Muon | None:
+    """Build Muon for the hidden layers' weights, or return None under another `optim.name`."""
+    if settings.name != "muon":
+        return None
+    groups = _parameter_groups(model, settings, for_muon=True)
+    return Muon(groups, settings.lr, settings.momentum, settings.weight_decay)
+
+
+def _parameter_groups(
+    model: nn.Module, settings: OptimSettings, for_muon: bool
+) -> list[dict[str, Any]]:
     """Group parameters by weight decay and by `lr_scale`, which multiplies the scheduled lr."""
     scales = {
         parameter: settings.backbone_lr_scale * settings.layer_decay**layers
@@ -43,8 +58,9 @@ def _parameter_groups(model: nn.Module, settings: OptimSettings) -> list[dict[st
     members: dict[tuple[float, bool], list[nn.Parameter]] = {(1, True): [], (1, False): []}
     for module in model.modules():
         is_norm = "Norm" in type(module).__name__
+        may_use_muon = settings.name == "muon" and isinstance(module, _LAYERS)
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad:
+            if parameter.requires_grad and for_muon == (may_use_muon and is_matrix(parameter)):
                 is_decayed = not (is_norm or _NO_WEIGHT_DECAY.fullmatch(name))
                 members.setdefault((scales.get(parameter, 1), is_decayed), []).append(parameter)
     return [

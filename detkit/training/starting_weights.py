@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from detkit.autoconfig.foundation import wants_foundation
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.reading import locate, read_checkpoint
-from detkit.checkpoint.transfer import inherited_settings, transfer_weights
+from detkit.checkpoint.transfer import has_foundation, inherited_settings, transfer_weights
 from detkit.checkpoint.unwrapping import describe_behaviour
 from detkit.checkpoint.zoo.download import DownloadError
 from detkit.config import schema
 from detkit.config.compose import Config
 from detkit.config.schema import Settings, Trait
 from detkit.config.user_code import refuse_stored_code
+from detkit.errors import InputError, first_line
+from detkit.models.backbones.foundation import weights_source
 from detkit.models.backbones.timm_networks import can_download, default_weights
+from detkit.models.backbones.weight_files import locate_weights
 from detkit.models.builder import build_rcnn
 from detkit.models.rcnn import RCNN, Origin
 from detkit.structures import Category
@@ -45,7 +49,14 @@ def find_starting_weights(
     A preset's weights are removed from `config` if they conflict with the user's keys or cannot be
     downloaded. For weights that the user named, either is an error.
     """
-    group, requested = group or ProcessGroup(), config.settings()
+    group = group or ProcessGroup()
+    start = _read_start(config, group)
+    _check_foundation(config, start, group)
+    return start
+
+
+def _read_start(config: Config, group: ProcessGroup) -> StartingWeights | None:
+    requested = config.settings()
     if (name := requested.weights) is None:
         _choose_backbone_weights(config, group)
         return None
@@ -93,6 +104,10 @@ def build_initial_model(
     """Build a new model for `classes`, from `start` or else from the backbone's own weights."""
     model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=not start)
     if start:
+        if model.backbone.foundation and not has_foundation(
+            start.checkpoint, settings.model.foundation
+        ):
+            model.backbone.foundation.load_pretrained()
         transfer_weights(model, classes, start.checkpoint, start.name)
     model.origin = Origin(
         settings,
@@ -125,6 +140,32 @@ def _choose_backbone_weights(config: Config, group: ProcessGroup) -> None:
             *(backbone.name, default, backbone.name),
         )
         config.preset[key] = default
+
+
+def _check_foundation(config: Config, start: StartingWeights | None, group: ProcessGroup) -> None:
+    """Go without a foundation model that only `auto` asks for, if it cannot be downloaded."""
+    key, inherited = "model.foundation.enabled", start.settings if start else {}
+    settings = config.settings(inherited)
+    is_auto = schema.is_auto(key, config.values(inherited)[key])
+    if not (is_auto and wants_foundation(config, settings)) or any(
+        name.startswith("model.foundation.") for name in config.user
+    ):
+        return
+
+    def is_available() -> bool:
+        try:
+            locate_weights(weights_source(settings.model.foundation))
+        except InputError as error:
+            log.warning(
+                "%s\nThis run goes without the foundation model, and may end lower. Give its "
+                "weights as model.foundation.pretrained, or set auto.prefer=speed.",
+                first_line(error),
+            )
+            return False
+        return True
+
+    if not group.on_main(is_available):
+        config.preset[key] = False
 
 
 def _overrides_backbone(config: Config) -> bool:

@@ -15,11 +15,12 @@ from detkit.data.pipeline.loader import MicroBatch
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.heads import FOREGROUND_COUNT
 from detkit.ops import fast_paths
-from detkit.structures import ImagesOrTargets
+from detkit.structures import BatchPart
 from detkit.training.buffers import BufferBackup
 from detkit.training.compiling import CompiledLosses
-from detkit.training.optimizer import make_optimizer
+from detkit.training.optimizer import make_muon, make_optimizer
 from detkit.training.row_budget import RowBudget
+from detkit.training.token_cache import TokenCache
 from detkit.utils import torch_private
 from detkit.utils.devices import autocast, choose_dtype, cudnn_benchmark, seed_device, send_scalars
 
@@ -47,8 +48,14 @@ class TrainStep:
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, device: torch.device, distributed: bool = False
+        self,
+        model: nn.Module,
+        settings: Settings,
+        device: torch.device,
+        distributed: bool = False,
+        tokens: TokenCache | None = None,
     ) -> None:
+        self._tokens = tokens
         self._device, self._clip_norm = device, settings.optim.clip_norm
         self._dtype = choose_dtype(settings.train.precision, device)
         self._parameters = [
@@ -56,6 +63,9 @@ class TrainStep:
         ]
         self._buffers, self.is_updating = BufferBackup(model), False
         self.optimizer = make_optimizer(model, settings.optim)
+        self._optimizers = {"optimizer": self.optimizer}  # by their keys in `last.pt`
+        if muon := make_muon(model, settings.optim):
+            self._optimizers["muon"] = muon
         self._is_fast = fast_paths.is_enabled(device) or settings.train.compile
         has_streams = self._is_fast and device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if has_streams else None
@@ -114,7 +124,8 @@ class TrainStep:
         for parameter in self._parameters if keep_memory else []:
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
-        self.optimizer.zero_grad(set_to_none=not keep_memory)
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad(set_to_none=not keep_memory)
 
     def _forward(self, micro_batch: MicroBatch, rows: int | None) -> dict[str, Tensor]:
         # Seed each micro-batch, so that sampling is the same on resume and at any world size.
@@ -125,10 +136,13 @@ class TrainStep:
             images, objects = micro_batch.targets.valid.shape
             rows = min(rows, images * (self._proposals + objects))
             inputs.append(torch.arange(rows, device=self._device))
+        further: dict[str, Any] = {"warped": self._tokens(micro_batch)} if self._tokens else {}
+        if micro_batch.mask_points is not None:
+            further["mask_points"] = self._upload(micro_batch.mask_points)
         with autocast(self._device, self._dtype):
-            return self._losses(*inputs)
+            return self._losses(*inputs, **further)
 
-    def _upload(self, fields: ImagesOrTargets) -> ImagesOrTargets:
+    def _upload(self, fields: BatchPart) -> BatchPart:
         """Copy `fields` to the device. On a GPU a side stream overlaps it with the prior step."""
         if self._copy_stream is None:
             return fields.to(self._device)
@@ -152,14 +166,14 @@ class TrainStep:
         norm = nn.utils.get_total_norm(gradients, foreach=True).float() / self._loss_scale
         is_finite = norm.isfinite()
         excess = (norm / self._clip_norm).clamp(min=1) if self._clip_norm else 1
-        groups = self.optimizer.param_groups
+        groups = [group for own in self._optimizers.values() for group in own.param_groups]
         lrs: Any = [lr * group.get("lr_scale", 1) for group in groups]
         lrs = send_scalars(lrs, self._device) if self._is_fast else lrs
         for group, group_lr in zip(groups, lrs, strict=True):
             group["lr"] = group_lr
-        torch_private.step_with_scale(
-            self.optimizer, self._loss_scale * excess, (~is_finite).float()
-        )
+        scale, skip = self._loss_scale * excess, (~is_finite).float()
+        for optimizer in self._optimizers.values():
+            torch_private.step_with_scale(optimizer, scale, skip)
         if self._dtype == torch.float16:
             self._good_steps.add_(1).mul_(is_finite)
             growth = torch.where(self._good_steps % _LOSS_SCALE_GROWTH_INTERVAL == 0, 2.0, 1.0)
@@ -168,14 +182,15 @@ class TrainStep:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the optimiser's per-parameter state and the loss scaler's state."""
-        moments = self.optimizer.state_dict()["state"]
-        return {"optimizer": moments, "scale": self._loss_scale, "good_steps": self._good_steps}
+        moments = {key: own.state_dict()["state"] for key, own in self._optimizers.items()}
+        return {**moments, "scale": self._loss_scale, "good_steps": self._good_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
         # Keep this run's parameter groups, so that a changed weight decay takes effect.
-        groups = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict({"state": state["optimizer"], "param_groups": groups})
+        for key, optimizer in self._optimizers.items():
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict({"state": state[key], "param_groups": groups})
         if self._dtype == torch.float16:
             self._loss_scale.copy_(state["scale"])
             self._good_steps.copy_(state["good_steps"])

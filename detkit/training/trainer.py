@@ -30,6 +30,7 @@ from detkit.training.profiling import Profiler
 from detkit.training.resuming import explain_incomplete_state, has_lost_best
 from detkit.training.run_folder import RunFolder, stored_settings
 from detkit.training.step import TrainStep
+from detkit.training.token_cache import TokenCache, can_cache_tokens
 from detkit.training.validator import Validator
 from detkit.training.watchdog import Diverged, Watchdog
 from detkit.utils import torch_private
@@ -76,8 +77,12 @@ class Trainer:
         self.state = State()
         self.steps_per_epoch = steps_per_epoch(len(self.data.train), train.batch_size)
         self.clock = Clock(train, self.steps_per_epoch, self.started)
+        tokens = None
+        if can_cache_tokens(self.settings, self.device) and not self.transforms:
+            megabytes = self.settings.data.cache_megabytes / self.group.world_size
+            tokens = TokenCache(self.model, self.data.train, self.settings, megabytes)
         self.train_step = TrainStep(
-            self.model, self.settings, self.device, self.group.world_size > 1
+            self.model, self.settings, self.device, self.group.world_size > 1, tokens
         )
         self.average = ModelEMA(self.model, train.ema) if train.ema else None
         self.validator = Validator(self.data.val, self.settings, self.device, self.group)

@@ -13,6 +13,7 @@ from PIL import Image
 from detkit.config.schema import Settings
 from detkit.data.pipeline.collate import collate
 from detkit.data.pipeline.dataset import load_validation_example
+from detkit.data.pipeline.mask_points import sample_mask_points
 from detkit.data.split import Split
 from detkit.evaluation.evaluator import predict_split, read_labelled_image
 from detkit.evaluation.metrics import find_tasks, score
@@ -21,7 +22,7 @@ from detkit.images.decoding import DamagedImage
 from detkit.images.windowed import AnyImage, crop
 from detkit.inference.drawing import close_up, draw_prediction
 from detkit.inference.results import make_prediction, to_results
-from detkit.inference.runners import ModelRunner, Runner, with_tiles
+from detkit.inference.runners import ModelRunner, Runner, full_runner
 from detkit.inference.tiling import translate
 from detkit.models.rcnn import RCNN
 from detkit.structures import Instances, Size
@@ -74,7 +75,7 @@ class Validator:
                 edges = settings.model.keypoint_head.edge_indices
                 pictures.append(draw_prediction(image, shown, _PICTURE_SIDE, edges))
 
-        runner = with_tiles(untiled := self._runner(model), settings)
+        runner = full_runner(untiled := self._runner(model), settings, split.classes)
         if windows:
             results, damaged = self._predict_windows(runner, windows, draw)
         else:
@@ -218,10 +219,15 @@ def _losses(
 ) -> Iterator[dict[str, float]]:
     for index in indices:
         try:
-            images, targets = collate([load_validation_example(split, index, settings)])
+            examples = [load_validation_example(split, index, settings)]
         except DamagedImage:
             continue  # `predict_split` reports it
+        images, targets = collate(examples)
+        points = sample_mask_points(
+            examples, settings.model.mask_head, np.random.default_rng(index)
+        )
+        further = {} if points is None else {"mask_points": points.to(device)}
         seed_device(index, device)
         with autocast(device, choose_dtype(settings.train.precision, device)):
-            losses = model.losses(images.to(device), targets.to(device))
+            losses = model.losses(images.to(device), targets.to(device), **further)
         yield {name: loss.item() for name, loss in losses.items()}

@@ -25,6 +25,7 @@ from detkit.config.schema.dotted import (
     without_auto,
 )
 from detkit.config.schema.fields import HeadNorm
+from detkit.config.schema.foundation import FoundationSettings
 from detkit.config.schema.keypoints import KeypointHeadSettings
 from detkit.config.schema.model import (
     AnchorSettings,
@@ -63,6 +64,7 @@ __all__ = [
     "DataSettings",
     "DetectionSettings",
     "ExportSettings",
+    "FoundationSettings",
     "FpnSettings",
     "HeadNorm",
     "Key",

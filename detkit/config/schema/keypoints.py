@@ -1,7 +1,5 @@
 """The keypoint head's keys, and the skeleton, flip pairs and sigmas derived from their names."""
 
-import re
-
 from detkit.config.schema.fields import (
     Channels,
     Factor,
@@ -13,6 +11,7 @@ from detkit.config.schema.fields import (
     Weight,
     section,
 )
+from detkit.config.schema.flip_pairs import find_flip_pairs, flip_indices, split_words
 from detkit.config.schema.traits import Assumed, Auto, InheritedIfOn, OutsideGraph
 
 # COCO's person keypoints with their OKS sigmas: the spread among its annotators.
@@ -28,18 +27,10 @@ _COCO_EDGES = [
 ]
 _DEFAULT_SIGMA = 0.07  # about the mean of COCO's
 
-_OPPOSITE = {"left": "right", "right": "left", "l": "r", "r": "l"}
-
 
 def numbered_points(count: int) -> list[str]:
     """Return default names for `count` unnamed keypoints."""
     return [f"point {number}" for number in range(1, count + 1)]
-
-
-def _words(name: str) -> tuple[str, ...]:
-    """Split a name into lower-case words and numbers, at separators and in camelCase."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
-    return tuple(re.findall(r"[^\W\d_]+|\d+", spaced.casefold()))
 
 
 @section
@@ -98,20 +89,13 @@ class KeypointHeadSettings:
     @property
     def flip_indices(self) -> list[int]:
         """For each keypoint, the index of its flip pair, or its own if it has none."""
-        if self.flip_pairs is None:
-            rows = {_words(name): row for row, name in enumerate(self.points)}
-            flipped = {
-                row: rows.get(tuple(_OPPOSITE.get(w, w) for w in words), row)
-                for words, row in rows.items()
-            }
-        else:
-            pairs = [[self.points.index(name) for name in pair] for pair in self.flip_pairs]
-            flipped = {row: other for a, b in pairs for row, other in ((a, b), (b, a))}
-        return [flipped.get(row, row) for row in range(len(self.points))]
+        pairs = find_flip_pairs(self.points) if self.flip_pairs is None else self.flip_pairs
+        return flip_indices(self.points, pairs)
 
     @property
     def point_sigmas(self) -> list[float]:
         """The OKS sigma of each keypoint."""
         if self.sigmas:
             return self.sigmas * (len(self.points) // len(self.sigmas))
-        return [COCO_SIGMAS.get("_".join(_words(name)), _DEFAULT_SIGMA) for name in self.points]
+        names = ("_".join(split_words(name)) for name in self.points)
+        return [COCO_SIGMAS.get(name, _DEFAULT_SIGMA) for name in names]

@@ -22,6 +22,7 @@ from detkit.config.schema.fields import (
     default_list,
     section,
 )
+from detkit.config.schema.foundation import FoundationSettings
 from detkit.config.schema.keypoints import KeypointHeadSettings
 from detkit.config.schema.traits import (
     Adjustable,
@@ -192,6 +193,8 @@ class BoxHeadSettings:
     """The focal loss's exponent: how strongly it down-weights easy RoIs."""
     focal_alpha: Fraction | None = None
     """The focal loss weights foreground by alpha, background by 1 - alpha; `null`: both by 1."""
+    iou_aware: bool = False
+    """IoU-aware scores: a foreground RoI's class target is its predicted box's IoU, not 1."""
     class_loss_weight: Weight = 1.0
     """The weight of the classification loss."""
     box_loss_beta: NonNegativeFloat = 0.0
@@ -242,6 +245,19 @@ class MaskHeadSettings:
     """The weight of the mask loss."""
     box_only_labels: Adjustable[Auto[list[Annotated[int, Field(ge=0, le=10**9)]]]] = default_list()
     """The classes, by label from 0, that get no mask. `auto`: those with none in training."""
+    detail: InheritedIfOn[Auto[bool]] = False
+    """Fine masks, with the input's resolution. `auto`: if the grid loses much of the masks."""
+    scoring: InheritedIfOn[Auto[bool]] = False
+    """Mask scoring: a score also reflects the mask's predicted IoU. `auto`: with `detail`."""
+    samples: Annotated[int, Field(gt=0, le=1024)] = 16
+    """Under `detail` or `scoring`, the RoIs per image that train the head."""
+    points: Annotated[int, Field(ge=16, le=2**16)] = 2048
+    """Under `detail` or `scoring`, the points at which a RoI is compared with its true outline."""
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether the head is a `FineMaskHead`."""
+        return self.enabled and (self.detail or self.scoring)
 
 
 @section
@@ -252,6 +268,10 @@ class DetectionSettings:
     """Detections must score above this. Raising it lowers AP; see `predict.score_threshold`."""
     nms_iou: Fraction = 0.5
     """The IoU threshold of NMS among the detections of one class."""
+    class_agnostic_nms: bool = False
+    """NMS across classes, so that an object is not also reported as its second-best class."""
+    soft_nms: bool = False
+    """Soft-NMS: a detection that NMS would drop stays, with its score times 1 - IoU."""
     min_size: NonNegativeFloat = 0.0
     """Both sides of a detection must be longer than this, in resized pixels."""
     limit: Auto[Annotated[int, Field(gt=0, le=10**8)]] = 100
@@ -263,6 +283,7 @@ class ModelSettings:
     """`model`: the architecture, its losses and its post-processing."""
 
     backbone: BackboneSettings = BackboneSettings()
+    foundation: InheritedIfOn[FoundationSettings] = FoundationSettings()
     fpn: FpnSettings = FpnSettings()
     anchors: Inherited[Assumed[AnchorSettings]] = AnchorSettings()
     rpn: RpnSettings = RpnSettings()

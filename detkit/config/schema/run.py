@@ -19,7 +19,14 @@ from detkit.config.schema.fields import (
     default_list,
     section,
 )
-from detkit.config.schema.traits import Auto, Code, FixedOnResume, InCheckpoint, RunLength
+from detkit.config.schema.traits import (
+    Auto,
+    Code,
+    FixedOnResume,
+    InCheckpoint,
+    OutsideGraph,
+    RunLength,
+)
 
 
 @section
@@ -34,6 +41,8 @@ class AugmentSettings:
     """The probability of a horizontal flip."""
     vertical_flip: Fraction = 0.0
     """The probability of a vertical flip."""
+    flip_classes: InCheckpoint[OutsideGraph[Auto[list[Pair[str]]]]] = default_list()
+    """Classes that swap in a flip. `auto`: names that differ in left and right, or L and R."""
     quarter_turn: Fraction = 0.0
     """The probability that a batch's images are rotated by 90 degrees, either way."""
     color: Fraction = 0.0
@@ -50,6 +59,8 @@ class AugmentSettings:
 class AutoSettings:
     """`auto`: the targets and bounds of the rules that resolve `auto` values."""
 
+    prefer: Literal["speed", "accuracy"] = "speed"
+    """`accuracy` adds a foundation model and fine masks where they pay; prediction is slower."""
     short_sides: Pair[Side] = default_list(640, 1024)
     """The range from which `preprocess.short_side` is chosen."""
     object_side: PositiveFloat = 32
@@ -68,18 +79,18 @@ class AutoSettings:
 class OptimSettings:
     """`optim`: the optimiser and the learning-rate schedule."""
 
-    name: FixedOnResume[Literal["sgd", "adamw"]] = "sgd"
-    """The optimiser."""
+    name: FixedOnResume[Literal["sgd", "adamw", "muon"]] = "sgd"
+    """The optimiser. `muon` trains the hidden layers' weights, and leaves the rest to AdamW."""
     lr: PositiveFloat = 0.02
     """The peak learning rate. A preset's is scaled to `train.batch_size`; yours is kept."""
     lr_batch_size: Count | None = None
-    """The batch size that `lr` is for. `lr` scales linearly, or by the square root with AdamW."""
+    """The batch size that `lr` is for. `lr` scales linearly with SGD, else by the square root."""
     backbone_lr_scale: FixedOnResume[Auto[Factor]] = 1.0
-    """The backbone's lr multiplier. `auto`: caps its lr at 1e-4 for a pretrained ViT in AdamW."""
+    """The backbone's lr multiplier. `auto`: a pretrained ViT gets 1e-4, except under SGD."""
     layer_decay: FixedOnResume[Auto[PositiveFraction]] = 1.0
     """Layer-wise lr decay, per block or stage from the top. `auto`: only in a pretrained ViT."""
     momentum: FixedOnResume[Annotated[float, Field(ge=0, lt=1)]] = 0.9
-    """SGD's momentum, or AdamW's first beta."""
+    """The momentum of SGD and Muon, and AdamW's first beta."""
     weight_decay: Weight = 1e-4
     """Weight decay. It skips norm layers, and a transformer's position embeddings and tokens."""
     clip_norm: PositiveFloat | None = None
@@ -122,6 +133,8 @@ class TrainSettings:
     """Run the step through `torch.compile`, for at most 6 shapes, and on a GPU as CUDA graphs."""
     foreground_rows: Literal["auto", "all"] = "auto"
     """The row budget of the mask and keypoint heads on a GPU. `auto` follows recent batches."""
+    cache_foundation: bool = True
+    """On a CPU, run the foundation model once for each image, and augment its features."""
     profile: bool = False
     """Print where the first steps' time goes, and write `trace.json`."""
     hooks: Code[list[dict[str, Any]]] = default_list()
@@ -142,6 +155,12 @@ class PredictSettings:
     """Predict on overlapping tiles of this size, in `eval` too. By default `data.crop_size`."""
     tile_overlap: InCheckpoint[Annotated[float, Field(ge=0.05, le=0.75)]] = 0.25
     """The fraction of a tile that overlaps its neighbour."""
+    tta: bool = False
+    """Test-time augmentation: fuse the detections of flipped and enlarged views, in `eval` too."""
+    tta_flips: InCheckpoint[list[Literal["horizontal", "vertical"]]] = default_list("horizontal")
+    """The flips of `tta`. By default those that the model was trained with."""
+    tta_scales: NonEmpty[Annotated[float, Field(ge=0.1, le=4)]] = default_list(1.0, 1.25)
+    """The sizes of `tta`, relative to the model's. Each is run plain and with each flip."""
 
 
 @section

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detkit.config.schema import PreprocessSettings, Settings
+from detkit.config.schema.flip_pairs import flip_indices
 from detkit.data.pipeline import transforms
 from detkit.data.pipeline.copy_paste import copy_paste
 from detkit.data.pipeline.outlines import Outlines
@@ -97,7 +98,7 @@ def load_validation_example(split: Split, index: int, settings: Settings) -> Exa
         start = box.mean(0)[::-1] * size - (height / 2, width / 2)
         corner = tuple(start.clip(0, np.subtract(size, (height, width))).astype(int).tolist())
     example = transforms.resize_and_crop(example, size, corner, (height, width))
-    return (_draw_masks(example) if with_masks else example)._replace(outlines=None)
+    return _draw_masks(example) if with_masks else example
 
 
 class TrainingSet:
@@ -113,7 +114,10 @@ class TrainingSet:
         self.split, self._extra = split, extra
         self._data, self._augment = settings.data, settings.augment
         self._preprocess, self._with_masks = settings.preprocess, settings.model.mask_head.enabled
+        self._is_fine = settings.model.mask_head.is_fine
         self._flip_indices = settings.model.keypoint_head.flip_indices if split.keypoints else None
+        names = [category.name for category in split.classes]
+        self._flip_labels = np.array(flip_indices(names, self._augment.flip_classes), np.int64)
         max_factor = resize_factor(split.sizes, self._preprocess, max(self._augment.scales))
         self._max_factor = max_factor * max(self._augment.zoom)  # [N]
 
@@ -139,7 +143,10 @@ class TrainingSet:
             min_size,
             bool(self._data.crop_size),
         )
-        example = example._replace(mirror=self._flip_indices)
+        corners = np.array([[0, 0], [1, 0], [0, 1]]) * example.image.size
+        example = example._replace(
+            mirror=self._flip_indices, mirror_labels=self._flip_labels, corners=corners
+        )
         if is_cached:
             self._cache[index] = example
         return example
@@ -150,11 +157,14 @@ class TrainingSet:
         if self._augment.copy_paste and rng.random() < self._augment.copy_paste:
             source = self._augmented(int(rng.integers(len(self.split))), style, rng)
             example = copy_paste(example, source, rng)
+        masks, outlines = example.masks, example.outlines
         example = example._replace(outlines=None)  # a user's transform would not move them
         for transform in self._extra:
             has_attributes, example = example.attributes is not None, transform(example, rng)
             if has_attributes:
                 _check_rows(example, transform)
+        if self._is_fine and example.masks is masks:
+            example = example._replace(outlines=outlines)
         if self._data.crowds == "drop":
             example = example._replace(crowds=example.crowds[:0])
         return example

@@ -12,6 +12,7 @@ from detkit.config.schema import Settings
 from detkit.data.checks.images import skip_budget
 from detkit.data.pipeline.collate import collate
 from detkit.data.pipeline.dataset import BatchStyle, TrainingSet
+from detkit.data.pipeline.mask_points import sample_mask_points
 from detkit.data.pipeline.padding import Padding, plan_padding
 from detkit.data.pipeline.sampler import BatchSampler, repeat_factors
 from detkit.data.pipeline.transforms import Transform
@@ -23,7 +24,14 @@ from detkit.data.pipeline.workers import (
 )
 from detkit.data.split import Split
 from detkit.images.decoding import DamagedImage
-from detkit.structures import Images, Targets
+from detkit.structures import Images, MaskPoints, Targets
+
+
+class View(NamedTuple):
+    """Which image an example shows, and how it was zoomed, cropped, flipped and turned."""
+
+    image: int  # its index in the split
+    corners: np.ndarray | None  # as in `Example`
 
 
 class MicroBatch(NamedTuple):
@@ -32,6 +40,8 @@ class MicroBatch(NamedTuple):
     images: Images
     targets: Targets
     seed: int  # for the model's own sampling
+    views: Sequence[View] = ()
+    mask_points: MaskPoints | None = None
 
 
 class Batch(NamedTuple):
@@ -49,6 +59,7 @@ class BatchDataset(Dataset[Batch]):
         self, dataset: TrainingSet, settings: Settings, rank: int, world_size: int, is_gpu: bool
     ) -> None:
         self._dataset, self._seed, self._augment = dataset, settings.seed, settings.augment
+        self._mask_head = settings.model.mask_head
         weights = repeat_factors(dataset.split, settings.data.repeat_threshold)
         self._sampler = BatchSampler(
             dataset.split.sizes, settings.train.batch_size, self._seed, weights
@@ -69,7 +80,7 @@ class BatchDataset(Dataset[Batch]):
         split, chosen = self._dataset.split, self._sampler[step]
         batch = Batch([], [], [])
         for slots in self._slots:
-            examples = []
+            examples, views = [], []
             for slot in slots:
                 rng = np.random.default_rng([self._seed, step, slot, 2])
                 for offset in range(skip_budget(len(split)) + 1):
@@ -80,11 +91,14 @@ class BatchDataset(Dataset[Batch]):
                         batch.damaged.append(str(error))
                     else:
                         batch.names.append(split.names[index])
+                        views.append(View(index, examples[-1].corners))
                         break
                 else:
                     return batch._replace(micro_batches=[])
+            seed = int(rng.integers(2**62))
+            points = sample_mask_points(examples, self._mask_head, rng)
             batch.micro_batches.append(
-                MicroBatch(*collate(examples, *self._padding), int(rng.integers(2**62)))
+                MicroBatch(*collate(examples, *self._padding), seed, views, points)
             )
         return batch
 

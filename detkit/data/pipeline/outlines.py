@@ -64,6 +64,14 @@ class Outlines(NamedTuple):
         grid = self.shapes.in_box(self.rows[index], np.sort(frame, axis=0).ravel())
         return self._orient(grid, frame)
 
+    def contains(self, index: int, points: np.ndarray) -> np.ndarray:
+        """Return whether an object covers `points` [P, 2], given from 0 to 1 across its box."""
+        start, end = frame = self.frames[index]
+        box = np.sort(frame, axis=0).ravel()
+        return self.shapes.contains(
+            self.rows[index], box, start + self._swap(points) * (end - start)
+        )
+
     def footprint(self, index: int, box: np.ndarray, part: np.ndarray) -> np.ndarray:
         """Return which pixels of `part`, a box of whole pixels, an object touches."""
         frame, (width, height) = self._frame(index, box, part), (part[2:] - part[:2]).tolist()

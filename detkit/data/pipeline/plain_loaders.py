@@ -89,7 +89,7 @@ class _ValidationSet(Dataset[Example]):
         return len(self._split)
 
     def __getitem__(self, index: int) -> Example:
-        return load_validation_example(self._split, index, self._settings)
+        return load_validation_example(self._split, index, self._settings)._replace(outlines=None)
 
 
 def _unpack(batch: Batch) -> tuple[Images, Targets]:

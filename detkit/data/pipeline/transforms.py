@@ -38,13 +38,16 @@ class Example(_ExampleFields):
     # Not fields, so that transforms which unpack the eight fields keep working.
     attributes: np.ndarray | None = None  # float32 [G, A]: as in `Targets`
     outlines: Outlines | None = None  # the labels that `masks` were drawn from
+    mirror_labels: np.ndarray | None = None  # int64 [classes]: each one's flip pair
+    # [3, 2]: where the whole image's top left, top right and bottom left corners now lie
+    corners: np.ndarray | None = None
 
     def _replace(self, **changes: Any) -> "Example":
-        attributes = changes.pop("attributes", self.attributes)
-        # Other masks no longer show what the outlines do.
-        outlines = changes.pop("outlines", None if "masks" in changes else self.outlines)
+        if "masks" in changes:  # other masks no longer show what the outlines do
+            changes.setdefault("outlines", None)
+        others = {name: changes.pop(name) for name in Example.__annotations__ if name in changes}
         replaced = Example(**(self._asdict() | changes))
-        replaced.attributes, replaced.outlines = attributes, outlines
+        vars(replaced).update(vars(self) | others)
         return replaced
 
     def by_object(self) -> dict[str, np.ndarray]:
@@ -71,11 +74,15 @@ def apply_affine(example: Example, image: LoadedImage, scale: object, shift: obj
         points = example.keypoints.copy()
         points[..., :2] = points[..., :2] * np.asarray(scale) + np.asarray(shift)
         example = example._replace(keypoints=points)
+    if example.corners is not None:
+        example = example._replace(corners=example.corners * np.asarray(scale) + np.asarray(shift))
     return example._replace(image=image, boxes=moved(example.boxes), crowds=moved(example.crowds))
 
 
 def _swap_flip_pairs(example: Example) -> Example:
-    """Swap left and right keypoints, as any reflection turns a left hand into a right one."""
+    """Swap left and right classes and keypoints, as any reflection makes a left hand a right."""
+    if example.mirror_labels is not None:
+        example = example._replace(labels=example.mirror_labels[example.labels])
     if example.keypoints is None or example.mirror is None:
         return example
     return example._replace(keypoints=example.keypoints[:, example.mirror])
@@ -112,6 +119,7 @@ def quarter_turn(example: Example, clockwise: bool) -> Example:
         masks=example.masks.transpose(0, 2, 1),
         outlines=example.outlines and example.outlines.transpose(),
         keypoints=None if example.keypoints is None else example.keypoints[..., [1, 0, 2]],
+        corners=None if example.corners is None else example.corners[:, ::-1],
     )
     return flip(_swap_flip_pairs(transposed), vertically=not clockwise)  # two flips: a rotation
 

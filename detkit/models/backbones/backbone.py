@@ -11,7 +11,7 @@ from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 from torchvision.ops import Permute
 
-from detkit.config.schema import BackboneSettings, PreprocessSettings
+from detkit.config.schema import BackboneSettings, FoundationSettings, PreprocessSettings
 from detkit.errors import InputError, first_line
 from detkit.models.backbones.autograd_trace import AutogradTrace, upstream_parameters
 from detkit.models.backbones.custom import create_custom_network
@@ -21,6 +21,7 @@ from detkit.models.backbones.feature_maps import (
     find_reader,
     used_strides,
 )
+from detkit.models.backbones.foundation import JOIN_STRIDE, Foundation, WarpedTokens
 from detkit.models.backbones.gradient_checkpointing import checkpoint_blocks
 from detkit.models.backbones.stem import adapt_stem
 from detkit.models.backbones.strided_conv import patch_strided_convolutions
@@ -46,6 +47,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.where = _where(settings)
+        self.foundation: Foundation | None = None
         self.body = _create(settings, load_pretrained and settings.pretrained)
         if settings.stride_in_1x1:
             _move_strides(self.body, settings.label)
@@ -76,7 +78,7 @@ class Backbone(nn.Module):
 
     @property
     def specs(self) -> list[FeatureSpec]:
-        return self.reader.specs
+        return self.foundation.specs if self.foundation else self.reader.specs
 
     @property
     def multiple(self) -> int:
@@ -87,7 +89,11 @@ class Backbone(nn.Module):
         """Whether `split_off_last_stage` works for this network."""
         return _has_last_stage(self.body, len(self.specs))
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor, warped: WarpedTokens | None = None) -> list[Tensor]:
+        maps = self._own_maps(images)
+        return self.foundation(images, maps, warped) if self.foundation else maps
+
+    def _own_maps(self, images: Tensor) -> list[Tensor]:
         is_launch_bound = fast_paths.is_enabled(images.device) and not torch.compiler.is_compiling()
         if not (is_launch_bound and self._frozen_norms):
             return self.reader(self.body, images)
@@ -103,19 +109,51 @@ class Backbone(nn.Module):
             p: self._below_top[name] for name, p in self.body.named_parameters() if p.requires_grad
         }
 
+    def add_foundation(self, settings: FoundationSettings, preprocess: PreprocessSettings) -> None:
+        """Add a foundation model, whose own weights are not loaded yet."""
+        specs, kept = self.specs, len(self.specs)
+        if preprocess.channels != 3:
+            raise InputError(
+                f"model.foundation takes one band or three, not {preprocess.channels}. "
+                "Choose them with preprocess.bands, or set model.foundation.enabled=false."
+            )
+        if (
+            specs[-1].stride % JOIN_STRIDE
+            or max(self.multiple, specs[-1].stride) < settings.stride // 2
+        ):
+            raise InputError(
+                f"model.foundation of stride {settings.stride} does not fit {self.where}, whose "
+                f"strides are {[spec.stride for spec in specs]}."
+            )
+        if settings.replaces_stages:
+            kept = sum(spec.stride < JOIN_STRIDE for spec in specs)
+            if not (kept and self.has_last_stage):
+                raise InputError(
+                    f"The later stages of {self.where} cannot be left out. "
+                    "Set model.foundation.replaces_stages=false."
+                )
+            self._remove_stages(self.reader.levels[kept - 1].output)
+            self.reader = self.reader._replace(levels=self.reader.levels[:kept])
+        self.foundation = Foundation(settings, preprocess, specs, kept)
+
+    def _remove_stages(self, output: int) -> nn.Sequential:
+        """Remove and return the layers after the network's output of this index."""
+        assert isinstance(self.body, FeatureListNet)
+        names, ends = list(self.body), list(self.body.return_layers)
+        stages = nn.Sequential()
+        for name in names[names.index(ends[output]) + 1 :]:
+            stages.add_module(name, self.body.pop(name))
+            self.body.return_layers.pop(name, None)
+        self._frozen_norms = _batchable_norms(self.body)
+        return stages
+
     def split_off_last_stage(self) -> nn.Sequential:
         """Remove the last stage and return it, for a C4 head.
 
         The map before that stage becomes the backbone's only output.
         """
-        assert isinstance(self.body, FeatureListNet)
         before, last = self.reader.levels[-2:]
-        names, ends = list(self.body), list(self.body.return_layers)
-        stage = nn.Sequential()
-        for name in names[names.index(ends[before.output]) + 1 :]:
-            stage.add_module(name, self.body.pop(name))
-            self.body.return_layers.pop(name, None)
-        self._frozen_norms = _batchable_norms(self.body)
+        stage = self._remove_stages(before.output)
         side = self.multiple if self.multiple > last.stride else before.stride
         self.reader = self.reader._replace(levels=[before], unit=side, multiple=side)
         if last.channels_last:

@@ -15,17 +15,17 @@ _VITS = [*_WINDOWED, "eva"]
 _SWINS = ["swin_transformer", "swin_transformer_v2", "swin_transformer_v2_cr"]
 
 
-def describe(name: str) -> Any:
+def describe(name: str, key: str = "model.backbone.name") -> Any:
     """Return timm's `PretrainedCfg` for `name`, which has its pixel statistics and input size."""
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         hint = suggest(architecture, timm.list_models())
-        raise InputError(f"model.backbone.name={name} is not a timm model. {hint}")
+        raise InputError(f"{key}={name} is not a timm model. {hint}")
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
         hint = suggest(name, timm.list_pretrained(f"{architecture}.*"))
-        raise InputError(f"model.backbone.name={name} has an unknown timm tag. {hint}") from None
+        raise InputError(f"{key}={name} has an unknown timm tag. {hint}") from None
 
 
 def default_weights(name: str) -> str:

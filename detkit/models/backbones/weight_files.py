@@ -1,6 +1,7 @@
 """Loads a backbone's weights from a local file."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -32,14 +33,20 @@ _TRANSFORMERS_NAMES = {
 }
 
 
-def load_backbone_weights(network: nn.Module, name: str, source: str) -> None:
+def locate_weights(source: str) -> Path:
+    """Return the file that `source`, a path or a `hf-hub:` or `local-dir:` name, stands for."""
+    return fetch(source, _FILE_NAMES) if is_source(source) else user_path(source)
+
+
+def load_backbone_weights(
+    network: nn.Module, name: str, source: str, section: str = "model.backbone"
+) -> None:
     """Load a state dict with timm's or transformers' key names into `network`.
 
     `source` is a file, or a `hf-hub:` or `local-dir:` name. `name` is the network's name, for
     messages. Any missing or mismatched key is an `InputError`.
     """
-    where = f"model.backbone.pretrained={source}"
-    path = fetch(source, _FILE_NAMES) if is_source(source) else user_path(source)
+    where, path = f"{section}.pretrained={source}", locate_weights(source)
     if not path.is_file():
         raise InputError(f"{where}: there is no such file.")
     try:

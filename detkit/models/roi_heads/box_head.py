@@ -17,6 +17,7 @@ from detkit.models.targets.box_coder import BoxCoder
 from detkit.models.targets.losses import softmax_focal_loss, weighted
 from detkit.models.targets.matcher import Matcher
 from detkit.models.targets.sampler import BalancedPositiveNegativeSampler
+from detkit.ops.boxes import box_iou
 from detkit.ops.padded import gather_rows
 from detkit.structures import FeatureSpec, Foreground, Proposals, Targets
 
@@ -136,7 +137,14 @@ class BoxHead(Sealed):
         loss = self._class_loss(logits.flatten(0, 1), labels.flatten())
         target_class = labels.clamp(max=self.num_classes - 1).reshape(-1, 1)
         deltas = gather_rows(deltas.flatten(0, 1), target_class).reshape(boxes.shape)
-        box_loss = self.coder.loss(deltas, boxes, gather_rows(targets.boxes, objects), positive)
+        true_boxes = gather_rows(targets.boxes, objects)
+        box_loss = self.coder.loss(deltas, boxes, true_boxes, positive)
+        if self.settings.iou_aware:  # the rest of the target goes to the background
+            found = self.coder.decode(deltas.detach(), boxes)
+            iou = box_iou(found[..., None, :], true_boxes[..., None, :])[..., 0, 0]
+            background = torch.full_like(labels, self.num_classes).flatten()
+            background_loss = self._class_loss(logits.flatten(0, 1), background)
+            loss = torch.lerp(background_loss, loss, torch.where(positive, iou, 0).flatten())
         count = valid.sum().clamp(min=1)
         losses = {
             "loss_class": weighted(

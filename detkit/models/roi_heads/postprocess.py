@@ -7,7 +7,7 @@ from detkit.config.schema import DetectionSettings
 from detkit.models.targets.box_coder import BoxCoder
 from detkit.ops.boxes import clip_boxes, sides_above
 from detkit.ops.padded import gather_rows, stable_topk
-from detkit.ops.suppression import padded_nms
+from detkit.ops.suppression import padded_nms, padded_soft_nms
 from detkit.structures import Detections, Proposals
 
 
@@ -19,7 +19,7 @@ def select_detections(
     coder: BoxCoder,
     settings: DetectionSettings,
 ) -> Detections:
-    """Threshold `probabilities` [B, P, K], decode `deltas` [B, P, K, 4] and run per-class NMS."""
+    """Threshold `probabilities` [B, P, K], decode `deltas` [B, P, K, 4] and run NMS."""
     _, count, classes = probabilities.shape
     threshold = settings.score_threshold
     # A proposal's probabilities sum to 1, so at most 1 / threshold of its classes can pass.
@@ -31,14 +31,29 @@ def select_detections(
     references = gather_rows(proposals.boxes, pairs // classes)
     boxes = clip_boxes(coder.decode(gather_rows(deltas.flatten(1, 2), pairs), references), sizes)
 
-    groups = torch.where((scores > threshold) & sides_above(boxes, settings.min_size), labels, -1)
-    rows, valid = padded_nms(boxes, scores, groups, settings.nms_iou, settings.limit)
+    rows, scores, valid = suppress(boxes, scores, labels, settings)
     return Detections(
         boxes=torch.where(valid[:, :, None], gather_rows(boxes, rows), 0),
-        scores=torch.where(valid, scores.gather(1, rows), 0),
+        scores=torch.where(valid, scores, 0),
         labels=torch.where(valid, labels.gather(1, rows), 0),
         valid=valid,
     )
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, labels: Tensor, settings: DetectionSettings
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Apply the thresholds and NMS to `boxes` [B, N, 4]; return rows, scores, validity [B, D]."""
+    passes = (scores > settings.score_threshold) & sides_above(boxes, settings.min_size)
+    groups = torch.where(passes, labels * 0 if settings.class_agnostic_nms else labels, -1)
+    # A score that Soft-NMS lowers ends below 1 - `nms_iou`, so above that it is plain NMS.
+    if settings.soft_nms and settings.score_threshold < 1 - settings.nms_iou:
+        rows, scores = padded_soft_nms(
+            boxes, scores, groups, settings.nms_iou, settings.limit, settings.score_threshold
+        )
+        return rows, scores, scores > settings.score_threshold
+    rows, valid = padded_nms(boxes, scores, groups, settings.nms_iou, settings.limit)
+    return rows, scores.gather(1, rows), valid
 
 
 def rescale_detections(detections: Detections, factors: Tensor, sizes: Tensor) -> Detections:
