@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import TINY
+from tests.tiny import ACCURATE, TINY
 
 # No test may depend on a download.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -55,3 +55,11 @@ def trained(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     length = {"train.max_steps": 150, "train.validations": 1}
     return detkit.train("quickstart", {**TINY, **length, "data.root": shapes, "output_dir": folder})
+
+
+@pytest.fixture(scope="session")
+def trained_fine(shapes, tmp_path_factory):
+    """As `trained`, with fine masks, a foundation model and Muon."""
+    from tests.runs import train
+
+    return train(shapes, tmp_path_factory.mktemp("fine"), train__max_steps=120, **ACCURATE)

@@ -16,3 +16,12 @@ TINY = {
     "train.validation_loss_images": 2,
     "device": "cpu",
 }
+
+FOUNDATION = {
+    "model.foundation.enabled": True,
+    "model.foundation.name": "test_vit",
+    "model.foundation.pretrained": False,
+    "model.foundation.blocks": [1, 2],
+}
+FINE_MASKS = {"model.mask_head.detail": True, "model.mask_head.points": 256}
+ACCURATE = FOUNDATION | FINE_MASKS | {"optim.name": "muon"}

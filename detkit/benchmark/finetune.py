@@ -1,198 +1,85 @@
-"""The `finetune` suite: default `finetune_lite` against a slim torchvision model, at equal time."""
+"""The `finetune` suite: `finetune_lite` against a slim torchvision model, at equal time."""
 
-import math
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import timm
 import torch
-from PIL import Image
-from torchvision.models import detection, resnet18
-from torchvision.models.detection import faster_rcnn, mask_rcnn
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.backbone_utils import BackboneWithFPN
-from torchvision.ops import FrozenBatchNorm2d
 
-from detkit.benchmark.timing import Case
+from detkit.benchmark.finetune_baseline import score_baseline, train_baseline
+from detkit.benchmark.timing import Case, time_call
 from detkit.commands.train import train
-from detkit.config import schema
 from detkit.config.compose import Config, ResolvedValues
-from detkit.config.schema import PreprocessSettings, Settings
-from detkit.data.loading import TrainingData, load_training_data
-from detkit.data.pipeline.dataset import load_example
-from detkit.data.pipeline.transforms import resize_and_crop
+from detkit.data.loading import load_training_data
 from detkit.data.split import Split
-from detkit.data.statistics import resized_boxes, sqrt_areas
-from detkit.evaluation.evaluator import read_labelled_image
-from detkit.evaluation.metrics import find_tasks, score
-from detkit.images.resizing import resized_size, to_tensor
-from detkit.ops.masks import MaskPatch, paste_mask
+from detkit.inference.predictor import Predictor
+from detkit.training.hooks import Hook
 
-_LR, _WARMUP_STEPS = 1e-3, 50
+_MINUTES, _TIMED_IMAGES = 5, 8
 
 
-def _baseline_sizes(split: Split) -> tuple[PreprocessSettings, int]:
-    """Return a fair image size (no upscaling) and smallest anchor size for the baseline."""
-    side = int(min(320, np.median(split.sizes.min(1))))
-    preprocess = PreprocessSettings(short_side=side, max_long_side=2 * side)
-    small = np.percentile(sqrt_areas(resized_boxes(split, preprocess)), 5)
-    return preprocess, int(np.clip(2 ** math.floor(math.log2(small)), 8, 32))
+class _LastValidation(Hook):
+    """Keeps the step and the figures of the last weights."""
+
+    def on_validation(
+        self, step: int, metrics: Mapping[str, Any], losses: Mapping[str, float]
+    ) -> None:
+        self.step, self.metrics = step, metrics
 
 
-def _slim_model(split: Split, preprocess: PreprocessSettings, anchor: int) -> Any:
-    body = resnet18(norm_layer=FrozenBatchNorm2d)
-    body.load_state_dict(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict())
-    for part in (body.conv1, body.layer1):
-        part.requires_grad_(False)
-    layers = {f"layer{n + 1}": str(n) for n in range(4)}
-    classes = len(split.classes) + 1
-    options = {
-        "backbone": BackboneWithFPN(body, layers, [64, 128, 256, 512], 64),
-        "min_size": preprocess.short_side,
-        "max_size": preprocess.max_long_side,
-        "rpn_anchor_generator": AnchorGenerator(
-            [[anchor << n] for n in range(5)], [[0.5, 1, 2]] * 5
-        ),
-        **{
-            f"rpn_{when}_nms_top_n_{mode}": 500
-            for when in ("pre", "post")
-            for mode in ("train", "test")
-        },
-        "box_head": faster_rcnn.TwoMLPHead(64 * 49, 256),
-        "box_predictor": faster_rcnn.FastRCNNPredictor(256, classes),
-        "box_batch_size_per_image": 128,
-    }
-    if not split.has_masks:
-        return detection.FasterRCNN(**options)
-    return detection.MaskRCNN(
-        **options,
-        mask_head=mask_rcnn.MaskRCNNHeads(64, (64, 64, 64), 1),
-        mask_predictor=mask_rcnn.MaskRCNNPredictor(64, 64, classes),
-    )
+def run_finetune(config: Config, device: torch.device, folder: Path) -> Iterator[Case]:
+    """Compare both models on each of `sets`, or on `data.root`. The user's keys go to training."""
+    keys = {key: value for key, value in config.user.items() if key not in ("suite", "sets")}
+    keys = {"train.max_minutes": _MINUTES} | keys | {"overwrite": True}
+    roots = config.settings().sets
+    if not roots:
+        yield _compare("finetune", keys | {"output_dir": str(folder / "finetune")}, device)
+    for root in roots:  # so that a wrong last one does not fail after an hour
+        settings = Config("finetune_lite", ResolvedValues(keys | {"data.root": root})).settings()
+        load_training_data(settings.data, settings.seed)
+    for number, root in enumerate(roots, 1):
+        own = {"data.root": root, "output_dir": str(folder / f"finetune_{number}")}
+        yield _compare(root, keys | own, device)
 
 
-def _resized_example(split: Split, index: int, preprocess: PreprocessSettings) -> dict[str, Any]:
-    size = resized_size(split.size_of(index), preprocess)
-    example = resize_and_crop(load_example(split, index, None, split.has_masks), size, (0, 0), size)
-    boxes = torch.from_numpy(example.boxes)
-    item = {"image": to_tensor(example.image).contiguous(), "boxes": boxes}
-    item["labels"] = torch.from_numpy(example.labels) + 1
-    if split.has_masks:
-        item["masks"] = torch.zeros(len(boxes), *size, dtype=torch.uint8)
-        for mask, grid, box in zip(item["masks"], example.masks, boxes, strict=True):
-            mask[:] = torch.from_numpy(
-                paste_mask(torch.tensor(grid) / 255, box, *size).to_full(*size)
-            )
-    return item
-
-
-def _flipped(item: dict[str, Any]) -> dict[str, Any]:
-    boxes = item["boxes"].clone()
-    boxes[:, [0, 2]] = item["image"].shape[2] - boxes[:, [2, 0]]
-    return (
-        item
-        | {"boxes": boxes}
-        | {key: item[key].flip(2) for key in ("image", "masks") if key in item}
-    )
-
-
-def _train_baseline(
-    data: TrainingData, seconds: float, device: torch.device
-) -> tuple[Any, dict[str, Any]]:
-    """Train the torchvision baseline for `seconds`, not counting loading and validation."""
-    preprocess, anchor = _baseline_sizes(data.train)
-    model = _slim_model(data.train, preprocess, anchor).to(device).train()
-    items = [_resized_example(data.train, index, preprocess) for index in range(len(data.train))]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, _LR, weight_decay=0.05)
-    order: list[int] = []
-    start, steps = time.monotonic(), 0
-    while (progress := (time.monotonic() - start) / seconds) < 1:
-        steps += 1
-        lr = _LR * min(1, steps / _WARMUP_STEPS) * (1 + math.cos(math.pi * progress)) / 2
-        optimizer.param_groups[0]["lr"] = lr
-        while len(order) < 2:
-            order += torch.randperm(len(items)).tolist()
-        batch = [items[order.pop(0)] for _ in range(2)]
-        batch = [_flipped(item) if torch.rand(()) < 0.5 else item for item in batch]
-        targets = [{key: value.to(device) for key, value in item.items()} for item in batch]
-        losses = model([target.pop("image") / 255 for target in targets], targets)
-        optimizer.zero_grad()
-        torch.stack(list(losses.values())).sum().backward()
-        optimizer.step()
-    details = {
-        "peer_steps": steps,
-        "peer_short_side": preprocess.short_side,
-        "peer_smallest_anchor": anchor,
-    }
-    return model.eval(), details
-
-
-@torch.no_grad()
-def _score_baseline(
-    model: Any, split: Split, has_masks: bool, device: torch.device
-) -> dict[str, Any]:
-    results = []
-    for index in range(len(split)):
-        image = read_labelled_image(split, index, None)
-        # Resized as in training; the model's own resizing would not antialias.
-        preprocess = PreprocessSettings(
-            short_side=model.transform.min_size[0], max_long_side=model.transform.max_size
-        )
-        size = resized_size(split.size_of(index), preprocess)
-        pixels = to_tensor(image.resize(size[::-1], Image.Resampling.BILINEAR)).to(device) / 255
-        batch, _ = model.transform([pixels])
-        features = model.backbone(batch.tensors)
-        found, _ = model.roi_heads(features, model.rpn(batch, features)[0], batch.image_sizes)
-        (found,) = model.transform.postprocess(found, batch.image_sizes, [split.size_of(index)])
-        for row, (x1, y1, x2, y2) in enumerate(found["boxes"].tolist()):
-            entry: dict[str, Any] = {
-                "image_id": index + 1,
-                "category_id": int(found["labels"][row]),
-            }
-            entry |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": float(found["scores"][row])}
-            if has_masks:
-                mask = MaskPatch((found["masks"][row, 0] >= 0.5).cpu().numpy(), 0, 0)
-                entry["segmentation"] = mask.to_rle(*split.size_of(index))
-            results.append(entry)
-    truth = split.to_coco()
-    return {
-        task: score(truth, results, task).metrics for task in find_tasks(truth, results, has_masks)
-    }
-
-
-def run_finetune(settings: Settings, device: torch.device, folder: Path) -> Iterator[Case]:
-    """Train both models for `train.max_minutes`, 5 by default, and compare their AP."""
-    minutes = settings.train.max_minutes or 5
-    given = schema.select(
-        schema.flatten(settings), ("data.root", "data.train", "data.val", "seed", "device")
-    )
-    overrides = {
-        "train.max_minutes": minutes,
-        "output_dir": str(folder / "finetune"),
-        "overwrite": True,
-    }
+def _compare(name: str, keys: dict[str, Any], device: torch.device) -> Case:
+    config, last = Config("finetune_lite", ResolvedValues(keys)), _LastValidation()
     start = time.monotonic()
-    run = train(Config("finetune_lite", ResolvedValues(given | overrides)))
-    seconds = time.monotonic() - start
+    run = train(config, [last])
+    seconds, settings = time.monotonic() - start, config.settings()
 
     data = load_training_data(settings.data, settings.seed)
+    budget = 60 * (settings.train.max_minutes or seconds / 60)
     torch.manual_seed(settings.seed)
-    model, details = _train_baseline(data, 60 * minutes, device)
-    theirs = _score_baseline(model, data.val, data.train.has_masks, device)
+    model, details = train_baseline(data, budget, device)
+    theirs = score_baseline(model, data.val, data.train.has_masks, device)
     task = list(theirs)[-1]
-    yield {
-        "name": "finetune",
+    return {
+        "name": name,
         "seconds": seconds,
         "peer": "slim torchvision",
-        "peer_seconds": 60 * minutes,
-        "speedup": 60 * minutes / seconds,
-        "AP": {task: metrics["AP"] for task, metrics in run.metrics.items()},
-        "peer_AP": {task: metrics["AP"] for task, metrics in theirs.items()},
+        "peer_seconds": budget,
+        "speedup": budget / seconds,
+        "AP": _by_task(run.metrics, "AP"),
+        "last_AP": _by_task(last.metrics, "AP"),
+        "last_AP50": _by_task(last.metrics, "AP50"),
+        "peer_AP": _by_task(theirs, "AP"),
+        "peer_AP50": _by_task(theirs, "AP50"),
         "margin": (run.metrics[task]["AP"] or 0) - (theirs[task]["AP"] or 0),
-        "steps": len((run.output_dir / "log.jsonl").read_text().splitlines()),
+        "steps": last.step,
+        "predict_seconds": _time_prediction(Predictor(run.last, device=device), data.val, device),
         **details,
     }
+
+
+def _by_task(metrics: Mapping[str, Any], figure: str) -> dict[str, float | None]:
+    return {task: figures[figure] for task, figures in metrics.items()}
+
+
+def _time_prediction(predictor: Predictor, split: Split, device: torch.device) -> float:
+    """Return the seconds from an image's file to its detections: the median of three rounds."""
+    paths = list(split.paths)[:_TIMED_IMAGES]
+    rounds = [time_call(lambda: predictor(paths), device) for _ in range(3)]
+    return statistics.median(rounds) / len(paths)

@@ -48,7 +48,7 @@ def run(config: Config) -> None:
         "annotations": data.run_annotations,
         "eval": data.run_eval,
         "scaling": scaling.run_scaling,
-        "finetune": lambda: finetune.run_finetune(settings, device, folder),
+        "finetune": lambda: finetune.run_finetune(config, device, folder),
     }
     machine = _describe_machine(device)
     log.info(", ".join(f"{name} {value}" for name, value in machine.items()))

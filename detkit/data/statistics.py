@@ -11,6 +11,8 @@ from detkit.data.masks import Segmentations
 from detkit.data.split import Split
 from detkit.images.resizing import resize_factor
 
+MIN_GRID_IOU = 0.9  # above it, fine masks gain nothing
+
 _MAX_OBJECTS = 20_000
 _MAX_MASKS, _MASKS_PER_CLASS = 400, (3, 50)  # that `grid_ious` measures
 _MAX_PROBES = 224  # along a side of a mask

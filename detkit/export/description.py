@@ -33,12 +33,15 @@ def describe(
     image = {"name": INPUT, "dtype": "uint8", "shape": [*size, 3], "colours": "RGB"}
     if (preprocess := settings.preprocess).levels:
         image |= {"dtype": "float32", "shape": [*size, preprocess.input_bands], "colours": "raw"}
+    shapes: dict[str, list[int | str]] = {name: [*value.shape] for name, value in outputs.items()}
+    if "mask_bases" in shapes and not settings.export.input_size:
+        shapes["mask_bases"][1:] = ["canvas_height", "canvas_width"]
     return {
         "format": settings.format,
         "description_version": DESCRIPTION_VERSION,
         "input": image,
         "outputs": [
-            {"name": name, "dtype": str(value.dtype).partition(".")[2], "shape": [*value.shape]}
+            {"name": name, "dtype": str(value.dtype).partition(".")[2], "shape": shapes[name]}
             for name, value in outputs.items()
         ],
         "classes": [category._asdict() for category in checkpoint.classes],

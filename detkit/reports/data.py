@@ -1,6 +1,6 @@
 """The HTML report of `check_data`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ def write_data_report(
     settings: Settings,
     reasons: Sequence[str],
     strides: Sequence[int],
+    grid_ious: Mapping[str, float],
 ) -> None:
     """Write the report: problems, class counts, object sizes, anchor coverage and a gallery.
 
     `reasons` explain the values that the `auto` rules chose, and `strides` are the pyramid's.
+    `grid_ious` are what a plain mask head's grid keeps of each class.
     """
     train = splits["train"]
     boxes, anchors = resized_boxes(train, settings.preprocess), settings.model.anchors
@@ -40,6 +42,10 @@ def write_data_report(
         reasons=reasons,
         settings=settings,
         classes=_classes(splits),
+        grid_losses=[
+            Bar(name, 1 - iou, f"{1 - iou:.0%}")
+            for name, iou in sorted(grid_ious.items(), key=lambda item: item[1])[:_MAX_CLASSES]
+        ],
         sides=_histogram(sqrt_areas(boxes), [4, 8, 16, 32, 64, 128, 256, 512]),
         ratios=_histogram(aspect_ratios_of(boxes), [0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8]),
         per_image=_histogram(

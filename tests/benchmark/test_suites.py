@@ -1,14 +1,21 @@
 """The benchmarks at toy sizes: that they run and check their answers, never how fast."""
 
 import json
+import shutil
 
 import pytest
+import timm
 import torch
 
 from detkit import ops
-from detkit.benchmark import data, models, scaling, suites, timing
+from detkit.benchmark import data, finetune_baseline, models, scaling, suites, timing
 from detkit.benchmark import ops as ops_suite
 from detkit.cli import main
+from detkit.config import schema
+from detkit.config.schema import PreprocessSettings
+from tests.coco_files import annotation, content, load, write
+from tests.runs import lines
+from tests.tiny import TINY
 
 CPU = torch.device("cpu")
 
@@ -73,3 +80,32 @@ def test_the_model_suites(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_data_suite(tmp_path):
     assert run("data", tmp_path)["load_images"]["images"] == 48
+
+
+def test_the_baseline_trains_on_the_true_masks(tmp_path):
+    stripes = [[x, 0, x + 1, 0, x + 1, 300, x, 300] for x in range(0, 300, 2)]
+    entry = annotation(box=(0, 0, 299, 300), segmentation=stripes)
+    for name in ("train", "val"):
+        labels = content([entry], 1, prefix=name, size=(300, 300))
+        write(tmp_path / f"{name}.json", labels, tmp_path / "images")
+    preprocess = PreprocessSettings(short_side=300)
+    item = finetune_baseline._resized_example(load(tmp_path).train, 0, preprocess)
+    assert item["masks"][0].equal(torch.tensor([1, 0], dtype=torch.uint8).repeat(300, 150))
+
+
+@pytest.mark.slow
+def test_finetune_compares_on_each_set(shapes, tmp_path, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda n, **k: create(n, **k | {"pretrained": False}))
+    other = shutil.copytree(shapes, tmp_path / "other")
+    words = [f"{key}={schema.show(value)}" for key, value in TINY.items()]
+    words += ["suite=finetune", "train.max_minutes=0.1", f"output_dir={tmp_path / 'out'}"]
+    assert main(["benchmark", *words, f"sets=[{shapes},{tmp_path / 'missing'}]"]) == 2
+    assert not list(tmp_path.glob("out/*"))
+    assert main(["benchmark", *words, f"sets=[{shapes},{other}]"]) == 0
+    cases = json.loads((tmp_path / "out/benchmark.json").read_text())["cases"]
+    assert [case["name"] for case in cases] == [str(shapes), str(other)]
+    for number, case in enumerate(cases, 1):
+        last = lines(tmp_path / f"out/finetune_{number}/validation.jsonl")[-1]
+        assert case["steps"] == last["step"] and case["peer_steps"] > 0
+        assert sum(case["last_AP"].values()) <= sum(case["AP"].values())

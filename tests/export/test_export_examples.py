@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.export.exports import assert_same_masks, predictor, scene
+from tests.export.exports import assert_same_masks, export, predictor, scene
 from tests.runs import ROOT
 
 EXAMPLES = ROOT / "docs/examples"
@@ -30,14 +30,14 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.fixture
 def check(trained, shapes, tmp_path):
-    def run(command, model, rule="exact"):
+    def run(command, model, rule="exact", run=trained):
         image, masks = tmp_path / "image.ppm", tmp_path / "masks"
         scene(shapes, (200, 310)).save(image)
         printed = subprocess.check_output([*command, model, image, "0.1", masks], text=True)
         rows = np.array([line.split()[:6] for line in printed.splitlines()], dtype=float)
 
         settings = {"model.mask_head.paste": rule}
-        expected = predictor(trained.best_checkpoint, settings)(image).above(0.1)
+        expected = predictor(run.best_checkpoint, settings)(image).above(0.1)
         assert rows[:, 0].tolist() == expected.labels.tolist()
         np.testing.assert_allclose(rows[:, 1], expected.scores, atol=1e-3, rtol=0)
         np.testing.assert_allclose(rows[:, 2:], expected.boxes, atol=0.05, rtol=0)
@@ -99,3 +99,27 @@ def test_cpp_refuses_a_bad_image(content, onnxruntime_program, onnx_file, tmp_pa
 def test_cpp_with_libtorch(check, aoti_file, tmp_path):
     prefix = f"-DCMAKE_PREFIX_PATH={Path(torch.__file__).parent}"
     check([build("libtorch", tmp_path / "build", prefix)], aoti_file)
+
+
+@pytest.fixture(scope="module")
+def fine_file(trained_fine, shapes, tmp_path_factory):
+    folder, settings = tmp_path_factory.mktemp("fine"), {"input": f"{shapes}/images/val_*"}
+    return export(trained_fine.best_checkpoint, folder, settings=settings)
+
+
+@pytest.mark.slow
+def test_python_draws_fine_masks(check, fine_file, trained_fine):
+    command = [sys.executable, "-c", _WITHOUT_TORCH, EXAMPLES / "python/detect.py"]
+    check(command, fine_file, run=trained_fine)
+
+
+@pytest.mark.slow
+def test_cpp_with_onnxruntime_draws_fine_masks(onnxruntime_program, check, fine_file, trained_fine):
+    check([onnxruntime_program], fine_file, run=trained_fine)
+
+
+@pytest.mark.slow
+def test_cpp_with_libtorch_draws_fine_masks(check, trained_fine, tmp_path):
+    prefix = f"-DCMAKE_PREFIX_PATH={Path(torch.__file__).parent}"
+    model = export(trained_fine.best_checkpoint, tmp_path / "export", "aoti")
+    check([build("libtorch", tmp_path / "build", prefix)], model, run=trained_fine)

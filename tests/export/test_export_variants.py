@@ -15,6 +15,7 @@ from tests.checkpoint import peers
 from tests.export.exports import (
     OUTPUTS,
     assert_same_detections,
+    assert_same_masks,
     export,
     open_file,
     predictor,
@@ -58,6 +59,20 @@ def test_an_untrained_faster_rcnn_that_does_not_resize(format, shapes, tmp_path)
     assert description(path)["paste"] == "none"
     assert description(path)["check"]["detections"] > 100
     assert list(open_file(path, format)(scene(shapes))) == OUTPUTS[:4]
+
+
+@pytest.mark.parametrize("format", ["onnx", "pt2"])
+def test_fine_masks_a_foundation_model_and_soft_nms(format, trained_fine, shapes, tmp_path):
+    keys = {"model.detections.soft_nms": True, "model.detections.class_agnostic_nms": True}
+    path = export(trained_fine.best_checkpoint, tmp_path, format, keys)
+    image = scene(shapes, (150, 130))
+    outputs = open_file(path, format)(image)
+    assert list(outputs) == [*OUTPUTS, "mask_coefficients", "mask_bases", "mask_scale"]
+    assert description(path)["outputs"][-2]["shape"] == [8, "canvas_height", "canvas_width"]
+    expected = predictor(trained_fine.best_checkpoint, keys)(image)
+    assert_same_detections({name: outputs[name] for name in OUTPUTS}, expected)
+    if format == "onnx":
+        assert_same_masks(predictor(path)(image).masks, expected)
 
 
 def test_onnx_remembers_the_held_out_images(shapes, tmp_path, messages):

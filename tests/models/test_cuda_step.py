@@ -19,10 +19,10 @@ from detkit.autoconfig.rules import resolve
 from detkit.config.compose import Config
 from detkit.data.pipeline.loader import MicroBatch
 from detkit.models.builder import build_rcnn
-from detkit.structures import MASK_SIDE, Images, Targets
+from detkit.structures import MASK_SIDE, Images, MaskPoints, Targets
 from detkit.training.ema import ModelEMA
 from detkit.training.step import TrainStep
-from tests.tiny import TINY
+from tests.tiny import ACCURATE, TINY
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -33,6 +33,11 @@ def make_model(overrides=None):
     settings, _ = resolve(Config("quickstart", TINY | (overrides or {})), train=None)
     torch.manual_seed(0)
     return build_rcnn(settings.model, settings.preprocess, num_classes=3), settings
+
+
+def with_points(part):
+    points = MaskPoints(torch.tensor([[0, 1], [0, -1]]), torch.rand(2, 2, 64, 4))
+    return part._replace(mask_points=points)
 
 
 def make_part(height=64, width=96):
@@ -148,12 +153,29 @@ def test_cuda_training_step_never_waits_for_the_device(request, overrides):
     assert OUR_OPERATORS | step <= watch.seen
 
 
+FINE = ACCURATE | {"model.mask_head.scoring": True, "model.detections.soft_nms": True}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_cuda_fine_masks_foundation_and_muon_never_wait_either(request, precision):
+    model, settings = make_model(FINE | {"train.precision": precision})
+    request.getfixturevalue("meta_as_a_card")
+    train_step = TrainStep(model.to(META).train(), settings, META)
+    with NoStalls() as watch:
+        report = train_step([with_points(make_part()), make_part(96, 128)], lr=0.01)
+        model.eval().predict(make_part().images.to(META))
+    assert {"loss_mask_detail", "loss_mask_score"} <= set(report)
+    assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
+    assert "aten.baddbmm" in watch.seen
+
+
 @pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensors need a CUDA build")
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
 )
-def test_cuda_autocast_keeps_losses_and_boxes_in_float32(monkeypatch, dtype):
-    (model, _), batch, gpu = make_model(), make_part(), torch.device("cuda", 0)
+@pytest.mark.parametrize("overrides", [{}, FINE], ids=["plain", "fine"])
+def test_cuda_autocast_keeps_losses_and_boxes_in_float32(monkeypatch, dtype, overrides):
+    (model, _), batch, gpu = make_model(overrides), make_part(), torch.device("cuda", 0)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
@@ -164,24 +186,29 @@ def test_cuda_autocast_keeps_losses_and_boxes_in_float32(monkeypatch, dtype):
             assert model.features(images)[0].dtype == dtype
             losses, found = model.losses(images, targets), model.predict(images)
     results = [*losses.values(), found.boxes, found.scores, found.masks]
+    results += found.fine_masks or []
     assert {(result.device, result.dtype) for result in results} == {(gpu, torch.float32)}
     assert watch.seen >= OUR_OPERATORS
 
 
 @pytest.mark.parametrize(
-    "sizes",
-    [[(64, 96)], pytest.param([(64, 96), (96, 128), (128, 160)], marks=pytest.mark.slow)],
-    ids=["one-size", "growing"],
+    ("sizes", "overrides"),
+    [
+        ([(64, 96)], {}),
+        pytest.param([(64, 96), (96, 128), (128, 160)], {}, marks=pytest.mark.slow),
+        pytest.param([(64, 96), (96, 128)], FINE, marks=pytest.mark.slow),
+    ],
+    ids=["one-size", "growing", "fine"],
 )
-def test_cuda_training_step_compiles_as_one_graph(monkeypatch, sizes):
+def test_cuda_training_step_compiles_as_one_graph(monkeypatch, sizes, overrides):
     whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
     monkeypatch.setattr(torch, "compile", whole)
     torch.compiler.reset()
-    model, settings = make_model({"train.compile": True})
+    model, settings = make_model(overrides | {"train.compile": True})
     compiled = TrainStep(model, settings, CPU)
-    eager = TrainStep(copy.deepcopy(model), make_model()[1], CPU)
+    eager = TrainStep(copy.deepcopy(model), make_model(overrides)[1], CPU)
     for size in sizes:
-        batches = [make_part(*size)]
+        batches = [with_points(make_part(*size)) if overrides else make_part(*size)]
         torch.testing.assert_close(
             compiled(batches, 0.0), eager(batches, 0.0), rtol=1e-3, atol=1e-5
         )

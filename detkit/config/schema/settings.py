@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from detkit.config.schema.data import ConvertSettings, DataSettings
-from detkit.config.schema.fields import NonEmpty, section
+from detkit.config.schema.fields import NonEmpty, default_list, section
 from detkit.config.schema.model import ModelSettings
 from detkit.config.schema.preprocess import PreprocessSettings
 from detkit.config.schema.run import (
@@ -75,3 +75,5 @@ class Settings:
         ]
     ] = "ops"
     """What to benchmark."""
+    sets: Invocation[list[str]] = default_list()
+    """The data roots of `suite=finetune`, each of which gets its own runs."""

@@ -24,6 +24,13 @@ int main(int count, char** words) try {
     found.masks = outputs[4].data_ptr<float>();
     found.side = outputs[4].size(-1);
   }
+  if (model.get_metadata().at("outputs").find("\"mask_bases\"") != std::string::npos) {
+    const auto fine = outputs.end() - 3;  // the last three
+    found.coefficients = fine[0].data_ptr<float>();
+    found.bases = fine[1].data_ptr<float>();
+    found.scale = fine[2].data_ptr<float>();
+    found.bases_shape = {fine[1].size(0), fine[1].size(1), fine[1].size(2)};
+  }
   report(found, image, paste_rule, arguments);
   return 0;
 } catch (const std::exception& error) {
