@@ -8,6 +8,10 @@ defaults:
   - _self_
 
 weights: torchvision/mask_rcnn_r50_fpn_v2
+model:
+  mask_head: {samples: 64}
+auto:
+  prefer: accuracy
 optim:
   schedule: cosine
   warmup_steps: 250

@@ -10,6 +10,7 @@ defaults:
 
 model:
   rpn: {train_candidates: 300, test_candidates: 300}
+  mask_head: {samples: 8, points: 4096}
 auto:
   prefer: accuracy
   short_sides: [256, 512]

@@ -14,7 +14,7 @@ _MAX_SHOWN = 400  # characters of a value in a reason
 
 
 class Resolver:
-    """Takes the rules' choices one by one. Each sees the results of those before it in `settings`."""
+    """Takes the rules' choices one by one. Each rule sees the earlier ones in `settings`."""
 
     def __init__(self, config: Config, inherited: Mapping[str, Any]) -> None:
         self.config = config

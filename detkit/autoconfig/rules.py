@@ -30,13 +30,13 @@ def resolve(
     network.choose_cascade(resolver, is_new=not inherited)
     sizes.spread_anchors(resolver)
     if train is not None:
+        labels.choose_masks(resolver, train)
         sizes.choose_crops(resolver, train)
     sizes.choose_image_size(resolver, train)
     network.choose_foundation(resolver, is_new=not inherited)
     sizes.choose_detection_limits(resolver, train)
     if train is not None:
         labels.choose_flips(resolver, train)
-        labels.choose_masks(resolver, train)
         labels.choose_skeleton(resolver, train)
         labels.choose_attributes(resolver, train)
         sizes.fit_anchors(resolver, train)

@@ -13,12 +13,13 @@ from detkit.config import schema
 from detkit.config.schema import PreprocessSettings
 from detkit.data.area_split import is_cut
 from detkit.data.split import Split
-from detkit.data.statistics import resized_boxes, sqrt_areas
+from detkit.data.statistics import mask_width, resized_boxes, sqrt_areas
 
 log = logging.getLogger(__name__)
 
 _MAX_UPSCALE = 2
 _MIN_OBJECT_SIDE = 8  # a smaller object can fall between the anchors of the finest level
+_MIN_MASK_WIDTH = 4  # of a thinner mask, one pixel more or less is a large share
 _LONG_OVER_SHORT = 1333 / 800
 
 
@@ -52,12 +53,18 @@ def choose_image_size(resolver: Resolver, train: Split | None) -> None:
         tiny, small = np.percentile(sqrt_areas(resized_boxes(train, trial)), [5, 25]) / max_side
         native = np.median(train.sizes.min(1))
         target = max(resolver.settings.auto.object_side / small, _MIN_OBJECT_SIDE / tiny)
+        head = resolver.settings.model.mask_head
+        width = mask_width(train) if head.enabled and head.detail else None
+        if width is not None:  # enlarging adds no detail
+            target = max(target, _MIN_MASK_WIDTH / max(width, _MIN_MASK_WIDTH / native))
         side = 32 * math.ceil(min(target, _MAX_UPSCALE * native) / 32)
         side = min(max(side, min_side), max_side)
         reason = (
             f"then 75% of the objects are over {small * side:.0f} px across, "
             f"and 95% over {tiny * side:.0f} px"
         )
+        if width is not None:
+            reason += f"; the median mask is {width * side:.1f} px wide"
         if small * side < _MIN_OBJECT_SIDE and side < native / 2:
             reason += ", which is small; data.crop_size keeps the full resolution"
         resolver.set_if_auto("preprocess.short_side", side, reason)

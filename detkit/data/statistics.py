@@ -87,6 +87,18 @@ def grid_ious(split: Split, side: int) -> dict[int, float]:
     return ious
 
 
+def mask_width(split: Split) -> float:
+    """Return the masks' median width, as area over length, in units of the image's short side."""
+    objects = split.non_crowd[split.non_crowd["has_mask"]]
+    objects = objects[:: max(1, len(objects) // _MAX_MASKS)]
+    boxes = split.corners(objects)
+    pairs = zip(objects["row"].tolist(), boxes, strict=True)
+    filled = np.array([split.shapes.in_box(*pair).mean() / 255 for pair in pairs])
+    sides = boxes[:, 2:] - boxes[:, :2]
+    widths = filled * sides.prod(1) / np.hypot(*sides.T)
+    return float(np.median(widths / split.sizes[objects["image"]].min(1)))
+
+
 def _grid_iou(shapes: Segmentations, row: int, box: np.ndarray, side: int) -> float:
     """Compare a mask with its grid at the centres of the image's pixels, or of a sample of them."""
     sides = box[2:] - box[:2]

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MIN_SIDE = 48  # a narrower matrix, such as an output layer, is left to AdamW
+# A narrower matrix, such as an output layer, is left to AdamW. No 3x3 convolution is such a layer.
+_MIN_SIDE, _MIN_CONV_SIDE = 48, 16
 
 # Each Newton-Schulz step maps a singular value s to a * s + b * s**3 + c * s**5.
 _STEPS = [(3.4445, -4.775, 2.0315)] * 5
@@ -21,7 +22,8 @@ _UPDATE_RMS = 0.2  # AdamW's, so that the two share one learning rate (Liu et al
 
 def is_matrix(weight: Tensor) -> bool:
     """Return whether a layer's `weight` is wide enough in both its inputs and its outputs."""
-    return weight.ndim > 1 and min(len(weight), weight.shape[1:].numel()) >= MIN_SIDE
+    least = _MIN_CONV_SIDE if weight.shape[2:].numel() >= 9 else _MIN_SIDE
+    return weight.ndim > 1 and min(len(weight), weight.shape[1:].numel()) >= least
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from detkit.config.schema import OptimSettings
 from detkit.models.backbones.backbone import Backbone
 from detkit.training.muon import Muon, is_matrix
 
-_LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+_LAYERS = (nn.Linear, nn.Conv2d)
 _WARMUP_START = 1e-3
 _MAX_WARMUP_SHARE = 0.1  # of the run
 _NO_WEIGHT_DECAY = re.compile(

@@ -38,11 +38,9 @@ class TokenCache:
         self._free_bytes = megabytes * 2**20
         self._tokens: dict[tuple[int, bool], Tensor] = {}
         # A mirrored left hand has the tokens of a right one, so there they cannot just be moved.
-        points = settings.model.keypoint_head.flip_indices
-        self._has_sides = bool(settings.augment.flip_classes) or points != sorted(points)
-        import os
-
-        self._has_sides |= bool(os.environ.get("X_SIDES"))
+        head = settings.model.keypoint_head
+        swaps_points = head.enabled and head.flip_indices != sorted(head.flip_indices)
+        self._has_sides = bool(settings.augment.flip_classes) or swaps_points
 
     def __call__(self, batch: MicroBatch) -> WarpedTokens:
         tokens, warps = zip(*map(self._warp, batch.views), strict=True)

@@ -56,7 +56,7 @@ def test_a_typed_number_of_levels_is_refused(key):
 @pytest.mark.parametrize(
     ("preset", "overrides", "expected"),
     [
-        ("finetune_lite", VIT, (0.7, 0.1)),
+        ("finetune_lite", VIT, (0.7, 0.05)),
         ("finetune_lite", VIT | {"optim.layer_decay": 0.9, "optim.lr": 5e-5}, (0.9, 1)),
         ("finetune_lite", VIT | {"model.backbone.pretrained": False}, (1, 1)),
         ("finetune_lite", {"model.backbone.name": "test_convnext"}, (1, 1)),

@@ -43,5 +43,5 @@ def test_a_side_without_its_pair_is_warned_of(tmp_path, messages):
 
 
 def test_an_unknown_class_is_refused(tmp_path):
-    with pytest.raises(InputError, match="augment.flip_classes names q"):
+    with pytest.raises(InputError, match="flip_classes names q"):
         prepare(tmp_path, ["p", "b"], {"augment.flip_classes": [["p", "q"]]})

@@ -29,7 +29,7 @@ def draw_wires(folder, name, count, rng):
         line = np.column_stack(
             [x, [rng.uniform(2, 10), *rng.uniform(30, 90, 2), rng.uniform(115, 122)]]
         )
-        ring = np.concatenate([line, line[::-1] + (0, 2.5)])
+        ring = np.concatenate([line, np.add(line[::-1], (0, 2.5))])
         image = Image.new("RGB", (4 * SIDE, 4 * SIDE))
         ImageDraw.Draw(image).polygon((4 * ring).ravel().tolist(), "white")
         image.reduce(4).save(folder / f"images/{name}{number}.png")
@@ -60,6 +60,13 @@ def test_they_are_chosen_for_thin_objects_alone(wires, shapes):
 
     assert chosen(wires) == (True, True)
     assert chosen(shapes) == chosen(wires, "speed") == (False, False)
+
+
+@pytest.mark.parametrize(("prefer", "side"), [("speed", 64), ("accuracy", SIDE)])
+def test_thin_masks_keep_their_resolution_and_are_not_enlarged(wires, prefer, side):
+    keys = {"auto.prefer": prefer, "auto.short_sides": [64, 512], "preprocess.short_side": "auto"}
+    settings, _ = resolve(Config("finetune_lite", TINY | keys), load(wires).train)
+    assert settings.preprocess.short_side == side
 
 
 def test_the_grids_iou_is_measured_for_each_class(tmp_path):

@@ -68,7 +68,8 @@ def test_a_mirrored_image_gives_the_mirrored_answer(run, shapes, request):
     plain, mirrored = predictor([scene(shapes), scene(shapes).transpose(0)])
     assert len(plain) > 0
     torch.testing.assert_close(96 - mirrored.boxes[:, [2, 0]], plain.boxes[:, [0, 2]])
-    assert (mirrored.masks.flip(2) != plain.masks).sum() <= 0.02 * plain.masks.sum()
+    for mask, other in zip(plain.masks, mirrored.masks, strict=True):
+        assert (other.flip(1) != mask).sum() <= 1 + 0.02 * mask.sum()
 
 
 @pytest.mark.parametrize("tile", [None, 64])

@@ -97,10 +97,11 @@ def test_cached_tokens_move_with_their_image_and_are_computed_once(shapes, tmp_p
 
 
 def test_parts_that_are_added_to_trained_weights_start_as_the_identity(trained, shapes, vit_file):
-    keys = {"weights": trained.best_checkpoint, "data.root": shapes, "device": "cpu"}
-    keys |= {"preprocess.short_side": 64}
+    keys = {"weights": trained.best_checkpoint, "preprocess.short_side": 64}
     added = ACCURATE | {"model.foundation.pretrained": str(vit_file)}
-    plain, extended = (detkit.build_model("quickstart", keys | own).eval() for own in ({}, added))
+    plain, extended = (
+        detkit.build_model("quickstart", keys | own, num_classes=3).eval() for own in ({}, added)
+    )
     assert extended.backbone.foundation.vit.cls_token.equal(torch.load(vit_file)["cls_token"])
     images = detkit.Images(to_tensor(scene(shapes))[None], torch.tensor([[64, 96]]))
     with torch.no_grad():

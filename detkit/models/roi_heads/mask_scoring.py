@@ -40,7 +40,7 @@ def rescore(
     box_only_labels: Sequence[int],
     threshold: float,
 ) -> tuple[Detections, Tensor]:
-    """Fold the `quality` [R] of the flat `rows` [R] into their scores, then threshold and sort again.
+    """Fold the `quality` [R] of the flat `rows` [R] into their scores; threshold and sort again.
 
     Returns the detections, which have no branch's output yet, and where `rows` now lie.
     """

@@ -49,6 +49,13 @@ _VARIANTS: dict[str, dict[str, Any]] = {
         "model.fpn.norm": "layer",
     },
     "crops, copy-paste and tiles": {"data.crop_size": 96, "augment.copy_paste": 0.5},
+    "a foundation model, fine masks, Muon and Soft-NMS": {
+        "model.foundation.enabled": True,
+        "model.foundation.pretrained": False,
+        "model.mask_head.detail": True,
+        "model.detections.soft_nms": True,
+        "optim.name": "muon",
+    },
     "fp32": {"train.precision": "fp32"},
 }
 
@@ -66,6 +73,7 @@ def fine_tune(precision: str, overrides: Mapping[str, Any] | None = None) -> Non
     """Run `finetune_lite` in `precision`, and require a box and a mask AP of `MIN_AP`."""
     root = real_or_synthetic("nuts", (192, 256))
     keys = _keys(root, "run", _STEPS) | backbone() | {"train.precision": precision}
+    keys["auto.prefer"] = "speed"  # the kit has no room for DINOv2's weights
     run = detkit.train("finetune_lite", {**keys, **(overrides or {})})
     log, reached = logged_steps(run.output_dir), _ap(run.metrics)
     skipped = sum(step["grad_norm"] is None for step in log)
