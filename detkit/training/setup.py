@@ -121,10 +121,13 @@ def announce_run(
         abridge(category.name for category in train.classes),
         f"{len(data.val):,}",
     )
+    networks = [settings.model.backbone.label]
+    if settings.model.foundation.enabled:
+        networks.append(f"a frozen {settings.model.foundation.name}")
     log.info(
         "Training a %s R-CNN with %s on %s%s with the %s kernels, into %s.",
         settings.model.kind,
-        settings.model.backbone.label,
+        " and ".join(networks),
         describe_device(device),
         f" and {group.world_size - 1} more processes" if group.world_size > 1 else "",
         backends.choose(device).name,

@@ -116,6 +116,13 @@ def test_the_lite_preset_is_a_cascade_only_where_its_heads_are_new_and_cheap(tmp
     assert not is_cascade(preset="finetune") and not is_cascade(preset="quickstart")
 
 
+def test_the_largest_preset_has_every_accurate_part(tmp_path):
+    settings, _ = resolve_auto(scene(tmp_path, 40, 40), preset="finetune_max")
+    model = settings.model
+    assert model.foundation.enabled and model.cascade.enabled and model.detections.soft_nms
+    assert (model.foundation.stride, settings.preprocess.short_side) == (14, 800)
+
+
 def test_crops_keep_the_resolution_and_predict_in_tiles(tmp_path):
     settings, _ = resolve_auto(scene(tmp_path, 40, 40), {"data.crop_size": 128})
     assert (settings.preprocess.short_side, settings.predict.tile_size) == (None, 128)

@@ -11,8 +11,6 @@ from detkit.ops.padded import gather_rows, stable_topk
 from detkit.structures import Detections
 
 _WIDTH = 64
-# Without it, a sure detection with a fair mask would fall under the usual threshold of 0.5.
-_EXPONENT = 2 / 3
 
 
 class MaskScorer(nn.Module):
@@ -46,7 +44,8 @@ def rescore(
     """
     old, valid = detections.scores, detections.valid
     quality = torch.zeros_like(old).flatten().index_copy(0, rows, quality).reshape(old.shape)
-    scores = (old * quality) ** _EXPONENT
+    # By the product, a sure detection with a fair mask would fall under the usual threshold of 0.5.
+    scores = (old * quality).sqrt()
     for label in box_only_labels:
         scores = torch.where(detections.labels == label, old, scores)
     valid = valid & (scores > threshold)

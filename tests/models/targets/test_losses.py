@@ -4,6 +4,7 @@ from torch.nn import functional as F
 from torchvision.ops import sigmoid_focal_loss
 
 from detkit.errors import InputError
+from detkit.models.roi_heads.box_head import SampledRoIs
 from detkit.models.targets.losses import softmax_focal_loss
 from tests.models.cases import make_batch, make_model, take_step
 
@@ -76,3 +77,17 @@ def test_the_focal_loss_replaces_the_class_loss_of_every_stage():
 def test_a_cascade_needs_a_weight_for_each_stage():
     with pytest.raises(InputError, match="one value for each of 2 stages"):
         losses({"model.cascade.loss_weights": [1, 0.5, 0.25]})
+
+
+def test_an_iou_aware_score_is_pulled_towards_the_boxs_iou():
+    head = make_model({"model.box_head.iou_aware": True}).roi_heads.box
+    targets = make_batch()[1]
+    boxes = targets.boxes[:, :1].clone()
+    boxes[..., 2] = torch.lerp(boxes[..., 0], boxes[..., 2], 0.75)
+    logits = torch.zeros(len(boxes), 1, head.num_classes + 1, requires_grad=True)
+    head.forward = lambda *_: (logits, torch.zeros(len(boxes), 1, head.num_classes, 4))
+    first = torch.zeros(len(boxes), 1, dtype=torch.int64)
+    losses, _ = head.roi_losses([], SampledRoIs(boxes, first, first == 0, first == 0), targets)
+    losses["loss_class"].backward()
+    wanted = (logits.softmax(2) - len(boxes) * logits.grad)[0, 0]
+    assert wanted[[targets.labels[0, 0], -1]].tolist() == pytest.approx([0.75, 0.25], abs=1e-5)
