@@ -55,7 +55,7 @@ def _compare(name: str, keys: dict[str, Any], device: torch.device) -> Case:
     torch.manual_seed(settings.seed)
     model, details = train_baseline(data, budget, device)
     theirs = score_baseline(model, data.val, data.train.has_masks, device)
-    task = list(theirs)[-1]
+    task, predictor = list(theirs)[-1], Predictor(run.last_checkpoint, device=device)
     return {
         "name": name,
         "seconds": seconds,
@@ -69,7 +69,7 @@ def _compare(name: str, keys: dict[str, Any], device: torch.device) -> Case:
         "peer_AP50": _by_task(theirs, "AP50"),
         "margin": (run.metrics[task]["AP"] or 0) - (theirs[task]["AP"] or 0),
         "steps": last.step,
-        "predict_seconds": _time_prediction(Predictor(run.last, device=device), data.val, device),
+        "predict_seconds": _time_prediction(predictor, data.val, device),
         **details,
     }
 

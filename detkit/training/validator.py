@@ -226,7 +226,7 @@ def _losses(
         points = sample_mask_points(
             examples, settings.model.mask_head, np.random.default_rng(index)
         )
-        further = {} if points is None else {"mask_points": points.to(device)}
+        further: dict[str, Any] = {} if points is None else {"mask_points": points.to(device)}
         seed_device(index, device)
         with autocast(device, choose_dtype(settings.train.precision, device)):
             losses = model.losses(images.to(device), targets.to(device), **further)

@@ -98,9 +98,12 @@ def test_points_lie_on_the_wire_after_any_augmentation(wires, turned):
                 sample_mask_points([example], settings.model.mask_head, rng).points[0, 0].numpy()
             )
             low, high = example.boxes[0].reshape(2, 2)
-            x, y = (low + points[:, :2] * (high - low)).astype(int).clip(0, SIDE - 1).T
+            shifts = np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])[:, None]
+            xy = (low + points[:, :2] * (high - low) + shifts).astype(int).clip(0, SIDE - 1)
             pixels, is_on = np.asarray(example.image)[..., 0] / 255, points[:, 2] == 1
-            assert pixels[y, x][is_on].mean() > 0.7 and pixels[y, x][~is_on].mean() < 0.15
+            seen = pixels[xy[..., 1], xy[..., 0]]
+            # A zoom blurs the edges, so the error is never 0; but any shift makes it larger.
+            assert np.abs(seen - is_on).mean(1).argmin() == 0 and seen[0, is_on].mean() > 0.7
             area = points[is_on, 3].sum() * (high - low).prod()
             assert area == pytest.approx(pixels.sum(), rel=0.3)
 

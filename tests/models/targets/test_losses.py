@@ -90,4 +90,4 @@ def test_an_iou_aware_score_is_pulled_towards_the_boxs_iou():
     losses, _ = head.roi_losses([], SampledRoIs(boxes, first, first == 0, first == 0), targets)
     losses["loss_class"].backward()
     wanted = (logits.softmax(2) - len(boxes) * logits.grad)[0, 0]
-    assert wanted[[targets.labels[0, 0], -1]].tolist() == pytest.approx([0.75, 0.25], abs=1e-5)
+    assert wanted[[int(targets.labels[0, 0]), -1]].tolist() == pytest.approx([0.75, 0.25], abs=1e-5)
