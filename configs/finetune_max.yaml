@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 model:
-  foundation: {enabled: true, stride: 14}
+  foundation: {stride: 14}
   cascade: {enabled: true}
   detections: {soft_nms: true}
 auto:

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from detkit.autoconfig.resolver import Resolver
-from detkit.config.schema.flip_pairs import find_flip_pairs, has_side
+from detkit.config.schema.flip_pairs import find_class_pairs, has_side
 from detkit.data.attributes import MAX_VALUES, infer_table
 from detkit.data.split import Split
 from detkit.data.statistics import MIN_GRID_IOU, grid_ious
@@ -21,15 +21,24 @@ def choose_flips(resolver: Resolver, train: Split) -> None:
     flips = [flip for flip, rate in rates.items() if rate]
     if "predict.tta_flips" not in resolver.config.user:
         resolver.set("predict.tta_flips", flips)
-    if flips and (pairs := find_flip_pairs(names)):
+    pairs = find_class_pairs(names)
+    if pairs and augment.horizontal_flip:
         resolver.set_if_auto("augment.flip_classes", pairs, "a flip turns one into the other")
     paired = [name for pair in resolver.settings.augment.flip_classes for name in pair]
     if unknown := [name for name in paired if name not in names]:
         raise InputError(
             f"augment.flip_classes names {abridge(unknown)}, and the classes are {abridge(names)}."
         )
+    if "augment.flip_classes" not in resolver.auto_keys:
+        return
+    if pairs and augment.vertical_flip:
+        log.warning(
+            "A vertical flip makes a left hand a right one, but leaves a left arrow as it is. Here "
+            "%s %s in it. If that is wrong, set augment.flip_classes or augment.vertical_flip=0.",
+            *(" and ".join(pairs[0]), "swap" if paired else "do not swap"),
+        )
     lone = [name for name in names if has_side(name) and name not in paired]
-    if flips and lone and "augment.flip_classes" in resolver.auto_keys:
+    if augment.horizontal_flip and lone:
         log.warning(
             "No class is the mirror image of %s, so flipped images teach the other side under "
             "that name. Set augment.horizontal_flip=0, or list the pairs in "
@@ -66,8 +75,6 @@ def _choose_fine_masks(resolver: Resolver, train: Split) -> None:
         if (kept := np.mean(list(grid_ious(train, side).values()))) < MIN_GRID_IOU:
             reason = f"a {side} x {side} grid would keep a mask IoU of only {kept:.2f}"
             resolver.set_if_auto(key, True, reason)
-    if resolver.settings.model.mask_head.detail:
-        resolver.set_if_auto("model.mask_head.scoring", True)
 
 
 def choose_skeleton(resolver: Resolver, train: Split) -> None:

@@ -61,15 +61,28 @@ def choose_cascade(resolver: Resolver, is_new: bool) -> None:
 
 def choose_foundation(resolver: Resolver, is_new: bool) -> None:
     """Add the foundation model if it is wanted, and choose how it joins the backbone."""
-    if (
-        wants_foundation(resolver.config, resolver.settings)
-        and resolver.settings.preprocess.channels == 3
-    ):
+    key, channels = "model.foundation.enabled", resolver.settings.preprocess.channels
+    if channels != 3:
+        _drop_inherited(resolver, key, f"it cannot take {channels} bands")
+    elif wants_foundation(resolver.config, resolver.settings):
         reason = "it learns from fewer images; auto.prefer=speed predicts twice as fast"
-        resolver.set_if_auto("model.foundation.enabled", True, reason)
+        resolver.set_if_auto(key, True, reason)
     model = resolver.settings.model
     if model.foundation.enabled:
         resolver.set_if_auto("model.foundation.stride", choose_stride(resolver.settings))
         strides, _, has_stages = inspect_backbone(model.backbone)
-        can_replace = is_new and has_stages and model.fpn.enabled and strides[0] < JOIN_STRIDE
+        has_fpn = model.fpn.enabled and not model.fpn.custom  # which may expect the usual widths
+        can_replace = is_new and has_stages and has_fpn and strides[0] < JOIN_STRIDE
         resolver.set_if_auto("model.foundation.replaces_stages", can_replace)
+
+
+def drop_slow_parts(resolver: Resolver) -> None:
+    """Leave out the starting weights' foundation model and fine masks, if the user wants speed."""
+    if resolver.config.user.get("auto.prefer") == "speed":
+        for key in ("foundation.enabled", "mask_head.detail", "mask_head.scoring"):
+            _drop_inherited(resolver, f"model.{key}", "auto.prefer is speed")
+
+
+def _drop_inherited(resolver: Resolver, key: str, reason: str) -> None:
+    if resolver.inherited.get(key) and key not in resolver.config.user:
+        resolver.set(key, False, reason)

@@ -17,7 +17,7 @@ class Resolver:
     """Takes the rules' choices one by one. Each rule sees the earlier ones in `settings`."""
 
     def __init__(self, config: Config, inherited: Mapping[str, Any]) -> None:
-        self.config = config
+        self.config, self.inherited = config, inherited
         self.settings = config.settings(inherited)
         values = config.values(inherited)
         self.auto_keys = {key for key, value in values.items() if schema.is_auto(key, value)}

@@ -28,10 +28,12 @@ def resolve(
         network.choose_bands(resolver, train)
     network.unfreeze_stem(resolver)
     network.choose_cascade(resolver, is_new=not inherited)
+    network.drop_slow_parts(resolver)
     sizes.spread_anchors(resolver)
     if train is not None:
         labels.choose_masks(resolver, train)
         sizes.choose_crops(resolver, train)
+    resolver.set_if_auto("model.mask_head.scoring", resolver.settings.model.mask_head.detail)
     sizes.choose_image_size(resolver, train)
     network.choose_foundation(resolver, is_new=not inherited)
     sizes.choose_detection_limits(resolver, train)

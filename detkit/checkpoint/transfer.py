@@ -50,6 +50,13 @@ def has_foundation(checkpoint: Checkpoint, settings: FoundationSettings) -> bool
     )
 
 
+def lacks_stages(checkpoint: Checkpoint, settings: FoundationSettings) -> bool:
+    """Return whether a foundation model replaced backbone stages that `settings` keep."""
+    stored = checkpoint.settings
+    was_replaced = all(stored.get(f"model.foundation.{k}") for k in ("enabled", "replaces_stages"))
+    return was_replaced and not (settings.enabled and settings.replaces_stages)
+
+
 def adapt_heads(model: RCNN, checkpoint: Checkpoint) -> Weights:
     """Return the checkpoint's weights adapted to `model`'s box, mask and keypoint heads.
 
@@ -207,6 +214,13 @@ def _mismatched_modules(model: RCNN, weights: Weights, checkpoint: Checkpoint) -
     elif not foundation and shapes(weights, _FOUNDATION):
         log.warning("The foundation model is left out, although the other layers relied on it.")
         yield _FOUNDATION
+    if lacks_stages(checkpoint, foundation.settings if foundation else FoundationSettings()):
+        log.info("The backbone's later stages are not in the file, and start as in a new model.")
+        for section in ("backbone.body", "neck.laterals"):
+            theirs = shapes(weights, section)
+            yield from (
+                k for k, shape in shapes(initial, section).items() if theirs.get(k) != shape
+            )
     is_custom = isinstance(model.neck, CustomNeck) or checkpoint.settings.get("model.fpn.custom")
     if is_custom and shapes(initial, "neck") != shapes(weights, "neck"):
         log.info("The neck is initialised at random, as its layers differ from the file's.")

@@ -40,10 +40,10 @@ def to_tensor(image: AnyImage) -> Tensor:
 
 
 def input_size(size: Size, settings: PreprocessSettings, scale: float = 1) -> Size:
-    """Return the size that `resize` gives an image of `size`."""
+    """Return the size that `resize` gives an image of `size`. `scale` multiplies both sides."""
+    factor = scale * float(resize_factor(np.array(size), settings))
     if settings.resize != "plain":
-        return resized_size(size, settings, scale)
-    factor = float(resize_factor(np.array(size), settings, scale))
+        return scaled_size(size, factor)
     return max(1, int(size[0] * factor)), max(1, int(size[1] * factor))
 
 

@@ -21,7 +21,7 @@ from detkit.images.windowed import AnyImage, load
 from detkit.inference.fine_masks import draw_fine_masks
 from detkit.inference.onnx_runtime import GraphFunction
 from detkit.inference.tiling import detect_in_tiles
-from detkit.inference.tta import detect_in_views
+from detkit.inference.tta import choose_flips, detect_in_views
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
@@ -199,7 +199,7 @@ def full_runner(
         quiet = copy.copy(runner)
         quiet.notices = Notices()  # or an image would be counted for each view
         scales = settings.predict.tta_scales if isinstance(runner, ModelRunner) else [1]
-        views = list(itertools.product(scales, [None, *settings.predict.tta_flips]))
+        views = list(itertools.product(scales, [None, *choose_flips(settings, classes)]))
         runners = [
             (own if scale == 1 else functools.partial(own, scale=scale), flip)  # type: ignore[call-arg]
             for own, (scale, flip) in zip([runner, *[quiet] * len(views)], views, strict=False)

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from detkit.config.schema import Settings
-from detkit.config.schema.flip_pairs import flip_indices
+from detkit.config.schema.flip_pairs import find_class_pairs, flip_indices, has_side
 from detkit.images.bands import NO_DATA
 from detkit.images.windowed import AnyImage, load
 from detkit.models.roi_heads.postprocess import suppress
@@ -24,6 +24,15 @@ _MATCH_IOU = 0.5
 _KEYPOINT_REACH = 0.1  # of a box's longer side: a point further from the best one is not averaged
 
 View = tuple[Callable[[AnyImage], Instances], str | None]  # a runner, and a flip if any
+
+
+def choose_flips(settings: Settings, classes: Sequence[Category]) -> Sequence[str]:
+    """Return `predict.tta_flips`, or the safe flips for a checkpoint that does not store them."""
+    if settings.predict.tta_flips is not None:
+        return settings.predict.tta_flips
+    names = [category.name for category in classes]
+    has_sides = find_class_pairs(names) or any(map(has_side, names))
+    return [] if has_sides and not settings.augment.flip_classes else ["horizontal"]
 
 
 def detect_in_views(

@@ -34,9 +34,7 @@ from detkit.ops.convolution import use_fast_convolutions
 from detkit.structures import EXTRA_PREFIX, FeatureSpec
 from detkit.utils.memory_limit import memory_limit
 
-_BUILTIN_LOSSES = re.compile(
-    r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask(_detail|_score)?|keypoint)"
-)
+_BUILTIN_LOSSES = re.compile(r"loss_(rpn_objectness|rpn_box|(class|box)(_\d+)?|mask|keypoint)")
 
 
 @torch.inference_mode(False)  # the backbone's wiring is read from autograd
@@ -120,7 +118,7 @@ def _build_extra_heads(
     """Build `model.extra_heads` by name, and reject duplicate loss or output names."""
     # Sorted, because a stored optimiser state depends on the order of the parameters.
     heads = {n: ExtraHead(n, specs, settings, num_classes) for n in sorted(settings.extra_heads)}
-    losses: set[str] = set()
+    losses = {"loss_mask_detail", "loss_mask_score"} if settings.mask_head.is_fine else set()
     outputs: set[str] = set()
     for name, head in heads.items():
         taken = [n for n in head.loss_names if n in losses or _BUILTIN_LOSSES.fullmatch(n)]

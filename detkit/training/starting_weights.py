@@ -9,7 +9,12 @@ from torch import nn
 from detkit.autoconfig.foundation import wants_foundation
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.reading import locate, read_checkpoint
-from detkit.checkpoint.transfer import has_foundation, inherited_settings, transfer_weights
+from detkit.checkpoint.transfer import (
+    has_foundation,
+    inherited_settings,
+    lacks_stages,
+    transfer_weights,
+)
 from detkit.checkpoint.unwrapping import describe_behaviour
 from detkit.checkpoint.zoo.download import DownloadError
 from detkit.config import schema
@@ -102,7 +107,8 @@ def build_initial_model(
     settings: Settings, classes: Sequence[Category], start: StartingWeights | None
 ) -> RCNN:
     """Build a new model for `classes`, from `start` or else from the backbone's own weights."""
-    model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=not start)
+    is_new = not start or lacks_stages(start.checkpoint, settings.model.foundation)
+    model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=is_new)
     if start:
         if model.backbone.foundation and not has_foundation(
             start.checkpoint, settings.model.foundation
@@ -148,7 +154,7 @@ def _check_foundation(config: Config, start: StartingWeights | None, group: Proc
     settings = config.settings(inherited)
     is_auto = schema.is_auto(key, config.values(inherited)[key])
     if not (is_auto and wants_foundation(config, settings)) or any(
-        name.startswith("model.foundation.") for name in config.user
+        name.startswith("model.foundation.") for name in config.user.keys() - {key}
     ):
         return
 
@@ -166,6 +172,7 @@ def _check_foundation(config: Config, start: StartingWeights | None, group: Proc
 
     if not group.on_main(is_available):
         config.preset[key] = False
+        config.user.pop(key, None)
 
 
 def _overrides_backbone(config: Config) -> bool:

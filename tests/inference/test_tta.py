@@ -7,7 +7,8 @@ from PIL import Image
 
 import detkit
 from detkit.config import schema
-from detkit.inference.tta import detect_in_views, fuse
+from detkit.images.resizing import input_size
+from detkit.inference.tta import choose_flips, detect_in_views, fuse
 from detkit.structures import Category, Instances
 from tests.export.exports import scene
 
@@ -80,3 +81,13 @@ def test_eval_scores_the_fused_detections(trained_fine, shapes, tmp_path, tile):
         for tta in (False, True)
     )
     assert fused != plain and fused > 0.7 * plain > 0
+
+
+def test_without_stored_flips_classes_with_sides_are_not_flipped():
+    assert choose_flips(schema.Settings(), [Category(1, "cat")]) == ["horizontal"]
+    assert choose_flips(schema.Settings(), [Category(1, "left turn")]) == []
+
+
+def test_a_wide_image_is_enlarged_too():
+    preprocess = schema.PreprocessSettings(short_side=512, max_long_side=800)
+    assert input_size((1000, 2000), preprocess, 1.25) == (500, 1000)

@@ -6,6 +6,7 @@ import timm
 import torch
 
 import detkit
+from detkit.autoconfig.rules import resolve
 from detkit.checkpoint.reading import read_checkpoint
 from detkit.config.compose import Config
 from detkit.images.resizing import to_tensor
@@ -14,7 +15,7 @@ from detkit.training import starting_weights
 from detkit.training.token_cache import TokenCache
 from tests.export.exports import scene
 from tests.runs import arguments, finish, launch, losses, train
-from tests.tiny import ACCURATE, FOUNDATION
+from tests.tiny import ACCURATE, FOUNDATION, TINY
 
 MOVED = {"augment.zoom": [0.7, 1.4], "augment.vertical_flip": 0.5, "augment.quarter_turn": 0.5}
 
@@ -114,12 +115,37 @@ def test_parts_that_are_added_to_trained_weights_start_as_the_identity(trained, 
         )
 
 
-def test_without_the_download_it_warns_and_goes_on(messages, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"auto.prefer": "speed"},
+        {"model.foundation.enabled": False},
+        {"preprocess.band_count": 4, "preprocess.levels": [[0, 255]] * 4},
+    ],
+)
+def test_starting_weights_can_lose_their_foundation_model(trained_fine, keys):
+    start = read_checkpoint(trained_fine.best_checkpoint)
+    keys = keys | {"weights": trained_fine.best_checkpoint, "model.backbone.pretrained": False}
+    model = detkit.build_model("quickstart", keys, num_classes=3)
+    assert start.settings["model.foundation.replaces_stages"] and model.backbone.foundation is None
+    kept = "backbone.body.layer2.0.conv1.weight"
+    assert model.state_dict()[kept].equal(start.weights[kept])
+
+
+def test_a_custom_neck_gets_the_backbones_usual_widths():
+    keys = TINY | FOUNDATION | {"model.fpn.custom": {"_target_": "torch.nn.Identity"}}
+    assert not resolve(Config("finetune_lite", keys), None)[0].model.foundation.replaces_stages
+
+
+@pytest.mark.parametrize("preset", ["finetune_lite", "finetune_max"])
+@pytest.mark.parametrize("keys", [{}, {"model.foundation.enabled": "auto"}])
+def test_without_the_download_it_warns_and_goes_on(preset, keys, messages, monkeypatch):
     def offline(source):
         raise detkit.InputError(f"{source} could not be downloaded.")
 
     monkeypatch.setattr(starting_weights, "locate_weights", offline)
-    starting_weights.find_starting_weights(config := Config("finetune_lite"))
+    monkeypatch.setattr(starting_weights, "can_download", lambda _: False)
+    starting_weights.find_starting_weights(config := Config(preset, keys | {"weights": None}))
     assert config.values()["model.foundation.enabled"] is False
     assert "goes without the foundation model" in messages()
     asked = Config("finetune_lite", {"model.foundation.enabled": True})

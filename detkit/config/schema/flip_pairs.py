@@ -1,9 +1,11 @@
 """Flip pairs: the keypoints or classes that a reflection turns into each other."""
 
 import re
+import string
 from collections.abc import Sequence
 
 _OPPOSITE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_OTHER_LETTERS = set(string.ascii_lowercase) - {"l", "r"}
 
 
 def split_words(name: str) -> tuple[str, ...]:
@@ -26,6 +28,18 @@ def find_flip_pairs(names: Sequence[str]) -> list[list[str]]:
         if (other := tuple(_OPPOSITE.get(word, word) for word in words)) in by_words
         and words < other
     ]
+
+
+def find_class_pairs(names: Sequence[str]) -> list[list[str]]:
+    """Return the flip pairs of classes. An L alone, or among other letters, is not a side."""
+    known = set(map(split_words, names))
+
+    def is_letter(words: tuple[str, ...]) -> bool:
+        others = (tuple(c if w in ("l", "r") else w for w in words) for c in _OTHER_LETTERS)
+        return len(words) == 1 or not known.isdisjoint(others)
+
+    pairs = find_flip_pairs(names)
+    return [pair for pair in pairs if has_side(pair[0]) or not is_letter(split_words(pair[0]))]
 
 
 def flip_indices(names: Sequence[str], pairs: Sequence[Sequence[str]]) -> list[int]:

@@ -157,8 +157,8 @@ class PredictSettings:
     """The fraction of a tile that overlaps its neighbour."""
     tta: bool = False
     """Test-time augmentation: fuse the detections of flipped and enlarged views, in `eval` too."""
-    tta_flips: InCheckpoint[list[Literal["horizontal", "vertical"]]] = default_list("horizontal")
-    """The flips of `tta`. By default those that the model was trained with."""
+    tta_flips: InCheckpoint[list[Literal["horizontal", "vertical"]] | None] = None
+    """The flips of `tta`: those of training. `null`: horizontal, unless a class has a side."""
     tta_scales: NonEmpty[Annotated[float, Field(ge=0.1, le=4)]] = default_list(1.0, 1.25)
     """The sizes of `tta`, relative to the model's. Each is run plain and with each flip."""
 
