@@ -217,10 +217,8 @@ def _mismatched_modules(model: RCNN, weights: Weights, checkpoint: Checkpoint) -
     if lacks_stages(checkpoint, foundation.settings if foundation else FoundationSettings()):
         log.info("The backbone's later stages are not in the file, and start as in a new model.")
         for section in ("backbone.body", "neck.laterals"):
-            theirs = shapes(weights, section)
-            yield from (
-                k for k, shape in shapes(initial, section).items() if theirs.get(k) != shape
-            )
+            ours, theirs = shapes(initial, section), shapes(weights, section)
+            yield from (key for key in ours if theirs.get(key) != ours[key])
     is_custom = isinstance(model.neck, CustomNeck) or checkpoint.settings.get("model.fpn.custom")
     if is_custom and shapes(initial, "neck") != shapes(weights, "neck"):
         log.info("The neck is initialised at random, as its layers differ from the file's.")

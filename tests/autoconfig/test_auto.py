@@ -117,7 +117,7 @@ def test_the_lite_preset_is_a_cascade_only_where_its_heads_are_new_and_cheap(tmp
 
 
 def test_the_largest_preset_has_every_accurate_part(tmp_path):
-    settings, _ = resolve_auto(scene(tmp_path, 40, 40), preset="finetune_max")
+    settings, _ = resolve(Config("finetune_max"), scene(tmp_path, 40, 40))
     model = settings.model
     assert model.foundation.enabled and model.cascade.enabled and model.detections.soft_nms
     assert (model.foundation.stride, settings.preprocess.short_side) == (14, 800)

@@ -27,7 +27,7 @@ def value(key, text, *arguments):
 
 def test_a_file_sees_overrides_the_preset_and_the_defaults():
     text = "output_dir: runs/lr_${optim.lr}_s${seed}"
-    assert value("output_dir", text) == "runs/lr_0.001_s0"
+    assert value("output_dir", text) == "runs/lr_0.002_s0"
     assert value("output_dir", text, "optim.lr=3e-3", "seed=7") == "runs/lr_0.003_s7"
     assert "optim.lr" not in compose(text).user
 
@@ -152,7 +152,7 @@ def test_values_that_change_later_are_never_used_silently(messages):
         Config(None, {"resume": True, "train.patience": "${train.validations}"})
     assert not messages()
     compose("output_dir: ${optim.lr}", "train.batch_size=8")
-    assert "optim.lr=0.001, which training then scales" in messages()
+    assert "optim.lr=0.002, which training then scales" in messages()
     compose("output_dir: ${optim.lr}", "optim=sgd")
     assert "optim.lr=0.02, which training then scales" in messages()
 

@@ -136,6 +136,13 @@ def test_a_mistake_is_named_when_the_model_is_built(heads, words):
         make_model(TINT | {"model.extra_heads": heads})
 
 
+def test_the_fine_heads_loss_names_are_free_without_it():
+    keys = TINT | {"model.extra_heads": {"mask_score": entry("Tint")}}
+    assert "extra_mask_score" in make_model(keys).roi_heads.branches
+    with pytest.raises(InputError, match="already gives 'loss_mask_score'"):
+        make_model(keys | {"model.mask_head.scoring": True})
+
+
 def test_a_loss_name_that_clashes_only_in_training_is_refused():
     model = make_model({"model.extra_heads": {"a": entry("Faulty", fault="taken in training")}})
     with pytest.raises(InputError, match="two heads give 'loss_box'"):

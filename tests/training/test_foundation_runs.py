@@ -14,6 +14,7 @@ from detkit.models.backbones.foundation import Foundation, WarpedTokens
 from detkit.training import starting_weights
 from detkit.training.token_cache import TokenCache
 from tests.export.exports import scene
+from tests.extending.parts import entry
 from tests.runs import arguments, finish, launch, losses, train
 from tests.tiny import ACCURATE, FOUNDATION, TINY
 
@@ -133,7 +134,7 @@ def test_starting_weights_can_lose_their_foundation_model(trained_fine, keys):
 
 
 def test_a_custom_neck_gets_the_backbones_usual_widths():
-    keys = TINY | FOUNDATION | {"model.fpn.custom": {"_target_": "torch.nn.Identity"}}
+    keys = TINY | FOUNDATION | {"model.fpn.custom": entry("Neck")}
     assert not resolve(Config("finetune_lite", keys), None)[0].model.foundation.replaces_stages
 
 

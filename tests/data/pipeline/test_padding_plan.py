@@ -45,7 +45,7 @@ def test_a_compiled_recipe_meets_at_most_six_shapes(photos, recipe, changes):
     settings, _ = resolve(Config(recipe, keys | changes), train=None)
     shapes, pixels, used = set(), 0, 0
     for batch in itertools.islice(training_batches(photos, settings, CPU), 60):
-        images, targets, _ = batch.micro_batches[0]
+        images, targets, *_ = batch.micro_batches[0]
         shapes.add(tuple(None if part is None else part.shape for part in (*images, *targets)))
         pixels += images.pixels.shape[2:].numel()
         used += int(images.sizes.amax(0).prod())
