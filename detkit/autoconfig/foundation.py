@@ -3,8 +3,8 @@
 from detkit.config.compose import Config
 from detkit.config.schema import Settings
 
-# At a stride of 16, DINOv2-S takes three times as long as the rest of `finetune_lite`.
-_MIN_STRIDE, _MAX_STRIDE = 22, 64
+# At a finer stride, DINOv2-S would more than double the time of `finetune_lite`'s prediction.
+_MIN_STRIDE, _MAX_STRIDE = 25, 64
 _MAX_TOKENS = 32  # along the shorter side, as attention's time grows with their fourth power
 
 

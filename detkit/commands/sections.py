@@ -21,6 +21,6 @@ SECTIONS = {
     "export": ("checkpoint", "format", "export", "input", *_COMMON, "predict", *_MODEL),
     "check_data": (*_COMMON, "data", "auto", *_MODEL),
     "convert": ("convert", "output_dir", "overwrite", "data", "model.keypoint_head"),
-    "benchmark": ("suite", *_COMMON, "data", "train", "preprocess.short_side"),
+    "benchmark": ("suite", "sets", *_COMMON, "data", "train", "preprocess.short_side"),
     "doctor": (),
 }

@@ -8,10 +8,10 @@ import timm
 import torch
 
 from detkit import ops
-from detkit.benchmark import data, finetune_baseline, models, scaling, suites, timing
+from detkit.benchmark import data, finetune, finetune_baseline, models, scaling, suites, timing
 from detkit.benchmark import ops as ops_suite
 from detkit.cli import main
-from detkit.config import schema
+from detkit.config.compose import Config
 from detkit.config.schema import PreprocessSettings
 from tests.coco_files import annotation, content, load, write
 from tests.runs import lines
@@ -98,8 +98,8 @@ def test_finetune_compares_on_each_set(shapes, tmp_path, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda n, **k: create(n, **k | {"pretrained": False}))
     other = shutil.copytree(shapes, tmp_path / "other")
-    words = [f"{key}={schema.show(value)}" for key, value in TINY.items()]
-    words += ["suite=finetune", "train.max_minutes=0.1", f"output_dir={tmp_path / 'out'}"]
+    monkeypatch.setattr(finetune, "Config", lambda name, keys: Config(name, TINY | keys))
+    words = ["suite=finetune", "train.max_minutes=0.1", f"output_dir={tmp_path / 'out'}"]
     assert main(["benchmark", *words, f"sets=[{shapes},{tmp_path / 'missing'}]"]) == 2
     assert not list(tmp_path.glob("out/*"))
     assert main(["benchmark", *words, f"sets=[{shapes},{other}]"]) == 0

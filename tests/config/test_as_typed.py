@@ -3,7 +3,7 @@
 import pytest
 
 from detkit.config import schema
-from detkit.config.arguments import parse_arguments
+from detkit.config.arguments import parse_arguments, parse_value
 from detkit.config.compose import Config
 from detkit.config.sweep_grammar import expand_arguments
 from detkit.errors import InputError
@@ -116,3 +116,9 @@ def test_a_sweep_keeps_names_too():
 def test_a_malformed_list_names_its_cause(text, cause):
     with pytest.raises(InputError, match=f"class_names=.*{cause}"):
         parse_arguments([f"class_names={text}"])
+
+
+def test_every_key_that_holds_a_list_takes_one_as_typed():
+    lists = {name: key.default for name, key in schema.keys().items() if type(key.default) is list}
+    assert {name: parse_value(name, str(value)) for name, value in lists.items()} == lists
+    assert parse_value("sets", "[data/a,2024]") == ["data/a", "2024"]

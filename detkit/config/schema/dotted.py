@@ -41,8 +41,8 @@ def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
             yield from _walk(field.annotation, f"{prefix}{name}.", traits)
             continue
         default = AUTO if Trait.AUTO in traits else field.get_default(call_default_factory=True)
-        is_mapping = typing.get_origin(field.annotation) is dict
-        is_text = not is_mapping and str in (field.annotation, *typing.get_args(field.annotation))
+        is_nested = typing.get_origin(field.annotation) in (dict, list)
+        is_text = not is_nested and str in (field.annotation, *typing.get_args(field.annotation))
         holds_text = Trait.CODE not in traits and _mentions(field.annotation, str)
         is_flag = _mentions(field.annotation, bool)
         is_number = _mentions(field.annotation, int, float) and not is_flag
