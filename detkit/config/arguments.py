@@ -116,5 +116,5 @@ def _parse_text(key: str, text: str) -> Any:
         files = (os.path.expanduser(text + suffix) for suffix in ("", ".yaml", ".yml"))  # noqa: PTH111
         if not any(map(os.path.isfile, files)):
             raise InputError(f"{SOURCE}: {key}={text} is no option and no file. {_SWEEP_HINT}")
-    is_switch = key in schema.keys() and isinstance(schema.keys()[key].default, bool)
+    is_switch = key in schema.keys() and schema.keys()[key].is_flag
     return _WORDS.get(text.lower(), text) if is_switch or text == "null" else text

@@ -122,3 +122,8 @@ def test_every_key_that_holds_a_list_takes_one_as_typed():
     lists = {name: key.default for name, key in schema.keys().items() if type(key.default) is list}
     assert {name: parse_value(name, str(value)) for name, value in lists.items()} == lists
     assert parse_value("sets", "[data/a,2024]") == ["data/a", "2024"]
+
+
+@pytest.mark.parametrize("key", ["model.backbone.pretrained", "model.foundation.pretrained"])
+def test_a_key_that_takes_a_file_or_a_switch_reads_true_and_false(key):
+    assert [parse_value(key, text) for text in ("true", "false", "a.pt")] == [True, False, "a.pt"]

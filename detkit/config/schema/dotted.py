@@ -31,6 +31,7 @@ class Key(NamedTuple):
     traits: Trait
     holds_text: bool  # it is text, or lists of text
     is_number: bool  # it takes a number, and neither true nor false
+    is_flag: bool  # it takes true and false, if not only those
 
 
 def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
@@ -47,7 +48,10 @@ def _walk(section: Any, prefix: str, outer: Trait) -> Iterator[tuple[str, Key]]:
         is_flag = _mentions(field.annotation, bool)
         is_number = _mentions(field.annotation, int, float) and not is_flag
         description = field.description or ""
-        yield prefix + name, Key(default, description, is_text, traits, holds_text, is_number)
+        yield (
+            prefix + name,
+            Key(default, description, is_text, traits, holds_text, is_number, is_flag),
+        )
 
 
 def _mentions(annotation: Any, *types: type) -> bool:
