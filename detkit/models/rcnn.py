@@ -113,7 +113,7 @@ class RCNN(Sealed):
         return self.roi_heads.predict(features, proposals, images.sizes, *fine)
 
     def forward(
-        self, images: Images, targets: Targets, *slots: Any, **further: Any
+        self, images: Images, targets: Targets, *slots: Tensor, **further: Any
     ) -> dict[str, Tensor]:
         """Call `losses`, under the name that DistributedDataParallel and `torch.compile` wrap.
 
@@ -126,4 +126,4 @@ class RCNN(Sealed):
         Returns:
             The losses by name.
         """
-        return self.losses(images, targets, *slots, **further)
+        return self.losses(images, targets, *slots, **further)  # type: ignore[arg-type]

@@ -107,12 +107,12 @@ def build_initial_model(
     settings: Settings, classes: Sequence[Category], start: StartingWeights | None
 ) -> RCNN:
     """Build a new model for `classes`, from `start` or else from the backbone's own weights."""
-    is_new = not start or lacks_stages(start.checkpoint, settings.model.foundation)
-    model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained=is_new)
+    foundation = settings.model.foundation
+    load_pretrained = not start or lacks_stages(start.checkpoint, foundation)
+    model = build_rcnn(settings.model, settings.preprocess, len(classes), load_pretrained)
     if start:
-        if model.backbone.foundation and not has_foundation(
-            start.checkpoint, settings.model.foundation
-        ):
+        is_loaded = load_pretrained or has_foundation(start.checkpoint, foundation)
+        if model.backbone.foundation and not is_loaded:
             model.backbone.foundation.load_pretrained()
         transfer_weights(model, classes, start.checkpoint, start.name)
     model.origin = Origin(
