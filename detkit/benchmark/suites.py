@@ -10,7 +10,7 @@ import torch
 import torchvision
 
 import detkit
-from detkit.benchmark import data, finetune, models, ops, scaling, throughput
+from detkit.benchmark import data, finetune, models, ops, prediction, scaling, throughput
 from detkit.benchmark.timing import Case
 from detkit.commands.output import open_output
 from detkit.config.compose import Config
@@ -44,6 +44,7 @@ def run(config: Config) -> None:
         "train": lambda: models.run_train(settings, device),
         "throughput": lambda: throughput.run_throughput(settings, device),
         "infer": lambda: models.run_infer(settings, device),
+        "predict": lambda: prediction.run_predict(config, device),
         "data": lambda: data.run_data(settings),
         "annotations": data.run_annotations,
         "eval": data.run_eval,

@@ -58,6 +58,8 @@ def exported_settings(
             )
     if settings.class_names is not None:
         raise InputError(f"{name} names its own classes. Give class_names when you export it.")
+    if settings.predict.precision not in ("auto", "fp32"):
+        raise InputError(f"{name} has its precision inside it. Set export.precision instead.")
     if settings.device not in ("auto", "cpu"):
         raise InputError(f"device={settings.device}: detkit runs {name} on the CPU. Leave it out.")
     return schema.update(settings, {"device": "cpu"})

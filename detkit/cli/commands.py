@@ -102,8 +102,12 @@ COMMANDS = {
     ),
     "predict": Command(
         _predict,
-        "Find objects in images; write pictures, a COCO file and a table.",
-        ("checkpoint=runs/first/best.pt input=photos predict.score_threshold=0.7",),
+        "Find, measure and track objects in images and videos.",
+        (
+            "checkpoint=runs/first/best.pt input=photos predict.score_threshold=0.7",
+            "checkpoint=runs/first/best.pt input=slides predict.formats=[csv,label_images]",
+            "checkpoint=runs/first/best.pt input=road.mp4 predict.track=true",
+        ),
     ),
     "export": Command(
         _export,

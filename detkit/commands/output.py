@@ -20,7 +20,7 @@ def open_output(config: Config, command: str, names: Iterable[str] = ()) -> Outp
     output = OutputFolder(
         choose_output(settings, command),
         command,
-        overwrite=config.user.get("overwrite") is not False,
+        overwrite=settings.resume or config.user.get("overwrite") is not False,
         recognise=RECOGNISERS.get(command, lambda folder: ()),
         keep_earlier=command == "export",  # the other formats' models
     )

@@ -17,10 +17,13 @@ SECTIONS = {
         "predict",
     ),
     "eval": ("checkpoint", "predictions", *_COMMON, "data", *_MODEL, "predict"),
-    "predict": ("checkpoint", "input", *_COMMON, "predict", *_MODEL),
+    "predict": ("checkpoint", "input", "resume", *_COMMON, "predict", *_MODEL),
     "export": ("checkpoint", "format", "export", "input", *_COMMON, "predict", *_MODEL),
     "check_data": (*_COMMON, "data", "auto", *_MODEL),
     "convert": ("convert", "output_dir", "overwrite", "data", "model.keypoint_head"),
-    "benchmark": ("suite", "sets", *_COMMON, "data", "train", "preprocess.short_side"),
+    "benchmark": (
+        *("suite", "sets", "checkpoint", "input", *_COMMON),
+        *("data", "train", "preprocess.short_side"),
+    ),
     "doctor": (),
 }

@@ -12,7 +12,14 @@ from typing import Any
 from PIL import Image
 from PIL.JpegImagePlugin import get_sampling
 
-from detkit.inference.writers import COCO_FILE, CSV_FILE, DESCRIPTION, PICTURES, picture_names
+from detkit.inference.writers.names import (
+    COCO_FILE,
+    COUNTS_FILE,
+    CSV_FILE,
+    DESCRIPTION,
+    PICTURE,
+    unique_stems,
+)
 
 
 def _start_matches(path: Path, pattern: str) -> bool:
@@ -42,6 +49,8 @@ def _report(folder: Path) -> Iterator[Path]:
 def _predict(folder: Path) -> Iterator[Path]:
     if _start_matches(folder / CSV_FILE, "(\ufeff)?image,class,category_id,score,x1,"):
         yield folder / CSV_FILE
+    if _start_matches(folder / COUNTS_FILE, "(\ufeff)?image,frame,seconds,count,area,unit,"):
+        yield folder / COUNTS_FILE
     if not _start_matches(folder / COCO_FILE, f'{{"info": {{"description": "{DESCRIPTION}'):
         return
     try:
@@ -50,8 +59,8 @@ def _predict(folder: Path) -> Iterator[Path]:
     except (ValueError, KeyError, TypeError):
         return
     yield folder / COCO_FILE
-    for name in picture_names(names):
-        is_inside = (folder / name).resolve().is_relative_to((folder / PICTURES).resolve())
+    for name in map(PICTURE.format, unique_stems(names)):
+        is_inside = (folder / name).resolve().is_relative_to((folder / PICTURE).parent.resolve())
         if is_inside and _is_drawing(folder / name):
             yield folder / name
 

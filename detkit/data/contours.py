@@ -12,7 +12,11 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from detkit.data import rasterizing
-from detkit.ops.masks import MaskPatch, decode_rle
+from detkit.ops.masks import MaskPatch, MaskRuns
+
+_HAIR = 2**-7  # of a pixel
+_HARMLESS_TOLERANCE = 0.3  # the centre of a pixel is at least 0.35 from such an outline
+_STRAY_PER_THICKNESS, _MIN_THICKNESS, _FEW_POINTS = 0.03, 1.5, 12
 
 
 def trace(patch: MaskPatch) -> list[list[np.ndarray]]:
@@ -59,6 +63,54 @@ def _rings(padded: np.ndarray) -> list[np.ndarray]:
     return rings
 
 
+def open_pinches(rings: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return a traced part's rings as floats, and parted by a hair where they meet at a corner.
+
+    A GIS takes a ring that touches itself as invalid.
+    """
+    points = np.concatenate(rings)
+    _, index, counts = np.unique(points @ [1, 1 << 32], return_inverse=True, return_counts=True)
+    # Both rings turn around a background pixel there, and each moves into its own.
+    inward = np.concatenate(
+        [sum(np.sign(np.roll(ring, shift, 0) - ring) for shift in (1, -1)) for ring in rings]
+    )
+    moved = points + _HAIR * inward * (counts[index] > 1)[:, None]
+    return np.split(moved, np.cumsum([len(ring) for ring in rings[:-1]]))
+
+
+def simplify(ring: np.ndarray, tolerance: float) -> np.ndarray:
+    """Return a traced ring with fewer points, that strays by at most `tolerance` pixels.
+
+    It strays less on a small or thin shape, so that about 99% of the pixels stay right.
+    """
+    following = np.roll(ring, -1, 0)
+    area = abs((ring[:, 0] * following[:, 1] - ring[:, 1] * following[:, 0]).sum()) / 2
+    lengths = np.abs(following - ring).sum(1)
+    thickness = area / lengths.sum()
+    if tolerance == 0 or thickness < _MIN_THICKNESS or len(ring) <= _FEW_POINTS:
+        return ring
+    # Through the middles of the pixels' edges, a staircase is a straight line.
+    half = np.sign(following - ring) / 2
+    points = np.stack([ring + half, following - half], 1).reshape(-1, 2)
+    limit = min(tolerance, max(_HARMLESS_TOLERANCE, _STRAY_PER_THICKNESS * thickness))
+    return _douglas_peucker(np.vstack([points, points[:1]]), limit)[:-1]
+
+
+def _douglas_peucker(points: np.ndarray, tolerance: float) -> np.ndarray:
+    kept, spans = [0], [(0, len(points) - 1)]
+    line = points @ np.array([1, 1j])
+    while spans:
+        first, last = spans.pop()
+        offsets, chord = line[first : last + 1] - line[first], line[last] - line[first]
+        along = (offsets / chord).real.clip(0, 1) if chord else 0
+        distances = np.abs(offsets - along * chord)
+        if distances[farthest := int(distances.argmax())] > tolerance:
+            spans += [(first + farthest, last), (first, first + farthest)]
+        else:
+            kept.append(last)
+    return points[kept]
+
+
 def bridge(rings: Sequence[np.ndarray]) -> np.ndarray:
     """Return one ring whose even-odd fill is that of all `rings`, each joined to the first."""
     main = rings[0]
@@ -82,9 +134,8 @@ def patch_of(rle: dict[str, Any]) -> MaskPatch:
     """Decode a compressed RLE inside its box alone."""
     left, top, width, height = map(int, coco_mask.toBbox(rle))
     counts = rle["counts"]
-    runs = decode_rle(counts if isinstance(counts, str) else counts.decode("ascii"))
-    boxes = rasterizing.run_rectangles(runs, rle["size"][0]) - (left, top, left, top)
-    return MaskPatch(rasterizing.rectangle_footprint(boxes, (height, width)), top, left)
+    runs = MaskRuns.from_rle({"counts": counts if isinstance(counts, str) else counts.decode()})
+    return runs.crop(rle["size"][0], (left, top, left + width, top + height))
 
 
 def as_rings(segmentation: Any) -> list[np.ndarray]:

@@ -1,8 +1,7 @@
 """Runs a model over a split. With several processes, each image is seen by exactly one."""
 
-import collections
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,16 +20,16 @@ from detkit.data.split import Split
 from detkit.evaluation.encoding import ResultEncoder
 from detkit.images.decoding import DamagedImage, open_image
 from detkit.images.windowed import AnyImage
+from detkit.inference.batching import GPU_BATCH_PIXELS, batches_of_equal_canvas, detect_in_halves
 from detkit.inference.runners import ModelRunner, Resized, Runner, resize_images
 from detkit.ops import fast_paths
-from detkit.structures import Images, Instances, Size
+from detkit.structures import Instances
 from detkit.utils.console import Progress
 from detkit.utils.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
 
 
-_GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 9_000_000, 16
 # Starting a process takes about as long as reading, or encoding, this many images.
 _IMAGES_PER_READER, _IMAGES_PER_ENCODER = 8, 32
 
@@ -90,6 +89,7 @@ def predict_split(
         batches = batches_of_equal_canvas(
             {index: runner.canvas(split.frame_of(index)) for index in shard},
             batch_pixels(device),
+            settings.predict.batch_size,
         )
     loader = DataLoader(
         _Batches(split, settings.preprocess, isinstance(runner, ModelRunner)),
@@ -130,40 +130,11 @@ def predict_split(
 
 def batch_pixels(device: torch.device) -> int:
     """Return the maximum number of pixels in a batch: 0 on a CPU, where batching gains nothing."""
-    return _GPU_BATCH_PIXELS if fast_paths.is_enabled(device) else 0
-
-
-def batches_of_equal_canvas(canvases: Mapping[int, Size], pixels: int) -> list[list[int]]:
-    """Group image indices into batches of one padded size, with up to `pixels` pixels each.
-
-    Any further padding would make an image's result depend on its batch.
-    """
-    groups = collections.defaultdict(list)
-    for index, canvas in canvases.items():
-        groups[canvas].append(index)
-    batches = []
-    for (height, width), indices in groups.items():
-        size = min(max(1, pixels // (height * width)), _MAX_BATCH_SIZE)
-        batches += [indices[first : first + size] for first in range(0, len(indices), size)]
-    return sorted(batches)
+    return GPU_BATCH_PIXELS if fast_paths.is_enabled(device) else 0
 
 
 def _detect(runner: Runner, batch: Resized | list[AnyImage]) -> list[Instances]:
-    """Return each image's detections. A batch that runs out of GPU memory is retried in halves."""
     if not isinstance(batch, Resized):
         return [runner(image) for image in batch]
     assert isinstance(runner, ModelRunner)
-    try:
-        return runner.detect_batch(batch)
-    except torch.OutOfMemoryError:
-        if len(batch.original_sizes) == 1:
-            raise
-    # Outside the handler, whose traceback holds on to the failed pass's tensors.
-    halves = zip(*(field.chunk(2) for field in (*batch.images, batch.original_sizes)), strict=True)
-    middle = (len(batch.infos) + 1) // 2
-    infos = batch.infos[:middle], batch.infos[middle:]
-    return [
-        objects
-        for (pixels, sizes, original_sizes), own in zip(halves, infos, strict=True)
-        for objects in _detect(runner, Resized(Images(pixels, sizes), original_sizes, own))
-    ]
+    return detect_in_halves(runner, batch)

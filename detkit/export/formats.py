@@ -17,7 +17,6 @@ from detkit.config.schema import Settings
 from detkit.errors import InputError, first_line
 from detkit.export.description import to_metadata
 from detkit.export.graph import ExportGraph
-from detkit.inference.onnx_checksum import PLACEHOLDER, fill_in_checksum
 from detkit.inference.onnx_runtime import MAX_ONNX_BYTES, GraphFunction, open_onnx
 from detkit.utils import torch_private
 
@@ -70,9 +69,10 @@ def _write_onnx(graph: ExportGraph, description: dict[str, Any], path: Path) -> 
     for node in model.graph.all_nodes():  # stack traces, which hold local paths
         node.metadata_props.clear()
     model.metadata_props.update(to_metadata(description))
-    model.doc_string = PLACEHOLDER
-    program.save(path, external_data=False)
-    fill_in_checksum(path)
+    from detkit.export import onnx_graph  # which needs the extra
+
+    onnx_graph.use_portable_types(proto := program.model_proto)
+    onnx_graph.save_model(proto, path)
 
 
 def _trace(graph: ExportGraph) -> ExportedProgram:

@@ -22,6 +22,7 @@ class ExportGraph(nn.Module):
         super().__init__()
         self.model, self.settings, self.fixed_size = model, settings, fixed_size
         multiple = model.normalize.multiple
+        model.normalize.takes_floats = True  # TensorRT has uint8 only as an input
         # Made before the trace, a plan is a constant, and so is the size of every feature map.
         self.plan = fixed_size and plan_resizing(torch.tensor(fixed_size), settings, multiple)
 
@@ -31,7 +32,7 @@ class ExportGraph(nn.Module):
         if self.settings.levels:
             image = self._apply_levels(image)
         found = self.model.predict(Images(resize_to_canvas(image, plan)[None], plan.size[None]))
-        factors = (size.double() / plan.size).float().flip(0).repeat(2)
+        factors = (size.float() / plan.size.float()).flip(0).repeat(2)
         found = rescale_detections(found, factors[None], size[None])
 
         rows = stable_topk(found.valid.float(), found.valid.shape[1])[0]  # the valid ones first

@@ -3,6 +3,7 @@
 import inspect
 import io
 import os
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import Tensor
 from detkit.config.schema import PreprocessSettings
 from detkit.errors import InputError
 from detkit.images.bands import LoadedImage
-from detkit.images.decoding import open_image
+from detkit.images.decoding import open_image, open_values
 from detkit.images.levels import to_rgb, to_uint8
 from detkit.images.orientation import read_orientation, turn_upright
+from detkit.images.parts import Window
 from detkit.images.rasters import Raster, WrongBands, convert, from_pillow
 from detkit.images.windowed import AnyImage
 from detkit.utils.files import user_path
@@ -30,8 +32,7 @@ def as_image(image: ImageLike, settings: PreprocessSettings) -> AnyImage:
     if isinstance(image, bytes) or hasattr(image, "read"):
         return open_image(_copy_of(image), settings)
     if isinstance(image, Image.Image):
-        image.load()  # a TIFF turns itself upright here
-        image = turn_upright(image.copy(), read_orientation(image))
+        image = _upright(image)
         return _convert(from_pillow(image), settings) if takes_bands else to_rgb(image, white_level)
     if not isinstance(image, np.ndarray | Tensor):
         kind = type(image).__name__
@@ -39,6 +40,33 @@ def as_image(image: ImageLike, settings: PreprocessSettings) -> AnyImage:
     if takes_bands:
         return _convert(Raster(_bands_last(image, settings)), settings)
     return to_rgb(_from_array(image, white_level), white_level)
+
+
+def as_values(image: ImageLike, settings: PreprocessSettings) -> Callable[[Window], Raster]:
+    """Return a function that gives the raw values in a window of what `as_image` returns."""
+    if isinstance(image, str | os.PathLike):
+        return open_values(user_path(image), settings)
+    if isinstance(image, Image.Image):
+        return from_pillow(_upright(image)).crop
+    if isinstance(image, np.ndarray | Tensor):
+        return Raster(_bands_last(image, settings)).crop
+    return open_values(_copy_of(image), settings)
+
+
+def snapshot(image: ImageLike) -> ImageLike:
+    """Return a copy of `image` that its owner can neither change nor close. A path stays one."""
+    if isinstance(image, Tensor):
+        return image.detach().to("cpu", copy=True)
+    if isinstance(image, Image.Image):
+        return _upright(image)
+    if isinstance(image, np.ndarray):
+        return image.copy()
+    return _copy_of(image) if hasattr(image, "read") else image
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # a TIFF turns itself upright here
+    return turn_upright(image.copy(), read_orientation(image))
 
 
 def _convert(raster: Raster, settings: PreprocessSettings) -> LoadedImage:

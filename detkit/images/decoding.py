@@ -7,7 +7,7 @@ except in calls to Pillow.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -136,6 +136,13 @@ class _Source:
                 return to_rgb(self._decode_page(tiff.page_numbers[0]), white_level)
         return convert(self.raster(), settings)
 
+    @property
+    def plain_bands(self) -> int:
+        """1 for opaque 8-bit grey and 3 for such colour, unless it is a TIFF; else 0."""
+        if self.tiff or not self.header.is_colour or self._image.has_transparency_data:
+            return 0
+        return {"L": 1, "RGB": 3}.get(self._image.mode, 0)
+
     def raster(self) -> Raster:
         """Decode the image's raw values."""
         if not (tiff := self.tiff):
@@ -221,6 +228,25 @@ def read_raster(path: Path, pages: str | None = None) -> Raster:
     """Return an image's raw values, upright. `pages` is `preprocess.pages`."""
     with _opened(path, pages) as source:
         return source.raster()
+
+
+def open_values(
+    path: Path, settings: PreprocessSettings, decoded: AnyImage | None = None
+) -> Callable[[Window], Raster]:
+    """Return a function that gives an image's raw values in a window.
+
+    `decoded` is what `open_image` returned, which spares a photo a second decoding.
+    """
+    with _opened(path, settings.pages) as source:
+        if source.header.is_windowed and isinstance(path, Path):
+            return lambda box: read_raster(window_of(path, box), settings.pages)
+        if (
+            isinstance(decoded, Image.Image)
+            and (bands := source.plain_bands)
+            and not settings.bands
+        ):
+            return lambda box: Raster(np.asarray(decoded.crop(box))[:, :, :bands])
+        return source.raster().crop
 
 
 def verify(path: Path) -> None:

@@ -34,10 +34,13 @@ _UNSUPPORTED_SUFFIXES = (
 )
 
 
-def find_images(text: str, skip: Collection[Path] = ()) -> tuple[Path, list[Path]]:
+def find_images(
+    text: str, skip: Collection[Path] = (), also: Collection[str] = ()
+) -> tuple[Path, list[Path]]:
     """Return the common root folder and the images of a file, folder or glob pattern.
 
-    Pictures that detkit drew are left out: those on record, and those in `skip`.
+    Pictures that detkit drew are left out: those on record, and those in `skip`. `also` are
+    further suffixes to take.
     """
     path = user_path(text)
     if os.path.isfile(path):  # noqa: PTH113
@@ -53,7 +56,7 @@ def find_images(text: str, skip: Collection[Path] = ()) -> tuple[Path, list[Path
     for file in sorted(set(matches), key=lambda f: (f.parent, f.name) if root == path else f):
         if file.suffix.lower() in _UNSUPPORTED_SUFFIXES:
             skipped["images in a format that detkit cannot read"].append(file)
-        elif file.suffix.lower() not in SUFFIXES:
+        elif file.suffix.lower() not in SUFFIXES and file.suffix.lower() not in also:
             skipped[_NOT_IMAGES] += [file] if os.path.isfile(file) else []  # noqa: PTH113
         elif real_folder(file.parent) / file.name in drawn or any(
             file in recorded(folder) for folder in file.parents if folder.is_relative_to(root)

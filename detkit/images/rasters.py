@@ -10,6 +10,7 @@ from detkit.config.schema import PreprocessSettings
 from detkit.errors import InputError
 from detkit.images.bands import NO_DATA, BandImage, LoadedImage, add_note
 from detkit.images.levels import to_rgb, to_uint8
+from detkit.images.parts import Window
 
 _DARK = 1 / 15  # above what 8 bits come to under the levels of 12
 _MIN_JUDGED_PIXELS = 32 * 32
@@ -39,6 +40,20 @@ class Raster(NamedTuple):
         opaque = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1
         is_opaque = (alpha == opaque) | (alpha == 255) if opaque > 255 else alpha == opaque
         return bool(2 * np.count_nonzero(is_opaque) >= np.count_nonzero(alpha))
+
+    @property
+    def can_lack_data(self) -> bool:
+        """Whether `without_data` may find anything."""
+        is_marked = self.no_data is not None or self.masked is not None
+        return (
+            is_marked or self.values.dtype.kind == "f" or (self.is_georeferenced and self.has_alpha)
+        )
+
+    def crop(self, box: Window) -> "Raster":
+        """Return the window `box`, which must lie inside the image."""
+        window = np.s_[box[1] : box[3], box[0] : box[2]]
+        masked = None if self.masked is None else self.masked[window]
+        return self._replace(values=self.values[window], masked=masked)
 
     def without_data(self) -> np.ndarray:
         """Return bool [H, W, C]: the values that are no-data, masked, or not finite.
@@ -75,11 +90,7 @@ def convert(raster: Raster, settings: PreprocessSettings | None) -> LoadedImage:
         return _as_pillow_does(raster, settings)
     if settings and raster.values.shape[2] in (settings.band_count, *(settings.bands or ())):
         raster = raster._replace(has_alpha=False)  # even where one window looks like it
-    can_lack_data = raster.no_data is not None or raster.masked is not None
-    can_lack_data |= raster.values.dtype.kind == "f" or (
-        raster.is_georeferenced and raster.has_alpha
-    )
-    missing = raster.without_data() if can_lack_data else None
+    missing = raster.without_data() if raster.can_lack_data else None
     image: LoadedImage
     if settings and settings.levels:
         bands = _chosen_bands(raster, settings)

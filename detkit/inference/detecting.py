@@ -1,21 +1,18 @@
-"""From an image to the `Prediction` that users get: tiled, thresholded, without empty masks."""
+"""From a runner's detections to the `Prediction` that users get: thresholded, no empty masks."""
 
 import dataclasses
 
 import torch
 from torch.nn import functional as F
 
-from detkit.images.windowed import AnyImage
 from detkit.inference.loading import LoadedModel
 from detkit.inference.results import Prediction, make_prediction
-from detkit.inference.runners import full_runner
 from detkit.structures import Instances, Size
 
 
-def detect(model: LoadedModel, image: AnyImage) -> Prediction:
-    """Return the objects in an image. What is left out is counted in the runner's notices."""
-    settings, size = model.settings, (image.height, image.width)
-    objects = full_runner(model.runner, settings, model.classes)(image)
+def to_prediction(model: LoadedModel, objects: Instances, size: Size) -> Prediction:
+    """Return the objects of an image of `size`. The runner's notices count what is left out."""
+    settings = model.settings
     objects = objects.select(objects.scores > settings.predict.score_threshold)
     box_only = torch.tensor(settings.model.mask_head.box_only_labels, dtype=torch.int64)
     if objects.masks is not None and settings.predict.empty_masks == "drop":

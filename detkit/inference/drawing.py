@@ -2,7 +2,7 @@
 
 import colorsys
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -12,16 +12,18 @@ from detkit.images.bands import as_rgb
 from detkit.images.parts import Window
 from detkit.images.windowed import AnyImage
 from detkit.inference.fonts import choose_font
-from detkit.inference.results import Prediction
 from detkit.ops.masks import MaskPatch
 from detkit.structures import Size
+
+if TYPE_CHECKING:
+    from detkit.inference.results import Prediction
 
 Color = tuple[int, int, int]
 Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
 _MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for class names
 _CLOSE_UP_SIDE = 768
-_MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
+MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
 
 
 class Overlay(NamedTuple):
@@ -32,6 +34,12 @@ class Overlay(NamedTuple):
     text: str
     mask: MaskPatch | None = None
     points: Sequence[Sequence[float]] = ()  # x, y and score
+    track: int | None = None
+
+    @property
+    def color(self) -> Color:
+        """That of its track, or else of its class."""
+        return class_color(self.label if self.track is None else self.track)
 
 
 def class_color(label: int) -> Color:
@@ -72,7 +80,7 @@ def draw_overlays(
     outlined = []
     for overlay in overlays:  # one at a time: a large image's masks would not all fit in memory
         if overlay.mask is not None and overlay.mask.pixels.size:
-            _draw_mask(picture, overlay.mask, scale, class_color(overlay.label))
+            _draw_mask(picture, overlay.mask, scale, overlay.color)
         outlined.append(overlay._replace(box=[value * scale for value in overlay.box], mask=None))
 
     draw = ImageDraw.Draw(picture)
@@ -80,7 +88,7 @@ def draw_overlays(
     for overlay in outlined:
         draw.rectangle(
             overlay.box,
-            outline=class_color(overlay.label),
+            outline=overlay.color,
             width=max(size) // 1000 + 2 - is_crowded,
         )
     for overlay in outlined:
@@ -107,7 +115,7 @@ def _draw_skeleton(
     shown = {
         row: (x * scale, y * scale)
         for row, (x, y, score) in enumerate(overlay.points)
-        if score > _MIN_POINT_SCORE
+        if score > MIN_POINT_SCORE
     }
     for first, last in edges:
         if first in shown and last in shown:
@@ -134,26 +142,26 @@ def _draw_names(
             top = int(max(0, min(y, size[1] - height)))
             if text and not (area := taken[top : top + height, left : left + width]).any():
                 area[:] = True
-                draw.rectangle(
-                    (left, top, left + width, top + height), fill=class_color(overlay.label)
-                )
+                draw.rectangle((left, top, left + width, top + height), fill=overlay.color)
                 draw.text((left + 3, top + height / 2), text, "black", font, anchor="lm")
                 break
 
 
 def draw_prediction(
-    image: AnyImage, found: Prediction, long_side: int | None = None, edges: Edges = ()
+    image: AnyImage, found: "Prediction", long_side: int | None = None, edges: Edges = ()
 ) -> Image.Image:
     """Return a copy of `image` with the detections of `found`, their class names and scores."""
     has_mask = [True] * len(found) if found.has_mask is None else found.has_mask.tolist()
+    tracks = [None] * len(found) if found.tracks is None else found.tracks.tolist()
     overlays = (
         Overlay(
             found.boxes[row].tolist(),
             int(found.labels[row]),
-            f"{found.names[row]} {found.scores[row]:.2f}",
+            f"{found.names[row]} {found.scores[row]:.2f}" + (f" id {track}" if track else ""),
             found.masks.patch(row) if found.masks and has_mask[row] else None,
             () if found.keypoints is None else found.keypoints[row].tolist(),
+            track,
         )
-        for row in range(len(found))
+        for row, track in enumerate(tracks)
     )
     return draw_overlays(image, overlays, long_side, edges)

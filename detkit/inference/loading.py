@@ -15,7 +15,7 @@ from detkit.errors import InputError
 from detkit.inference.onnx_runtime import open_onnx
 from detkit.inference.runners import ExportedRunner, ModelRunner
 from detkit.structures import Category
-from detkit.utils.devices import choose_device
+from detkit.utils.devices import choose_device, choose_dtype
 from detkit.utils.files import user_path
 
 log = logging.getLogger(__name__)
@@ -34,22 +34,25 @@ def load_runner(
     name: str,
     overrides: Mapping[str, Any],
     sources: Mapping[str, str] | None = None,
-    follow_display_threshold: bool = False,
+    is_for_users: bool = False,
 ) -> LoadedModel:
     """Load the checkpoint or ONNX file `name`, with the config keys in `overrides` changed.
 
-    With `follow_display_threshold`, a `predict.score_threshold` below the model's own threshold
-    lowers that too. An ONNX file's threshold is fixed, so there it only causes a warning.
+    `is_for_users` means that the detections are not to be scored. Then a GPU runs in half precision
+    by default, and a `predict.score_threshold` below the model's own threshold lowers that too. An
+    ONNX file's threshold is fixed, so there it only causes a warning.
     """
     if Path(name).suffix.lower() == ".onnx":
-        return _load_onnx(name, overrides, sources, follow_display_threshold)
+        return _load_onnx(name, overrides, sources, is_for_users)
     checkpoint, settings = read_for_prediction(name, overrides, sources)
-    if follow_display_threshold:
+    if is_for_users:
         lowest = min(settings.predict.score_threshold, settings.model.detections.score_threshold)
         settings = schema.update(settings, {"model.detections.score_threshold": lowest})
     device = choose_device(settings.device)
     model = restore_model(checkpoint, settings, name).to(device)
-    runner = ModelRunner(model, settings, device)
+    precision = settings.predict.precision
+    dtype = choose_dtype("fp32" if precision == "auto" and not is_for_users else precision, device)
+    runner = ModelRunner(model, settings, device, dtype)
     return LoadedModel(runner, settings, checkpoint.classes, checkpoint.held_out)
 
 
@@ -71,14 +74,14 @@ def _load_onnx(
     name: str,
     overrides: Mapping[str, Any],
     sources: Mapping[str, str] | None,
-    follow_display_threshold: bool,
+    is_for_users: bool,
 ) -> LoadedModel:
     path = user_path(name)
     model = open_onnx(path)
     exported = from_metadata(model.metadata, path)
     settings = exported_settings(exported, name, overrides, sources)
     lowest = settings.model.detections.score_threshold
-    if follow_display_threshold and settings.predict.score_threshold < lowest:
+    if is_for_users and settings.predict.score_threshold < lowest:
         log.warning("%s holds no detections that score %g or less.", name, lowest)
     runner = ExportedRunner(model.run, settings, model.fixed_size, name)
     return LoadedModel(runner, settings, exported.classes, exported.held_out)

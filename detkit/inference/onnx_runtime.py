@@ -1,6 +1,5 @@
 """Runs exported ONNX files with ONNX Runtime."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from detkit.checkpoint.exported import INPUT
 from detkit.errors import InputError, first_line
 from detkit.inference.onnx_checksum import verify_checksum
 from detkit.structures import Size
+from detkit.utils.extras import import_extra
 from detkit.utils.files import read_bytes
 
 MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit on one file
@@ -31,13 +31,7 @@ class OnnxModel(NamedTuple):
 def require_packages(purpose: str, *names: str) -> None:
     """Raise an `InputError` that names the `export` extra if a package cannot be imported."""
     for name in names:
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise InputError(
-                f"{purpose} needs the package {name} ({first_line(error)}). Install detkit's "
-                f"`export` extra, or run: pip install {' '.join(names)}"
-            ) from None
+        import_extra(name, "export", purpose, " ".join(names))
 
 
 def open_onnx(path: Path) -> OnnxModel:

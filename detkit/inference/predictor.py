@@ -1,7 +1,10 @@
 """Prediction from Python, with no config files and no Hydra."""
 
+import dataclasses
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -9,12 +12,14 @@ from torch import Tensor
 
 from detkit.config import schema
 from detkit.errors import InputError
-from detkit.images.arrays import ImageLike, as_image
-from detkit.images.windowed import AnyImage
-from detkit.inference.detecting import detect
+from detkit.images.arrays import ImageLike, as_image, snapshot
+from detkit.images.origin import Origin
+from detkit.images.video import is_video
 from detkit.inference.loading import load_runner
-from detkit.inference.results import Prediction
+from detkit.inference.results import Prediction, Provenance
 from detkit.inference.runners import ModelRunner
+from detkit.inference.sources import Frame, Source, find_files, frames_of, make_sources
+from detkit.inference.streaming import count_threads, predict_frames
 from detkit.ops.checks import check_corners, check_shape
 from detkit.utils.console import default_logging
 
@@ -56,7 +61,7 @@ class Predictor:
         for key, value in schema.flatten(settings or {}).items():
             schema.check_key(key, "Predictor")
             overrides[key] = value
-        loaded = load_runner(os.fspath(checkpoint), overrides, follow_display_threshold=True)
+        loaded = load_runner(os.fspath(checkpoint), overrides, is_for_users=True)
         self._runner, self._settings = loaded.runner, loaded.settings
         self._model = loaded
         self.classes = loaded.classes
@@ -80,11 +85,44 @@ class Predictor:
         Returns:
             A `Prediction`, or for several images a list of them.
         """
-        is_file = isinstance(images, str | bytes | os.PathLike) or hasattr(images, "read")
-        is_single = is_file or not isinstance(images, Iterable)
-        if is_single or getattr(images, "ndim", 4) != 4:
-            return self._predict(self._as_image(images))
-        return [self._predict(self._as_image(image)) for image in images]
+        if isinstance(images, str | os.PathLike) and is_video(Path(images)):
+            raise InputError(f"{images} is a video. Loop over `predictor.stream(path)`.")
+        is_single = _is_single(images)
+        frames = _as_frames([images] if is_single else images, Source("image", Path(), (), 0))
+        found = list(self._predict(frames, threads=0))
+        return found[0] if is_single else found
+
+    def stream(self, source: ImageLike | Iterable[ImageLike]) -> Iterator[Prediction]:
+        """Detect objects in one image after another, in constant memory.
+
+        With `settings={"predict.track": True}`, each prediction has `tracks`.
+
+        Args:
+            source: A video, a TIFF stack, a folder or a glob pattern; or an iterable of images. An
+                iterator, such as a camera's, is not read ahead unless `predict.batch_size` is set.
+
+        Yields:
+            A `Prediction` for each image or frame.
+
+        Raises:
+            InputError: An image cannot be read. All before it have been yielded.
+        """
+        threads, is_live = count_threads(self._model), False
+        with default_logging():
+            if isinstance(source, str | os.PathLike):
+                sources = make_sources(find_files(os.fspath(source))[1], self._settings)
+                frames: Iterator[Frame] = itertools.chain.from_iterable(map(frames_of, sources))
+            else:
+                images: Any = [source] if _is_single(source) else source
+                is_live = not (isinstance(images, Sequence) or hasattr(images, "ndim"))
+                frames = _as_frames(images, Source("folder", Path(), (), 0))
+        predictions = self._predict(frames, 0 if is_live else threads, is_live)
+        while True:
+            with default_logging():  # and not while the caller's code runs
+                found = next(predictions, None)
+            if found is None:
+                return
+            yield found
 
     @default_logging()
     def region_features(self, image: ImageLike, boxes: Any = None) -> Tensor:
@@ -102,19 +140,36 @@ class Predictor:
         """
         if not isinstance(self._runner, ModelRunner):
             raise InputError("An exported model has no region features. Use its checkpoint.")
-        picture = self._as_image(image)
+        image = snapshot(image)  # a pipe can be read only once
+        picture = as_image(image, self._settings.preprocess)
         if boxes is None:
-            boxes = self._predict(picture).boxes
+            boxes = self(image).boxes
         boxes = torch.as_tensor(boxes, dtype=torch.float32, device="cpu")
         boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
         check_shape(boxes, 4, "boxes")
         check_corners(boxes, "boxes")
         return self._runner.region_features(picture, boxes)
 
-    def _predict(self, image: AnyImage) -> Prediction:
-        found = detect(self._model, image)
-        self._runner.notices.report(growth=10)  # and not for each frame of a video
-        return found
+    def _predict(
+        self, frames: Iterable[Frame], threads: int, is_live: bool = False
+    ) -> Iterator[Prediction]:
+        notices = self._runner.notices
+        for frame, _, found, error, _ in predict_frames(self._model, frames, threads, is_live):
+            if found is None:
+                raise error or AssertionError
+            notices.report(growth=10)  # and not for each frame of a video
+            name = str(frame.path) if frame.path.name else None
+            context = Provenance(self._settings, self.classes, notices, Origin(frame.content), name)
+            yield dataclasses.replace(found, _provenance=context)
 
-    def _as_image(self, image: ImageLike) -> AnyImage:
-        return as_image(image, self._settings.preprocess)
+
+def _is_single(images: Any) -> bool:
+    is_file = isinstance(images, str | bytes | os.PathLike) or hasattr(images, "read")
+    return is_file or not isinstance(images, Iterable) or getattr(images, "ndim", 4) != 4
+
+
+def _as_frames(images: Iterable[ImageLike], source: Source) -> Iterator[Frame]:
+    """Yield `images` as frames of `source`: as copies, since a caller may reuse its buffer."""
+    for position, image in enumerate(images):
+        path = Path(image) if isinstance(image, str | os.PathLike) else Path()
+        yield Frame(source, position, path, image if path.name else snapshot(image))

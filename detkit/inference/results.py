@@ -1,91 +1,39 @@
 """`Prediction`, the detections of one image, and its conversion to COCO results."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, overload
+import io
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from PIL import Image
 from torch import Tensor
 
-from detkit.config.schema import AttributeTable
+from detkit.config.schema import AttributeTable, Settings
 from detkit.config.schema.attributes import FLAG_VALUES
-from detkit.ops.masks import MaskPatch, MaskRuns, paste_mask
-from detkit.structures import PIXEL_CENTRE, Category, Instances, MaskFragments, Size
+from detkit.errors import InputError
+from detkit.images.arrays import ImageLike, as_image, as_values
+from detkit.images.calibration import read_calibration
+from detkit.images.origin import Origin
+from detkit.inference import shapes
+from detkit.inference.drawing import draw_prediction
+from detkit.inference.lazy_masks import Masks, Rows, pick_rows
+from detkit.inference.records import make_table
+from detkit.structures import PIXEL_CENTRE, Category, Instances, Size
+from detkit.utils.console import default_logging
+from detkit.utils.notices import Notices
 
-Rows = slice | Tensor | np.ndarray | list[int] | list[bool]
+_NOTEBOOK_SIDE = 800
 
 
-def _pick(count: int, index: int | Rows) -> Tensor:
-    """Return the numbers of the rows that `index` picks of `count`, as NumPy would."""
-    rows = np.arange(count)[index.cpu().numpy() if isinstance(index, Tensor) else index]
-    return torch.from_numpy(np.array(rows))
+class Provenance(NamedTuple):
+    """The model and the image that a `Prediction` comes from."""
 
-
-class Masks(Sequence[Tensor]):
-    """A lazy sequence of full-size boolean masks [H, W].
-
-    Each is pasted when it is read, so no [N, H, W] tensor exists unless you stack them.
-    """
-
-    def __init__(
-        self,
-        grids: Tensor,
-        boxes: Tensor,
-        size: Size,
-        fragments: Mapping[int, MaskFragments] | None = None,
-    ) -> None:
-        self._grids, self._boxes, self._size = grids, boxes, size
-        self._fragments = dict(fragments or {})  # by row; they stand in for its grid
-
-    def __len__(self) -> int:
-        return len(self._grids)
-
-    @overload
-    def __getitem__(self, index: int) -> Tensor: ...
-    @overload
-    def __getitem__(self, index: Rows) -> "Masks": ...
-    def __getitem__(self, index: int | Rows) -> "Tensor | Masks":
-        rows, own = _pick(len(self), index), self._fragments
-        if rows.ndim == 0:
-            return torch.from_numpy(self.patch(int(rows)).to_full(*self._size))
-        fragments = {new: own[old] for new, old in enumerate(rows.tolist()) if old in own}
-        return Masks(self._grids[rows], self._boxes[rows], self._size, fragments)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        stacked = np.zeros((len(self), *self._size), dtype or bool)
-        for row in range(len(self)):
-            stacked[row] = self.patch(row).to_full(*self._size)
-        return stacked
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        """Paste the masks for a torch function: a list for `stack` and `cat`, else [N, H, W]."""
-        if not any(isinstance(value, cls) for value in args):
-            return NotImplemented
-        stacks = (torch.from_numpy(np.asarray(v)) if isinstance(v, cls) else v for v in args)
-        first, *rest = stacks
-        first = list(first) if function in (torch.stack, torch.cat) else first
-        return function(first, *rest, **(kwargs or {}))
-
-    def patch(self, index: int) -> MaskPatch:
-        """Return the mask cropped to its box, as `pixels`, `top` and `left`."""
-        if fragments := self._fragments.get(range(len(self))[index]):
-            return MaskPatch.union(self._paste(fragments))
-        return paste_mask(self._grids[index], self._boxes[index], *self._size)
-
-    def _rle(self, index: int) -> dict[str, Any]:
-        """Return the mask as COCO's RLE. A joined one is never pasted whole."""
-        if fragments := self._fragments.get(index):
-            runs = [patch.to_runs(self._size[0]) for patch in self._paste(fragments)]
-            return MaskRuns.union(runs).to_rle(*self._size)
-        return self.patch(index).to_rle(*self._size)
-
-    def _paste(self, fragments: MaskFragments) -> list[MaskPatch]:
-        return [paste_mask(mask, box, *self._size) for mask, box in zip(*fragments, strict=True)]
-
-    def __repr__(self) -> str:
-        return f"Masks({len(self)} of {self._size[0]} x {self._size[1]})"
+    settings: Settings
+    classes: Sequence[Category]
+    notices: Notices
+    origin: Origin | None = None
+    name: str | None = None  # the image's, in tables
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,6 +53,9 @@ class Prediction:
             output that is named after an attribute gives that attribute's value, such as "red".
         has_mask: bool [N], false for a class that was trained on boxes alone; its mask is its box.
             None without a mask head.
+        tracks: int64 [N], the ids from `Predictor.stream` under `predict.track`; else None.
+        frame: The image's position in its video, stack or stream, from 0; else None.
+        seconds: The frame's time in its video; else None.
     """
 
     boxes: Tensor
@@ -117,6 +68,10 @@ class Prediction:
     extras: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     attributes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     has_mask: Tensor | None = None
+    tracks: Tensor | None = None
+    frame: int | None = None
+    seconds: float | None = None
+    _provenance: Provenance | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -130,7 +85,7 @@ class Prediction:
         Returns:
             Those detections.
         """
-        picked = _pick(len(self), rows).reshape(-1)
+        picked = pick_rows(len(self), rows).reshape(-1)
         kept: dict[str, Any] = {}
         for name, value in vars(self).items():
             if isinstance(value, Tensor | Masks):
@@ -150,6 +105,96 @@ class Prediction:
             The detections that score above it.
         """
         return self[self.scores > score]
+
+    @default_logging()
+    def plot(self, image: ImageLike | None = None, long_side: int | None = None) -> Image.Image:
+        """Draw the detections.
+
+        Args:
+            image: The image to draw on; by default the one that was predicted.
+            long_side: The picture's size; by default the image's, but from 640 to 2,560 pixels.
+
+        Returns:
+            A new RGB picture.
+
+        Raises:
+            InputError: The image is no longer at hand, or has another size.
+        """
+        settings = self._context.settings
+        picture = as_image(self._image(image), settings.preprocess)
+        return draw_prediction(picture, self, long_side, settings.model.keypoint_head.edge_indices)
+
+    @default_logging()
+    def records(self, image: ImageLike | None = None) -> list[dict[str, Any]]:
+        """Measure the detections.
+
+        Args:
+            image: The image whose bands are averaged; by default the one that was predicted.
+
+        Returns:
+            For each detection a dict of plain values, with the columns of `predictions.csv`.
+        """
+        settings, classes, notices, origin, name = self._context
+        try:
+            values = as_values(self._image(image), settings.preprocess) if len(self) else None
+        except InputError as error:
+            if image is not None:
+                raise
+            notices.add("Predictions whose records lack the bands' means", fix=str(error))
+            values = None
+        calibration = read_calibration(origin and origin.path, settings.predict, notices)
+        columns, rows = make_table(self, name, classes, settings, calibration, values)
+        notices.report(growth=10)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def label_image(self) -> np.ndarray:
+        """Paint the masks into one image. Where they overlap, the higher score wins.
+
+        Returns:
+            uint16 [H, W], or uint32 if a value needs it: 0 for the background, and else the
+            detection's track, or its row plus 1. One without a mask fills its box.
+        """
+        return next(shapes.label_strips(self, self.size[0]))
+
+    def polygons(self, tolerance: float = 0) -> list[list[list[np.ndarray]]]:
+        """Trace the masks' outlines. A detection without a mask gives its box.
+
+        Args:
+            tolerance: How many pixels an outline may stray, for the sake of fewer points.
+
+        Returns:
+            For each detection its parts, and for each part its rings [P, 2] of x and y: the outer
+            one, and then the holes.
+        """
+        return [shapes.polygon(self, row, tolerance) for row in range(len(self))]
+
+    @property
+    def _context(self) -> Provenance:
+        if self._provenance:
+            return self._provenance
+        names = dict(zip(self.labels.tolist(), self.names, strict=True))
+        classes = [Category(None, names.get(n, "")) for n in range(max(names, default=-1) + 1)]
+        return Provenance(Settings(), classes, Notices())
+
+    def _image(self, given: ImageLike | None) -> ImageLike:
+        """Return `given` if it fits, or else the image that was predicted."""
+        settings, origin = self._context.settings, self._context.origin
+        if given is not None:
+            if (size := as_image(given, settings.preprocess).size[::-1]) != tuple(self.size):
+                raise InputError(f"The image's size is {size}, but the prediction's {self.size}.")
+            return given
+        try:
+            return (origin or Origin(None)).get()
+        except InputError as error:
+            raise InputError(f"{error} Pass the image as an argument.") from None
+
+    def _repr_png_(self) -> bytes | None:
+        try:
+            picture = self.plot(long_side=_NOTEBOOK_SIDE)
+        except InputError:
+            return None  # a notebook then shows the text
+        picture.save(buffer := io.BytesIO(), "PNG")
+        return buffer.getvalue()
 
 
 def make_prediction(
@@ -198,7 +243,7 @@ def to_results(
             "score": score,
         }
         if found.masks is not None:
-            entry["segmentation"] = found.masks._rle(index)
+            entry["segmentation"] = found.masks.runs(index).to_rle(*found.size)
         if found.keypoints is not None:
             entry["keypoints"] = _to_coco_keypoints(found.keypoints[index].tolist())
         if found.extras:

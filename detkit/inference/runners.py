@@ -56,6 +56,17 @@ def resize_images(
     """Resize images, and pad them to the largest."""
     original_sizes = torch.tensor([picture.size[::-1] for picture in pictures])
     resized, infos = zip(*(resize(picture, settings, scale) for picture in pictures), strict=True)
+    return Resized(_pad(resized), original_sizes, infos)
+
+
+def join_batches(singles: Sequence[Resized]) -> Resized:
+    """Return batches of one image each as one batch."""
+    images = _pad([own.images.pixels[0] for own in singles])
+    original_sizes = torch.cat([own.original_sizes for own in singles])
+    return Resized(images, original_sizes, [own.infos[0] for own in singles])
+
+
+def _pad(resized: Sequence[Tensor]) -> Images:
     sizes = torch.tensor([image.shape[1:] for image in resized])
     pixels = resized[0][None]
     if len(resized) > 1:
@@ -63,7 +74,7 @@ def resize_images(
         pixels = pixels.new_zeros(shape).permute(0, 3, 1, 2)
         for padded, image in zip(pixels, resized, strict=True):
             padded[:, : image.shape[1], : image.shape[2]] = image
-    return Resized(Images(pixels, sizes), original_sizes, infos)
+    return Images(pixels, sizes)
 
 
 class ModelRunner:
@@ -76,7 +87,7 @@ class ModelRunner:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._model, self._preprocess, self._device = model, settings.preprocess, device
+        self._model, self._preprocess, self.device = model, settings.preprocess, device
         self._dtype = dtype
         self._settings, self.notices = settings, Notices()
 
@@ -94,10 +105,10 @@ class ModelRunner:
 
         They equal the unbatched results only if all images have the same `canvas`.
         """
-        with autocast(self._device, self._dtype):
-            found = self._model.predict(batch.images.to(self._device))
+        with autocast(self.device, self._dtype):
+            found = self._model.predict(batch.images.to(self.device))
         found = rescale_detections(
-            found, batch.factors.to(self._device), batch.original_sizes.to(self._device)
+            found, batch.factors.to(self.device), batch.original_sizes.to(self.device)
         )
         outputs = {name: value.cpu() for name, value in named_outputs(found).items()}
         per_image = [
@@ -124,8 +135,8 @@ class ModelRunner:
     def region_features(self, image: AnyImage, boxes: Tensor) -> Tensor:
         """Return the box head's embeddings [N, C] of `boxes` [N, 4], in the image's pixels."""
         batch = resize_images([image], self._preprocess)
-        features = self._model.features(batch.images.to(self._device))
-        resized = (boxes / batch.factors)[None].to(self._device)
+        features = self._model.features(batch.images.to(self.device))
+        resized = (boxes / batch.factors)[None].to(self.device)
         return self._model.roi_heads.box.embed(features, resized).cpu()
 
 
@@ -190,21 +201,28 @@ def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) 
     return objects._replace(mask_frames=whole_pixel_frames(objects.boxes, objects.masks.shape[-1]))
 
 
+def with_views(
+    runner: ModelRunner | ExportedRunner, settings: Settings, classes: Sequence[Category]
+) -> Runner:
+    """Return `runner` with the test-time augmentation that `predict` asks for, if any."""
+    if not settings.predict.tta:
+        return runner
+    quiet = copy.copy(runner)
+    quiet.notices = Notices()  # or an image would be counted for each view
+    scales = settings.predict.tta_scales if isinstance(runner, ModelRunner) else [1]
+    views = list(itertools.product(scales, [None, *choose_flips(settings, classes)]))
+    runners = [
+        (own if scale == 1 else functools.partial(own, scale=scale), flip)  # type: ignore[call-arg]
+        for own, (scale, flip) in zip([runner, *[quiet] * len(views)], views, strict=False)
+    ]
+    return functools.partial(detect_in_views, runners, settings, classes)
+
+
 def full_runner(
     runner: ModelRunner | ExportedRunner, settings: Settings, classes: Sequence[Category]
 ) -> Runner:
     """Return `runner` with the test-time augmentation and the tiles that `predict` asks for."""
-    detect: Runner = runner
-    if settings.predict.tta:
-        quiet = copy.copy(runner)
-        quiet.notices = Notices()  # or an image would be counted for each view
-        scales = settings.predict.tta_scales if isinstance(runner, ModelRunner) else [1]
-        views = list(itertools.product(scales, [None, *choose_flips(settings, classes)]))
-        runners = [
-            (own if scale == 1 else functools.partial(own, scale=scale), flip)  # type: ignore[call-arg]
-            for own, (scale, flip) in zip([runner, *[quiet] * len(views)], views, strict=False)
-        ]
-        detect = functools.partial(detect_in_views, runners, settings, classes)
+    detect = with_views(runner, settings, classes)
     if (side := settings.predict.tile_size) is None:
         return detect
     overlap, nms = settings.predict.tile_overlap, settings.model.detections

@@ -55,6 +55,33 @@ class MaskRuns(NamedTuple):
         gaps = np.flatnonzero(starts[1:] > ends[:-1])
         return cls(np.append(starts[:1], starts[gaps + 1]), np.append(ends[gaps], ends[-1:]))
 
+    @classmethod
+    def from_rle(cls, rle: dict[str, Any]) -> "MaskRuns":
+        """Undo `to_rle`."""
+        changes = decode_rle(rle["counts"]).cumsum()
+        return cls(changes[:-1:2], changes[1::2])
+
+    def bounds(self, height: int) -> tuple[int, int, int, int]:
+        """Return the mask's x1, y1, x2, y2 in an image of this height; zeros if it is empty."""
+        if len(self.starts) == 0:
+            return 0, 0, 0, 0
+        (x1, y1), (x2, y2) = np.divmod(self.starts, height), np.divmod(self.ends - 1, height)
+        top, bottom = (0, height) if (x2 > x1).any() else (int(y1.min()), int(y2.max()) + 1)
+        return int(x1[0]), top, int(x2[-1]) + 1, bottom
+
+    def crop(self, height: int, box: Sequence[int] | None = None) -> "MaskPatch":
+        """Return the pixels in `box`, by default the `bounds`, of an image of this height."""
+        x1, y1, x2, y2 = box or self.bounds(height)
+        rows = slice(
+            self.ends.searchsorted(x1 * height, "right"), self.starts.searchsorted(x2 * height)
+        )
+        x, y = np.divmod(np.stack([self.starts[rows], self.ends[rows]], 1).ravel(), height)
+        count = (x2 - x1) * (y2 - y1)
+        changes = ((x - x1) * (y2 - y1) + (y - y1).clip(0, y2 - y1)).clip(0, count)
+        lengths = np.diff(changes, prepend=0, append=count)
+        pixels = (np.arange(len(lengths)) % 2 == 1).repeat(lengths)
+        return MaskPatch(pixels.reshape(x2 - x1, y2 - y1).T, y1, x1)
+
     def to_rle(self, height: int, width: int) -> dict[str, Any]:
         """Return the mask as COCO's compressed RLE."""
         changes = np.stack(self, axis=1).ravel()

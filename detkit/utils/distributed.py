@@ -60,10 +60,12 @@ class ProcessGroup:
 
 
 @contextlib.contextmanager
-def join_process_group(device: torch.device) -> Iterator[ProcessGroup]:
+def join_process_group(
+    device: torch.device, timeout: datetime.timedelta = _TIMEOUT, others_level: int = logging.ERROR
+) -> Iterator[ProcessGroup]:
     """Yield this process's `ProcessGroup`, initialising `torch.distributed` if necessary.
 
-    Inside the block, ranks other than 0 log only errors.
+    Inside the block, ranks other than 0 log only from `others_level` up.
     """
     if device.type == "cuda":
         torch.cuda.set_device(device)  # or pinned memory would create a CUDA context on GPU 0
@@ -72,11 +74,11 @@ def join_process_group(device: torch.device) -> Iterator[ProcessGroup]:
         return
     owns_group = not dist.is_initialized()
     if owns_group:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    group = ProcessGroup(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    group = ProcessGroup(dist.new_group(backend="gloo", timeout=timeout))
     log = logging.getLogger("detkit")
     level = log.level
-    log.setLevel(level if group.is_main else logging.ERROR)
+    log.setLevel(level if group.is_main else others_level)
     # After an error NCCL's shutdown would wait for the others, which wait for this process.
     can_destroy = device.type != "cuda"
     try:

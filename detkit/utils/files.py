@@ -1,14 +1,16 @@
 """File helpers: reading with clear errors, detecting text encodings, and atomic writes."""
 
+import codecs
 import contextlib
 import csv
-import io
 import json
 import logging
 import os
+import re
 import secrets
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +24,20 @@ PARTIAL = ".detkit-*.partial"  # short and unique, whatever the final name and h
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Return `path` with `~` expanded. As in a shell, `~name` stays if there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises then)
+
+
+def natural_order(name: str) -> str:
+    """Return a key that sorts names by the values of their numbers: 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def stamp(path: Path) -> str:
+    """Return a text that changes when the file does, and is empty if there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
@@ -139,13 +155,35 @@ def write_json(path: Path, content: Any, indent: int | None = None) -> None:
     write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
 
 
+def write_json_stream(path: Path, content: Mapping[str, Any]) -> None:
+    """Do as `write_json` does, with each value that is an iterator written as a list, in turn."""
+    encode = json.JSONEncoder(allow_nan=False).encode
+    with write_atomically(path) as file:
+        for number, (key, value) in enumerate(content.items()):
+            file.write(f"{', ' if number else '{'}{encode(key)}: ".encode())
+            if not isinstance(value, Iterator):
+                file.write(encode(value).encode())
+                continue
+            file.write(b"[")
+            file.writelines(
+                (", " * (at > 0) + encode(own)).encode() for at, own in enumerate(value)
+            )
+            file.write(b"]")
+        file.write(b"}\n")
+
+
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     """Write `rows` atomically as CSV, in which a spreadsheet takes no text for a formula."""
-    buffer = io.StringIO()
-    csv.writer(buffer).writerows(map(_escape_formula, row) for row in rows)
-    text = buffer.getvalue()
-    # Without a byte-order mark, Excel misreads letters outside ASCII.
-    write_text(path, text if text.isascii() else "\ufeff" + text)
+    with (
+        write_atomically(path) as file,
+        tempfile.TemporaryFile("w+", -1, "utf-8", "", errors="replace", dir=path.parent) as text,
+    ):
+        csv.writer(text).writerows(map(_escape_formula, row) for row in rows)
+        text.seek(0)
+        # Without a byte-order mark, Excel misreads letters outside ASCII.
+        file.write(b"" if all(map(str.isascii, text)) else codecs.BOM_UTF8)
+        text.seek(0)
+        shutil.copyfileobj(text.buffer, file)
 
 
 def _escape_formula(cell: Any) -> Any:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -54,7 +55,10 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
         self.path, self._overwrite, self.keep_earlier = path, overwrite, keep_earlier
         self._ledger = path / _LEDGER.format(job)
         self._inputs = set[Path]()
-        self._lock = filelock.FileLock(self._ledger.with_suffix(".lock"), _LOCK_SECONDS)
+        self._lock = filelock.FileLock(
+            self._ledger.with_suffix(".lock"), _LOCK_SECONDS, thread_local=False
+        )
+        self._mutex, self._is_claimed = threading.RLock(), False
         self._hashes: dict[Path, set[str]] = collections.defaultdict(set)
         for ledger in path.glob(_LEDGER.format("*")):
             for file, digest in _read_ledger(ledger):
@@ -73,7 +77,7 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
         if not file.is_file() or file.is_symlink():
             return False
         return file in self._recognised or (
-            file in self._hashes and _hash(file) in self._hashes[file]
+            file in self._hashes and file_hash(file) in self._hashes[file]
         )
 
     def earlier_files(self) -> list[Path]:
@@ -103,8 +107,8 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
             with files.replace_atomically(target, own_folder) as temporary:
                 yield temporary
                 self.check([name])  # again, as a file may have appeared meanwhile
-                self._claim(keep=target)
-                self._record(target, _hash(temporary))
+                self.claim(keep=target)
+                self._record(target, file_hash(temporary))
             self._written.add(target)
 
     def rename(self, name: str, new_name: str) -> None:
@@ -112,8 +116,8 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
         source, target = self.path / name, self.path / new_name
         self.check([name, new_name])
         with files.explain_write_errors(target):
-            self._claim(keep=source)
-            self._record(target, _hash(source))
+            self.claim(keep=source)
+            self._record(target, file_hash(source))
             source.replace(target)
 
     def clear(self) -> None:
@@ -122,10 +126,19 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
             file.unlink()
         self._ledger.unlink(missing_ok=True)
 
-    def _claim(self, keep: Path) -> None:
-        """Lock the folder, and remove the stale files, the first time that this is called."""
-        if self._lock.is_locked:
-            return
+    def claim(self, keep: Path | None = None) -> None:
+        """Lock the folder, and remove the stale files but `keep`, unless that has been done."""
+        with self._mutex:
+            if not self._is_claimed:
+                files.make_folder(self.path)
+                self._take_over(keep)
+                self._is_claimed = True
+
+    def join(self) -> None:
+        """Write beside the process of this job that has claimed the folder."""
+        self._is_claimed = True
+
+    def _take_over(self, keep: Path | None) -> None:
         try:
             self._lock.acquire()
         except filelock.Timeout:
@@ -138,20 +151,21 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
                 file.unlink()
                 self._removed.add(file)
             else:
-                kept.append(self._line(file, _hash(file)))
+                kept.append(self._line(file, file_hash(file)))
         files.write_text(self._ledger, "".join(kept))
 
     def _record(self, file: Path, digest: str) -> None:
         # Before the file is in place, so that a kill leaves none that is not on record.
-        self._hashes[file].add(digest)
-        with self._ledger.open("a", encoding="ascii") as ledger:
+        with self._mutex, self._ledger.open("a", encoding="ascii") as ledger:
+            self._hashes[file].add(digest)
             ledger.write(self._line(file, digest))
 
     def _line(self, file: Path, digest: str) -> str:
         return json.dumps([file.relative_to(self.path).as_posix(), digest]) + "\n"
 
     def __exit__(self, *_: object) -> None:
-        if stale := self._removed - self._written:
+        self._is_claimed = False
+        if stale := {file for file in self._removed if not file.exists()}:
             log.info("Files of the earlier results that were removed: %s.", f"{len(stale):,}")
         for folder in sorted({p for file in stale for p in file.parents}, reverse=True):
             if folder != self.path and folder.is_relative_to(self.path):
@@ -175,7 +189,8 @@ def _read_ledger(ledger: Path) -> Iterator[tuple[Path, str]]:
                 yield ledger.parent / name, str(digest)
 
 
-def _hash(path: Path) -> str:
+def file_hash(path: Path) -> str:
+    """Return a hash of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 

@@ -109,3 +109,14 @@ def test_finetune_compares_on_each_set(shapes, tmp_path, monkeypatch):
         last = lines(tmp_path / f"out/finetune_{number}/validation.jsonl")[-1]
         assert case["steps"] == last["step"] and case["peer_steps"] > 0
         assert sum(case["last_AP"].values()) <= sum(case["AP"].values())
+
+
+def test_the_predict_suite_runs_the_command_on_copies(
+    trained, shapes, tmp_path, monkeypatch, messages
+):
+    monkeypatch.setattr("detkit.benchmark.prediction._PHOTOS", 6)
+    words = ["benchmark", "suite=predict", f"output_dir={tmp_path}"]
+    assert main(words) == 2
+    assert main([*words, f"checkpoint={trained.best_checkpoint}", f"input={shapes}/*/val_*"]) == 0
+    (case,) = load(tmp_path / "benchmark.json")["cases"]
+    assert case["images_per_second"] == 6 / case["seconds"] and "in 6 images" in messages()

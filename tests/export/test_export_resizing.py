@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 
 from detkit.config.schema import PreprocessSettings
-from detkit.export.resizing import plan_resizing, resize_to_canvas
-from detkit.images.resizing import resize
+from detkit.export.resizing import _resized_size, plan_resizing, resize_to_canvas
+from detkit.images.resizing import input_size, resize
 
 # Single pixels, slivers, a downscale of 40, and a side that scales to exactly half a pixel.
 AWKWARD = [(1, 1), (1, 900), (900, 1), (2, 3), (1200, 1300), (700, 200), (64, 97), (128, 131)]
@@ -33,4 +33,15 @@ def test_the_graph_sees_the_predictors_pixels(rule, tolerance):
         height, width = expected.shape[1:]
         assert plan.size.tolist() == [height, width]
         assert list(canvas.shape) == [3, height + -height % 32, width + -width % 32]
+        expected = expected if expected.is_floating_point() else expected / 255
         torch.testing.assert_close(canvas[:, :height, :width], expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("rule", ["antialiased", "plain"])
+def test_ties_in_the_size_fall_as_they_do_in_float64(rule):
+    settings = PreprocessSettings(short_side=800, max_long_side=1333, resize=rule)
+    sizes = [(side, side + 7) for side in range(300, 700)]
+    sizes += [(side // 2, side) for side in range(600, 1400, 2)]
+    sizes += [(64 * k, k * (2 * n + 65)) for k in range(1, 40) for n in range(0, 20, 3)]
+    for size in sizes:
+        assert tuple(_resized_size(torch.tensor(size), settings)) == input_size(size, settings)

@@ -99,10 +99,10 @@ def test_the_outputs_reach_the_files(run, shapes, tmp_path, messages):
     found = detkit.Predictor(run.best_checkpoint, 0, settings=CODE)(image)
     assert [entry["attributes"] for entry in written] == found.attributes
     header, first, *_ = csv.reader((tmp_path / "predictions.csv").read_text().splitlines())
-    assert header[9:] == ["extra_score", "size", "wide", "'=bad", "tint", "odds_0", "odds_1"]
+    assert header[9:16] == ["extra_score", "size", "wide", "'=bad", "tint", "odds_0", "odds_1"]
     own = found.attributes[0]
     cells = [own["score"], own["size"], own["wide"], "", own["tint"], *own["odds"]]
-    assert first[9:] == list(map(str, cells))
+    assert first[9:16] == list(map(str, cells))
     assert "map has 36 values an object, so only predictions.json holds it" in messages()
 
     assert main(["eval", *common, f"output_dir={tmp_path / 'eval'}"]) == 0

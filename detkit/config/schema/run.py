@@ -28,6 +28,8 @@ from detkit.config.schema.traits import (
     RunLength,
 )
 
+OutputFormat = Literal["coco", "csv", "coco_polygons", "yolo", "labelme", "label_images", "geojson"]
+
 
 @section
 class AugmentSettings:
@@ -149,8 +151,26 @@ class PredictSettings:
     """Only detections that score above this are drawn and written."""
     empty_masks: Literal["drop", "keep"] = "drop"
     """Whether a detection whose mask has no pixel is returned. `eval` always scores it."""
+    formats: list[OutputFormat] = default_list("coco", "csv")
+    """The files that `predict` writes."""
     pictures: bool = True
-    """Draw the detections on a copy of each image."""
+    """Draw the detections on a copy of each image and video."""
+    copy_images: bool = True
+    """Put the images beside their `coco_polygons`, `yolo` and `labelme` labels."""
+    polygon_tolerance: Annotated[float, Field(ge=0, le=1e6)] = 1.0
+    """How many pixels those formats' polygons may stray from their masks; 0 keeps them exact."""
+    pixel_size: Annotated[float, Field(ge=1e-15, le=1e15)] | None = None
+    """A pixel's side in `predict.pixel_unit`, for the measurements. By default the file's own."""
+    pixel_unit: Annotated[str, Field(min_length=1, max_length=32)] = "unit"
+    """The name of the unit of `predict.pixel_size`, such as `um`."""
+    track: bool = False
+    """Give each object an id that lasts through a video, a stack, or a folder of frames."""
+    track_patience: Annotated[int, Field(ge=0, le=10**6)] = 30
+    """For how many frames an object may be missing and still keep its id."""
+    batch_size: BatchSize | Literal["auto"] = "auto"
+    """The most images, frames or tiles in one pass. `auto`: 1 on a CPU, and up to 16 on a GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto`: half precision on a GPU, except in `eval`, and fp32 elsewhere."""
     tile_size: InCheckpoint[Annotated[int, Field(ge=32, le=2**63 - 1)] | None] = None
     """Predict on overlapping tiles of this size, in `eval` too. By default `data.crop_size`."""
     tile_overlap: InCheckpoint[Annotated[float, Field(ge=0.05, le=0.75)]] = 0.25
@@ -169,3 +189,5 @@ class ExportSettings:
 
     input_size: Pair[Annotated[int, Field(ge=1, le=2**15)]] | None = None
     """A fixed input [height, width], for runtimes that need one; `null` keeps it dynamic."""
+    precision: Literal["fp32", "fp16", "int8"] = "fp32"
+    """That of an ONNX file's layers: `int8` for a CPU, calibrated on `input`; `fp16` for a GPU."""

@@ -34,7 +34,7 @@ class Settings:
     class_names: NonEmpty[str] | None = None
     """The classes of another framework's file, in its order and without the background."""
     input: Invocation[str | None] = None
-    """An image, a folder that is searched for images, or a glob such as `photos/*.jpg`."""
+    """An image or a video, a folder that is searched for them, or a glob such as `photos/*.jpg`."""
     predictions: Invocation[str | None] = None
     """A COCO results file from any framework, to evaluate instead of a checkpoint."""
     output_dir: Invocation[str | None] = None
@@ -42,7 +42,7 @@ class Settings:
     weights: str | None = None
     """Start a new run from these weights: anything that `checkpoint` takes."""
     resume: Invocation[bool] = False
-    """Continue the run in `output_dir`."""
+    """Continue the run, or the `predict` job, in `output_dir`."""
     overwrite: Invocation[bool] = False
     """Replace the run in `output_dir`."""
     seed: FixedOnResume[Annotated[int, Field(ge=0, lt=2**63)]] = 0
@@ -67,6 +67,7 @@ class Settings:
             "train",
             "throughput",
             "infer",
+            "predict",
             "data",
             "annotations",
             "eval",

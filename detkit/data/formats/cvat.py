@@ -19,6 +19,7 @@ from detkit.data.formats.roles import role_of
 from detkit.data.formats.shapes import Shape
 from detkit.data.formats.xml_file import Element, read_xml
 from detkit.errors import InputError
+from detkit.utils.files import natural_order
 
 _NO_FRAME = declare(
     "frame_absent", "warning", "labelled frames have no image; not read. Export with 'Save images'"
@@ -212,7 +213,9 @@ class _Export:
             if len(images) == len(shown):
                 for image in images:
                     self._drawings.report(_BY_ORDER, image.name)
-                return dict(zip(shown, sorted(images, key=_natural_order), strict=True))
+                return dict(
+                    zip(shown, sorted(images, key=lambda own: natural_order(own.name)), strict=True)
+                )
         return {}
 
     def _frame_range(self) -> range:
@@ -225,10 +228,6 @@ class _Export:
         if not 0 <= start <= stop < 1e11:
             return range(0)
         return range(int(start), int(stop) + 1, int(step[1]) if step else 1)
-
-
-def _natural_order(image: Found) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), image.name)
 
 
 def _edges(label: Element, names: list[str]) -> list[list[str]]:

@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import tifffile
 
 from detkit.data.checks.problems import declare
@@ -38,15 +39,19 @@ def copy_image(split: Split, image: int, resaved_as: str, target: Path) -> None:
     """Write an image's file as its labels saw it. `resaved_as` is its `resaved_suffix`."""
     path = Path(split.paths[image])
     if resaved_as == ".tif":
-        values = read_raster(path).values
-        kind = "rgb" if values.shape[2] == 3 else "minisblack"
-        layout = "contig" if values.shape[2] > 1 else None
-        pixels = values if layout else values[..., 0]
-        tifffile.imwrite(target, pixels, photometric=kind, planarconfig=layout, compression="zlib")
+        save_as_tiff(read_raster(path).values, target)
     elif resaved_as:
         read_image(path, None, StoredSize(split.size_of(image))).save(target, "PNG")  # type: ignore[union-attr]
     else:
         shutil.copyfile(path, target)
+
+
+def save_as_tiff(values: np.ndarray, target: Path) -> None:
+    """Write raw `values` [H, W, C] as one page."""
+    kind = "rgb" if values.shape[2] == 3 else "minisblack"
+    layout = "contig" if values.shape[2] > 1 else None
+    pixels = values if layout else values[..., 0]
+    tifffile.imwrite(target, pixels, photometric=kind, planarconfig=layout, compression="zlib")
 
 
 def flat_names(split: Split, suffixes: list[str]) -> tuple[list[str], list[str]]:

@@ -1,0 +1,99 @@
+"""Helpers to edit an ONNX graph, and the rewrites that keep it to what TensorRT documents."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from detkit.inference.onnx_checksum import PLACEHOLDER, fill_in_checksum
+
+MAX_TENSORRT_TOP_K = 3839
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+
+
+def save_model(model: onnx.ModelProto, path: Path) -> None:
+    """Write `model` with its checksum."""
+    model.doc_string = PLACEHOLDER
+    path.write_bytes(model.SerializeToString())
+    fill_in_checksum(path)
+
+
+def tensor_types(graph: onnx.GraphProto) -> dict[str, int]:
+    """Return the element type of each tensor that `graph` describes."""
+    values = itertools.chain(graph.input, graph.value_info, graph.output)
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Yield `graph`, and the bodies of its loops."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from subgraphs(attribute.g)
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Make `nodes` the graph's, without those whose outputs nothing reads."""
+    needed, kept = {output.name for output in graph.output}, []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(node.input)
+            for body in (own for a in node.attribute if a.HasField("g") for own in subgraphs(a.g)):
+                needed.update(name for inner in body.node for name in inner.input)
+    del graph.node[:]
+    graph.node.extend(reversed(kept))
+    field: Any
+    for field in (graph.initializer, graph.value_info):
+        for index in reversed(range(len(field))):
+            if field[index].name not in needed:
+                del field[index]
+
+
+def cast(source: str, target: str, to: int) -> onnx.NodeProto:
+    """Return a Cast node."""
+    return helper.make_node("Cast", [source], [target], f"cast_{target}", to=to)
+
+
+def use_portable_types(model: onnx.ModelProto) -> None:
+    """Rewrite the nodes whose operator TensorRT has, but not for their type."""
+    types = {name: own for g in subgraphs(model.graph) for name, own in tensor_types(g).items()}
+    for graph in reversed(list(subgraphs(model.graph))):  # bodies first, as their loops are copied
+        replace_nodes(graph, [new for node in graph.node for new in _portable(node, types)])
+
+
+def _portable(node: onnx.NodeProto, types: dict[str, int]) -> Iterator[onnx.NodeProto]:
+    dtype, name = types.get(node.input[0]) if node.input else None, node.output[0]
+    if dtype is None or dtype in _FLOATS:
+        yield node
+    elif node.op_type == "Clip":
+        low, high = (*node.input[1:], "", "")[:2]
+        yield helper.make_node("Max", [node.input[0], *filter(None, [low])], [f"{name}_low"])
+        yield helper.make_node("Min", [f"{name}_low", *filter(None, [high])], [name])
+    elif node.op_type == "NonZero":
+        yield cast(node.input[0], f"{name}_in", TensorProto.FLOAT)
+        yield helper.make_node("NonZero", [f"{name}_in"], [name])
+    elif node.op_type == "CumSum":  # of counts of boxes, which float32 holds exactly
+        yield cast(node.input[0], f"{name}_in", TensorProto.FLOAT)
+        node.input[0], node.output[0] = f"{name}_in", f"{name}_out"
+        yield node
+        yield cast(f"{name}_out", name, dtype)
+    elif node.op_type in _COMPARISONS and dtype == TensorProto.BOOL:
+        yield from (cast(own, f"{name}_{n}", TensorProto.INT32) for n, own in enumerate(node.input))
+        yield helper.make_node(node.op_type, [f"{name}_0", f"{name}_1"], [name])
+    else:
+        yield node
+
+
+def largest_top_k(graph: onnx.GraphProto) -> int:
+    """Return the largest constant count of any TopK node."""
+    counts = {node.input[1] for node in graph.node if node.op_type == "TopK"}
+    constants = (own for own in graph.initializer if own.name in counts)
+    return max((int(onnx.numpy_helper.to_array(own).max()) for own in constants), default=0)
