@@ -1,6 +1,7 @@
 """Predictions made of given masks, and a stand-in for the model that finds flat colours."""
 
 import csv
+import json
 
 import numpy as np
 import torch
@@ -77,3 +78,7 @@ def predict(checkpoint, source, folder, **changes):
 def table(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def load(path):
+    return json.loads(path.read_bytes())

@@ -16,7 +16,8 @@ from detkit.export.checking import check_export
 from detkit.export.description import describe
 from detkit.export.formats import FORMATS, silence_exporters, write_graph
 from detkit.export.graph import ExportGraph
-from detkit.export.probes import make_probes, read_input_images
+from detkit.export.probes import MAX_CHECKED_IMAGES, make_probes, read_input_images
+from detkit.export.reducing import MAX_IMAGES, check_precision, reduce_precision
 from detkit.inference.loading import read_for_prediction
 from detkit.inference.onnx_runtime import require_packages
 from detkit.inference.runners import ExportedRunner, ModelRunner
@@ -38,6 +39,7 @@ def export(config: Config) -> Path:
         raise InputError(
             f"device={requested.device}: models are exported on the CPU. Leave it out."
         )
+    check_precision(requested)
     target = FORMATS[requested.format]
     require_packages(f"format={requested.format}", *target.packages)
     name = target.file_name
@@ -45,7 +47,9 @@ def export(config: Config) -> Path:
     checkpoint, settings = read_for_prediction(requested.checkpoint, config.user, config.sources)
     size = settings.export.input_size
     fixed_size = (size[0], size[1]) if size else None
-    input_images = list(read_input_images(settings, fixed_size))  # fail early on a bad one
+    is_reduced = settings.export.precision != "fp32"
+    limit = MAX_IMAGES if is_reduced else MAX_CHECKED_IMAGES
+    input_images = list(read_input_images(settings, fixed_size, limit))  # fail early on a bad one
 
     model = restore_model(checkpoint, settings, requested.checkpoint).requires_grad_(False)
     graph = ExportGraph(model, settings.preprocess, fixed_size).eval()
@@ -62,8 +66,14 @@ def export(config: Config) -> Path:
             with silence_exporters():
                 write_graph(target, graph, description, temporary, settings)
                 exported = ExportedRunner(target.open(temporary), settings, fixed_size, str(path))
-            images = [*probes, *input_images]
+            images = [*probes, *input_images[:: len(input_images) // (MAX_CHECKED_IMAGES + 1) + 1]]
             description["check"] = check_export(reference, exported, images, settings)
+            if is_reduced:
+                own = [image for _, image in input_images or images]
+                agreement = reduce_precision(
+                    temporary, reference, own, settings, checkpoint.classes
+                )
+                description["check"]["precision"] = agreement
             stack.enter_context(defer_stop_signals())  # until the file has its description
             _keep_other_format(output, requested.format)
         for copy in (f"{name}.json", _LATEST):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from pycocotools import mask as coco_mask
 
 from detkit.config.schema import Settings
@@ -43,7 +44,7 @@ def measure_agreement(
         is_shown = ours.scores[rows] > threshold, theirs.scores[others] > threshold
         shown += len(ours.above(threshold)) + len(theirs.above(threshold))
         agreeing += int(is_shown[0].sum() + is_shown[1].sum())
-        for row, other in zip(*(own[is_shown[0] | is_shown[1]].tolist() for own in (rows, others))):
+        for row, other in torch.stack([rows, others], 1)[is_shown[0] | is_shown[1]].tolist():
             pairs["box_iou"].append(float(ious[row, other]))
             pairs["score_difference"].append(abs(float(ours.scores[row] - theirs.scores[other])))
             pairs["mask_iou"] += _mask_iou(ours[row], theirs[other])

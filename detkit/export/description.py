@@ -39,6 +39,7 @@ def describe(
     return {
         "format": settings.format,
         "description_version": DESCRIPTION_VERSION,
+        "precision": settings.export.precision,
         "input": image,
         "outputs": [
             {"name": name, "dtype": str(value.dtype).partition(".")[2], "shape": shapes[name]}

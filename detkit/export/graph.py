@@ -1,13 +1,16 @@
 """The graph that every format exports: from one image to its detections, by the model's code."""
 
+import contextlib
+
 import torch
 from torch import Tensor, nn
 
 from detkit.config.schema import PreprocessSettings
+from detkit.export.bicubic import BicubicByProducts
 from detkit.export.resizing import plan_resizing, resize_to_canvas
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
-from detkit.ops.padded import stable_topk
+from detkit.ops.padded import is_exporting_onnx, stable_topk
 from detkit.structures import FINE_MASK_OUTPUTS, Images, Size, named_outputs
 
 
@@ -31,7 +34,9 @@ class ExportGraph(nn.Module):
         plan = self.plan or plan_resizing(size, self.settings, self.model.normalize.multiple)
         if self.settings.levels:
             image = self._apply_levels(image)
-        found = self.model.predict(Images(resize_to_canvas(image, plan)[None], plan.size[None]))
+        images = Images(resize_to_canvas(image, plan)[None], plan.size[None])
+        with BicubicByProducts() if is_exporting_onnx() else contextlib.nullcontext():
+            found = self.model.predict(images)
         factors = (size.float() / plan.size.float()).flip(0).repeat(2)
         found = rescale_detections(found, factors[None], size[None])
 

@@ -10,8 +10,7 @@ from onnx import TensorProto, helper
 
 from detkit.inference.onnx_checksum import PLACEHOLDER, fill_in_checksum
 
-MAX_TENSORRT_TOP_K = 3839
-
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
@@ -28,6 +27,12 @@ def tensor_types(graph: onnx.GraphProto) -> dict[str, int]:
     values = itertools.chain(graph.input, graph.value_info, graph.output)
     types = {value.name: value.type.tensor_type.elem_type for value in values}
     return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+def weighted_layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Return the nodes that multiply a tensor by stored weights."""
+    stored = {own.name for own in graph.initializer if own.data_type == TensorProto.FLOAT}
+    return [node for node in graph.node if node.op_type in _LAYERS and node.input[1] in stored]
 
 
 def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -90,10 +95,3 @@ def _portable(node: onnx.NodeProto, types: dict[str, int]) -> Iterator[onnx.Node
         yield helper.make_node(node.op_type, [f"{name}_0", f"{name}_1"], [name])
     else:
         yield node
-
-
-def largest_top_k(graph: onnx.GraphProto) -> int:
-    """Return the largest constant count of any TopK node."""
-    counts = {node.input[1] for node in graph.node if node.op_type == "TopK"}
-    constants = (own for own in graph.initializer if own.name in counts)
-    return max((int(onnx.numpy_helper.to_array(own).max()) for own in constants), default=0)

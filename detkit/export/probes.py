@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _BLANK_SIZE = (240, 320)
 _SIZES = {"landscape": (357, 601), "upright": (703, 331), "tiny": (32, 32)}
 _ATTEMPTS = 6
-_MAX_IMAGES = 16
+MAX_CHECKED_IMAGES = 16
 
 
 def make_probes(
@@ -69,16 +69,16 @@ def _draw_blobs(size: Size, rng: np.random.Generator) -> Image.Image:
 
 
 def read_input_images(
-    settings: Settings, fixed_size: Size | None
+    settings: Settings, fixed_size: Size | None, limit: int = MAX_CHECKED_IMAGES
 ) -> Iterator[tuple[str, LoadedImage]]:
     """Yield the names and pixels of an even sample of the `input` images, sized for the export."""
     if not settings.input:
         return
     root, files = find_images(settings.input)
     files = list(with_frames(files, settings.preprocess.pages))
-    if len(files) > _MAX_IMAGES:
-        log.info("The export check uses %d of your %d images.", _MAX_IMAGES, len(files))
-        files = [files[index * len(files) // _MAX_IMAGES] for index in range(_MAX_IMAGES)]
+    if len(files) > limit:
+        log.info("The export uses %d of your %d images.", limit, len(files))
+        files = [files[index * len(files) // limit] for index in range(limit)]
     for file in files:
         image = open_image(file, settings.preprocess)
         if side := settings.predict.tile_size:  # the export never gets more than one tile

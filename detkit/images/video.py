@@ -117,7 +117,7 @@ class VideoWriter(contextlib.AbstractContextManager["VideoWriter"]):
         """Append a frame."""
         cv2 = opencv()
         if self._writer is None:
-            self._size = tuple(side + side % 2 for side in picture.size)  # as the codec needs
+            self._size = [side + side % 2 for side in picture.size]  # as the codec needs
             # MPEG-4 part 2, since OpenCV's wheels have no H.264 encoder.
             codec, name = cv2.VideoWriter.fourcc(*"mp4v"), str(self._path.absolute())
             self._writer = cv2.VideoWriter(name, cv2.CAP_FFMPEG, codec, self._rate, self._size)

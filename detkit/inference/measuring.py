@@ -123,7 +123,7 @@ def measure_means(
     totals: dict[int, Any] = collections.defaultdict(int)  # [2, bands]: the sums and the counts
     for members in blocks.values():
         boxes = np.array([box for _, box in members])
-        left, top, right, bottom = *boxes[:, :2].min(0).tolist(), *boxes[:, 2:].max(0).tolist()
+        (left, top), (right, bottom) = boxes[:, :2].min(0).tolist(), boxes[:, 2:].max(0).tolist()
         raster = read((left, top, right, bottom))
         for row, (x1, y1, x2, y2) in members:
             own = raster.crop((x1 - left, y1 - top, x2 - left, y2 - top))

@@ -51,7 +51,7 @@ def make_table(
         cells += shapes[row] if row in shapes else measure_box(box, calibration)
         for x, y, score in [] if found.keypoints is None else found.keypoints[row].tolist():
             cells += [round(x, 2), round(y, 2), round(score, 4)] if score else [None] * 3
-        rows.append(cells + (means[row] or [None] * bands))
+        rows.append([*cells, *(means[row] or [None] * bands)])
 
     count = 0 if found.keypoints is None else found.keypoints.shape[1]
     names = settings.model.keypoint_head.points

@@ -142,7 +142,7 @@ class Prediction:
                 raise
             notices.add("Predictions whose records lack the bands' means", fix=str(error))
             values = None
-        calibration = read_calibration(origin and origin.path, settings.predict, notices)
+        calibration = read_calibration(origin.path if origin else None, settings.predict, notices)
         columns, rows = make_table(self, name, classes, settings, calibration, values)
         notices.report(growth=10)
         return [dict(zip(columns, row, strict=True)) for row in rows]

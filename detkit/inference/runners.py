@@ -156,10 +156,7 @@ class ExportedRunner:
                 f"{self._name} takes images of height and width {schema.show(self._fixed_size)} "
                 f"only, not {schema.show(size)}. Export it without export.input_size."
             )
-        pixels = to_tensor(image := load(image)).permute(1, 2, 0)
-        if self._settings.preprocess.levels:  # the graph applies them itself
-            pixels = torch.from_numpy(undo_levels(pixels.numpy(), self._settings.preprocess))
-        outputs = dict(self._run(pixels))
+        outputs = dict(self._run(graph_input(image := load(image), self._settings.preprocess)))
         rows = torch.arange(int(outputs.pop("count")))
         fine = [outputs.pop(name) for name in FINE_MASK_OUTPUTS if name in outputs]
         objects = Instances.from_outputs(outputs).select(rows)
@@ -168,6 +165,12 @@ class ExportedRunner:
             objects = draw_fine_masks(objects, fine[0], fine[1], fine[2], box_only)
         objects = _on_data(objects, image.info, size, self.notices)
         return _finish(objects, self._settings, self.notices, "Export again with a higher {}.")
+
+
+def graph_input(image: AnyImage, settings: PreprocessSettings) -> Tensor:
+    """Return `image` as an exported graph takes it: [H, W, C], before any levels."""
+    pixels = to_tensor(image).permute(1, 2, 0)
+    return torch.from_numpy(undo_levels(pixels.numpy(), settings)) if settings.levels else pixels
 
 
 def _on_data(objects: Instances, info: dict[Any, Any], size: Size, notices: Notices) -> Instances:

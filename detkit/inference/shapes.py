@@ -55,7 +55,7 @@ def label_strips(found: "Prediction", rows: int) -> Iterator[np.ndarray]:
     bounds = np.reshape([runs_of(found, row).bounds(height) for row in order.tolist()], (-1, 4))
     for top in range(0, height, rows):
         bottom = min(top + rows, height)
-        strip = np.zeros((bottom - top, width), dtype)
+        strip: np.ndarray = np.zeros((bottom - top, width), dtype)
         is_seen = (bounds[:, 1] < bottom) & (bounds[:, 3] > top)
         for row, (x1, y1, x2, y2) in zip(
             order[is_seen].tolist(), bounds[is_seen].tolist(), strict=True

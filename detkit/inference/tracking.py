@@ -1,4 +1,4 @@
-"""Gives objects ids that last from frame to frame, by ByteTrack (Zhang et al., 2022)."""
+"""Gives objects ids that last from frame to frame, by OC-SORT (Cao et al., 2023)."""
 
 import dataclasses
 
@@ -8,8 +8,8 @@ from detkit.config.schema import PredictSettings
 from detkit.inference.results import Prediction
 from detkit.utils.extras import import_extra
 
-# Of a box's side, added all round, so that a small or fast object still overlaps its last box.
-_BUFFER = 0.5
+# Boxes are widened all round, so that a small or fast object still overlaps its last one.
+_BUFFER, _MIN_BUFFER_PIXELS = 0.5, 12
 _MIN_IOU = 0.1  # of the buffered boxes
 
 
@@ -18,12 +18,13 @@ class Tracker:
 
     def __init__(self, settings: PredictSettings) -> None:
         library = import_extra("trackforge", "video", "predict.track")
-        self._tracker = library.BYTETRACK(0, settings.track_patience + 1, 1 - _MIN_IOU, 0)
+        self._tracker = library.OCSORT(settings.track_patience, min_hits=1, iou_threshold=_MIN_IOU)
 
     def __call__(self, found: Prediction) -> Prediction:
         """Return the next frame's detections with their `tracks`."""
-        sides = (found.boxes[:, 2:] - found.boxes[:, :2]).clamp(min=1)
-        buffered = torch.cat([found.boxes[:, :2] - _BUFFER * sides, (1 + 2 * _BUFFER) * sides], 1)
+        sides = found.boxes[:, 2:] - found.boxes[:, :2]
+        buffer = (_BUFFER * sides).clamp(min=_MIN_BUFFER_PIXELS)
+        buffered = torch.cat([found.boxes[:, :2] - buffer, sides + 2 * buffer], 1)  # x, y, w, h
         matches = self._tracker.update([(box, 1.0, 0) for box in buffered.tolist()])
         ids = {row: id for id, *_, row in matches}
         tracks = torch.tensor([ids[row] for row in range(len(found))], dtype=torch.int64)

@@ -8,7 +8,6 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -183,7 +182,7 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
         # Without a byte-order mark, Excel misreads letters outside ASCII.
         file.write(b"" if all(map(str.isascii, text)) else codecs.BOM_UTF8)
         text.seek(0)
-        shutil.copyfileobj(text.buffer, file)
+        file.writelines(line.encode() for line in text)
 
 
 def _escape_formula(cell: Any) -> Any:

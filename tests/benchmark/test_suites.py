@@ -118,5 +118,5 @@ def test_the_predict_suite_runs_the_command_on_copies(
     words = ["benchmark", "suite=predict", f"output_dir={tmp_path}"]
     assert main(words) == 2
     assert main([*words, f"checkpoint={trained.best_checkpoint}", f"input={shapes}/*/val_*"]) == 0
-    (case,) = load(tmp_path / "benchmark.json")["cases"]
+    (case,) = json.loads((tmp_path / "benchmark.json").read_text())["cases"]
     assert case["images_per_second"] == 6 / case["seconds"] and "in 6 images" in messages()

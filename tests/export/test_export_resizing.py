@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 from detkit.config.schema import PreprocessSettings
+from detkit.export.bicubic import BicubicByProducts
 from detkit.export.resizing import _resized_size, plan_resizing, resize_to_canvas
 from detkit.images.resizing import input_size, resize
 
@@ -45,3 +47,13 @@ def test_ties_in_the_size_fall_as_they_do_in_float64(rule):
     sizes += [(64 * k, k * (2 * n + 65)) for k in range(1, 40) for n in range(0, 20, 3)]
     for size in sizes:
         assert tuple(_resized_size(torch.tensor(size), settings)) == input_size(size, settings)
+
+
+@pytest.mark.parametrize("size", [(5, 9), (37, 37), (50, 20)])
+def test_position_embeddings_are_resized_as_in_torch(size):
+    x = torch.randn(1, 3, 37, 37, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.interpolate(x, size=size, mode="bicubic", antialias=True)
+    with BicubicByProducts(), FlopCounterMode(display=False) as counter:
+        found = torch.nn.functional.interpolate(x, size=size, mode="bicubic", antialias=True)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert counter.get_total_flops() > 0

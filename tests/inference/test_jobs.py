@@ -13,9 +13,8 @@ import detkit
 from detkit.inference.runners import ModelRunner
 from detkit.models.rcnn import RCNN
 from tests import runs
-from tests.coco_files import load
 from tests.inference.test_video import scene, write_video
-from tests.predictions import find_colours, predict, table
+from tests.predictions import find_colours, load, predict, table
 
 FORMATS = ["coco", "csv", "coco_polygons", "yolo", "labelme", "label_images", "geojson"]
 

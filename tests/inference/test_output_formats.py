@@ -16,8 +16,7 @@ from detkit.data.rasterizing import encode
 from detkit.images.georeference import read_georeference
 from detkit.inference.runners import ModelRunner
 from detkit.structures import Category
-from tests.coco_files import load
-from tests.predictions import find_colours, instances, predict
+from tests.predictions import find_colours, instances, load, predict
 from tests.raster_files import EAST, NORTH, geotiff
 
 NAMES = ["no", "=1+1", 'é: "<b>"']

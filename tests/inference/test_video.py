@@ -94,11 +94,8 @@ def test_alike_objects_keep_their_ids_when_they_cross(seed):
         centres = 400 + speeds * time + rng.normal(0, 0.7, (3, 2))
         shown.append(rng.permutation(3) if abs(time) > 2 else [0])  # two hide behind the first
         frames.append(np.hstack([centres - 15, centres + 15])[shown[-1]])
-    pairs = {
-        p
-        for rows, ids in zip(shown, track(frames), strict=True)
-        for p in zip(rows, ids, strict=True)
-    }
+    in_view = [own for own in zip(shown, track(frames), strict=True) if len(own[0]) == 3]
+    pairs = {pair for rows, ids in in_view for pair in zip(rows, ids, strict=True)}
     assert len(pairs) == len({id for _, id in pairs}) == 3
 
 

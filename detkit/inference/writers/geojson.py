@@ -27,7 +27,7 @@ def _feature(
     found: Prediction, row: int, record: dict[str, Any], georeference: Georeference | None
 ) -> dict[str, Any]:
     parts = [[_ring(ring, georeference) for ring in rings] for rings in polygon(found, row)]
-    geometry = {"type": "MultiPolygon", "coordinates": parts}
+    geometry: dict[str, Any] = {"type": "MultiPolygon", "coordinates": parts}
     if len(parts) == 1:
         geometry = {"type": "Polygon", "coordinates": parts[0]}
     if georeference is None:

@@ -25,8 +25,10 @@ class LabelPage(NamedTuple):
 
     def write(self, tiff: tifffile.TiffWriter) -> None:
         """Append the page to `tiff`."""
-        plain = {"photometric": "minisblack", "compression": "zlib", "metadata": None}
-        tiff.write(iter(self.strips), **plain, **self.options)
+        strips = iter(self.strips)
+        tiff.write(
+            strips, photometric="minisblack", compression="zlib", metadata=None, **self.options
+        )
 
     def blank(self) -> "LabelPage":
         """Return such a page without objects."""

@@ -100,8 +100,9 @@ class LabelSets:
         if "coco_polygons" not in self.formats:
             return {}
         coco = coco_content([image], self._vocabulary)
-        for own, score in zip(coco["annotations"], found.scores.tolist(), strict=True):
-            own["score"] = round(score, 4)
+        for row, own in enumerate(coco["annotations"]):
+            own["score"] = round(float(found.scores[row]), 4)
+            own |= {} if found.tracks is None else {"track_id": int(found.tracks[row])}
             del own["id"]
         del coco["images"][0]["id"]
         return {"polygons": {"image": coco["images"][0], "annotations": coco["annotations"]}}
@@ -128,16 +129,13 @@ class LabelSets:
             x, y, score = found.keypoints[row].numpy().astype(float).T
             keypoints = np.column_stack([x - PIXEL_CENTRE, y - PIXEL_CENTRE, np.full(len(x), 2)])
             keypoints = keypoints.round(2) * (score > MIN_POINT_SCORE)[:, None]
-        attributes = dict(found.attributes[row]) if found.extras else {}
-        if found.tracks is not None:
-            attributes["track"] = int(found.tracks[row])
         return LabelledObject(
             int(found.labels[row]),
             [*corners[0].tolist(), *(corners[1] - corners[0]).tolist()],
             area,
             [ring.round(3).ravel().tolist() for ring in rings] or None,
             keypoints,
-            attributes=attributes,
+            attributes=found.attributes[row] if found.extras else {},
         )
 
 

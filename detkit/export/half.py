@@ -1,25 +1,18 @@
-"""Rewrites an ONNX model's layers in fp16 or int8. Resizing and box arithmetic stay in fp32."""
+"""Rewrites an ONNX model's layers in fp16. Resizing, norms and box arithmetic stay in fp32."""
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from detkit.export.onnx_graph import cast, replace_nodes
+from detkit.export.onnx_graph import cast, replace_nodes, weighted_layers
 
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FOLLOW_IN_HALF = ("Relu", "MaxPool", "Add")
-
-
-def _layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Return the nodes that multiply a tensor by stored weights."""
-    stored = {own.name for own in graph.initializer if own.data_type == TensorProto.FLOAT}
-    return [node for node in graph.node if node.op_type in _LAYERS and node.input[1] in stored]
 
 
 def to_half(model: onnx.ModelProto) -> None:
     """Run the layers in fp16, and what lies between two of them."""
     graph, nodes = model.graph, []
-    layers = {node.output[0] for node in _layers(graph)}
+    layers = {node.output[0] for node in weighted_layers(graph)}
     stored = {own.name: own for own in graph.initializer}
     made_in_half, has_half = set[str](), set[str]()
     for node in graph.node:
