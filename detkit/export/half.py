@@ -4,13 +4,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from detkit.export.onnx_graph import cast, replace_nodes, weighted_layers
+from detkit.export.onnx_graph import cast, fold_weights, replace_nodes, weighted_layers
 
 _FOLLOW_IN_HALF = ("Relu", "MaxPool", "Add")
 
 
 def to_half(model: onnx.ModelProto) -> None:
     """Run the layers in fp16, and what lies between two of them."""
+    fold_weights(model)
     graph, nodes = model.graph, []
     layers = {node.output[0] for node in weighted_layers(graph)}
     stored = {own.name: own for own in graph.initializer}

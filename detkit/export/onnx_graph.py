@@ -7,8 +7,10 @@ from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
+from onnxscript import optimizer
 
 from detkit.inference.onnx_checksum import PLACEHOLDER, fill_in_checksum
+from detkit.inference.onnx_runtime import MAX_ONNX_BYTES
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -27,6 +29,13 @@ def tensor_types(graph: onnx.GraphProto) -> dict[str, int]:
     values = itertools.chain(graph.input, graph.value_info, graph.output)
     types = {value.name: value.type.tensor_type.elem_type for value in values}
     return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+def fold_weights(model: onnx.ModelProto) -> None:
+    """Store the weights that the graph would compute, such as those with a frozen norm in them."""
+    limit = MAX_ONNX_BYTES  # the exporter folds only small tensors
+    optimizer.fold_constants(model, input_size_limit=limit, output_size_limit=limit)
+    replace_nodes(model.graph, list(model.graph.node))
 
 
 def weighted_layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -13,21 +13,24 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from onnx.numpy_helper import to_array
 
 from detkit.checkpoint.exported import INPUT
-from detkit.export.onnx_graph import replace_nodes, weighted_layers
+from detkit.export.onnx_graph import fold_weights, replace_nodes, weighted_layers
 
 _MIN_CHANNELS = 32  # narrower layers cost little, and most of them predict boxes or scores
 _WEIGHT_LEVELS = int(
     os.environ.get("WL", 63)
 )  # with 127, sums of two products overflow on a CPU without VNNI
 _TINY = 1e-8
+_MAX_SPREAD = 4  # of the largest channel over the median one; beyond it, an input is smoothed
 
 Range = tuple[np.ndarray, np.ndarray]  # the lowest and the highest values: of each channel, or all
 
 
 def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> None:
     """Quantise `model` in place, to the ranges that its tensors have on `images`."""
+    fold_weights(model)
     graph = model.graph
     stored = {own.name: own for own in graph.initializer}
     layers = {
@@ -47,7 +50,7 @@ def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> None:
     editor = _Editor(graph)
     for node in graph.node:
         if node.output[0] in layers:
-            editor.quantize_inputs(node, numpy_helper.to_array(stored[node.input[1]]), ranges)
+            editor.quantize_inputs(node, stored, ranges[node.input[0]])
         editor.nodes.append(node)
         if (name := node.output[0]) in maps:
             node.output[0] = f"{name}_exact"
@@ -102,7 +105,10 @@ def _calibrate(
     seen = [session.run(None, {INPUT: image}) for image in images]
     lows, highs = ([np.stack(own) for own in list(zip(*seen, strict=True))[n::2]] for n in (0, 1))
     return {
-        name: (low.min(0).clip(max=0), high.max(0).clip(min=0))
+        name: (
+            (low.mean(0) if os.environ.get("MEAN") and name in maps else low.min(0)).clip(max=0),
+            (high.mean(0) if os.environ.get("MEAN") and name in maps else high.max(0)).clip(min=0),
+        )
         for name, low, high in zip(names, lows, highs, strict=True)
     }
 
@@ -120,8 +126,8 @@ class _Editor:
             self._graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
         return name
 
-    def round(self, source: str, target: str, span: Range) -> None:
-        """Add `target`: the tensor `source` in 256 steps over `span`."""
+    def round(self, source: str, target: str, span: Range) -> float:
+        """Add `target`, the tensor `source` in 256 steps over `span`, and return a step's size."""
         low, high = float(span[0].min()), float(span[1].max())
         scale = max(high - low, _TINY) / 255
         levels = [
@@ -130,32 +136,52 @@ class _Editor:
         ]
         self._add("QuantizeLinear", [source, *levels], f"{target}_uint8")
         self._add("DequantizeLinear", [f"{target}_uint8", *levels], target)
+        return scale
 
     def quantize_inputs(
-        self, node: onnx.NodeProto, weights: np.ndarray, ranges: Mapping[str, Range]
+        self, node: onnx.NodeProto, stored: Mapping[str, onnx.TensorProto], span: Range
     ) -> None:
-        """Give a layer int8 weights, and a linear one its own smoothed and rounded input."""
-        name, axis, key = node.output[0], _output_axis(node), node.input[1]
+        """Give a layer int8 weights, and a linear one a rounded input of its own."""
+        name, axis, weights = node.output[0], _output_axis(node), to_array(stored[node.input[1]])
+        key, step = node.input[1], 0.0
         if node.op_type != "Conv":
-            (low, high), key = ranges[node.input[0]], name
-            peaks, strengths = np.maximum(-low, high), np.abs(weights).max(axis)
-            peaks = peaks.clip(min=max(float(np.median(peaks)), _TINY))  # one may yet wake up
-            alpha = float(os.environ.get("ALPHA", 0.5))
-            factors = (strengths.clip(min=_TINY) ** (1 - alpha) / peaks**alpha).astype(np.float32)
-            weights = weights / np.expand_dims(factors, axis)
-            inputs = [node.input[0], self._constant(f"{name}_smoothing", factors)]
-            self._add("Mul", inputs, f"{name}_smooth")
+            source, key, peaks = node.input[0], name, np.maximum(-span[0], span[1])
+            usual = max(float(np.median(peaks)), _TINY)
+            if node.op_type == "MatMul" and peaks.max() > _MAX_SPREAD * usual:
+                # A quiet channel is not amplified, as another image may wake it.
+                factors = np.sqrt(np.abs(weights).max(axis).clip(min=_TINY) / peaks.clip(min=usual))
+                weights, span = weights / factors[:, None], (span[0] * factors, span[1] * factors)
+                inputs = [source, self._constant(f"{name}_smoothing", factors)]
+                self._add("Mul", inputs, source := f"{name}_smooth")
             node.input[0] = f"{name}_input"
-            self.round(f"{name}_smooth", node.input[0], (low * factors, high * factors))
+            step = self.round(source, node.input[0], span)
         others = tuple(own for own in range(weights.ndim) if own != axis)
         scales = np.abs(weights).max(others, keepdims=True).clip(min=_TINY) / _WEIGHT_LEVELS
+        if node.op_type == "Gemm" and len(node.input) > 2:  # or ONNX Runtime leaves it in fp32
+            bias = to_array(stored[node.input[2]])
+            scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / step / 2**30)
+            node.input[2] = self._dequantized(
+                f"{name}_bias", bias, step * scales.ravel(), np.int32, 0
+            )
+        node.input[1] = self._dequantized(f"{key}_weights", weights, scales, np.int8, axis, name)
+
+    def _dequantized(
+        self,
+        key: str,
+        values: np.ndarray,
+        scales: np.ndarray,
+        dtype: Any,
+        axis: int,
+        user: str = "",
+    ) -> str:
+        """Store `values` as integers under `key`, and return the name of `user`'s floats."""
         inputs = [
-            self._constant(f"{key}_int8", np.round(weights / scales).astype(np.int8)),
+            self._constant(f"{key}_integers", np.round(values / scales).astype(dtype)),
             self._constant(f"{key}_scales", scales.ravel().astype(np.float32)),
-            self._constant(f"{key}_zeros", np.zeros(scales.size, np.int8)),
+            self._constant(f"{key}_zeros", np.zeros(scales.size, dtype)),
         ]
-        node.input[1] = f"{name}_weights"
-        self._add("DequantizeLinear", inputs, node.input[1], axis=axis)
+        self._add("DequantizeLinear", inputs, name := f"{key}_for_{user}", axis=axis)
+        return name
 
     def _add(self, op: str, inputs: list[str], output: str, **attributes: Any) -> None:
         self.nodes.append(helper.make_node(op, inputs, [output], f"to_{output}", **attributes))

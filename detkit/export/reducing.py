@@ -8,6 +8,7 @@ from typing import Any
 from detkit.config.schema import Settings
 from detkit.errors import InputError
 from detkit.export.agreement import measure_agreement
+from detkit.export.formats import silence_exporters
 from detkit.images.bands import LoadedImage
 from detkit.inference.onnx_runtime import open_onnx
 from detkit.inference.runners import ExportedRunner, Runner, graph_input
@@ -44,7 +45,8 @@ def reduce_precision(
 
     model = onnx.load_from_string(path.read_bytes())
     if settings.export.precision == "fp16":
-        to_half(model)
+        with silence_exporters():
+            to_half(model)
     else:
         calibration = images
         if len(images) >= _MIN_IMAGES:
@@ -55,7 +57,8 @@ def reduce_precision(
                 "lose more on others. Give up to %d.",
                 *(len(images), MAX_IMAGES),
             )
-        quantize(model, (graph_input(image, settings.preprocess).numpy() for image in calibration))
+        with silence_exporters():
+            quantize(model, (graph_input(own, settings.preprocess).numpy() for own in calibration))
     save_model(model, path)
     reduced = ExportedRunner(open_onnx(path).run, settings, None, str(path))
     return measure_agreement(reference, reduced, images, settings, classes)

@@ -20,7 +20,7 @@ MEASURES = (
 
 _STRIP_PIXELS = 1 << 22  # a larger mask is measured in strips
 _BLOCK_SIDE = 1024  # objects that start in one block share a read of the raster
-_STEPS = np.array([[1, 0, 1, 1], [0, 1, 1, -1]])  # x and y of the ways to a pixel's neighbours
+_STEPS = np.array([[1, 1, 0, -1], [0, 1, 1, 1]])  # x and y of the ways to a pixel's neighbours
 # The outline's length in a border pixel, by the border pixels at its sides and at its corners.
 _OUTLINE = np.zeros((5, 5))
 _OUTLINE[2:4, :3] = 1
@@ -36,21 +36,27 @@ def measure_shapes(
     if not (rows := [row for row, mask in enumerate(masks) if len(mask.starts)]):
         return measured
     sums = (_sum_shape(masks[row], size[0]) for row in rows)
-    areas, centroids, covariances, outlines, steps = map(np.array, zip(*sums, strict=True))
+    areas, centroids, covariances, outlines, crossings = map(np.array, zip(*sums, strict=True))
     axes = calibration.axes(centroids)  # [N, 2, 2]
     covariances = axes @ covariances @ axes.transpose(0, 2, 1)
     widths, lengths = 4 * np.sqrt(np.linalg.eigvalsh(covariances).clip(0)).T
     xx, xy, _, yy = covariances.reshape(-1, 4).T
     noise = 1e-9 * (xx + yy)  # or rounding would turn an upright or a round shape
     angles = np.arctan2(2 * xy * (abs(xy) > noise) + 0.0, (xx - yy) * (abs(xx - yy) > noise) + 0.0)
-    # Pixels need not be square, so the outline is stretched as its steps are.
-    stretched = (steps * np.linalg.norm(axes @ _STEPS, axis=1)).sum(1)
-    stretch = stretched / (steps @ np.linalg.norm(_STEPS, axis=0)).clip(1)
+    stretch = _crofton(crossings, axes) / _crofton(crossings, np.eye(2)[None])  # of oblong pixels
     sizes = [outlines * stretch, lengths, widths, np.degrees(angles) / 2]
     sizes += [areas * np.abs(np.linalg.det(axes))]
     for row, centroid, own in zip(rows, centroids, np.transpose(sizes), strict=True):
         measured[row] = _cells(centroid, own, calibration)
     return measured
+
+
+def _crofton(crossings: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Return perimeters [N] by Crofton's formula, from how many lines [N, 4] enter each mask."""
+    steps = np.array([1, 1j]) @ (axes @ _STEPS)  # [N, 4], each 45 degrees on from the last
+    gaps = np.abs(np.angle(np.hstack([steps[:, 1:], -steps[:, :1]]) / steps))
+    spacings = np.abs(np.linalg.det(axes)[:, None] / steps)
+    return (crossings * spacings * (gaps + np.roll(gaps, 1, 1)) / 2).sum(1)
 
 
 def measure_box(box: Sequence[float], calibration: Calibration) -> list[Any]:
@@ -83,8 +89,8 @@ def _strips(box: Window) -> Iterator[Window]:
 
 
 def _sum_shape(mask: MaskRuns, height: int) -> tuple[Any, ...]:
-    """Return a mask's area, centroid [2], covariance [2, 2], perimeter and steps [4], in pixels."""
-    box, moments, perimeter, steps = mask.bounds(height), np.zeros((3, 3)), 0.0, np.zeros(4)
+    """Return a mask's area, centroid [2], covariance [2, 2], perimeter, and crossings [4]."""
+    box, moments, perimeter, crossings = mask.bounds(height), np.zeros((3, 3)), 0.0, np.zeros(4)
     for x1, y1, x2, y2 in _strips(box):
         # Two more on each side show which of the strip's neighbours are on the border.
         pixels = np.zeros((y2 - y1 + 4, x2 - x1 + 4), bool)
@@ -101,12 +107,14 @@ def _sum_shape(mask: MaskRuns, height: int) -> tuple[Any, ...]:
         neighbours = (
             border[y + down, x + across].astype(int) + border[y - down, x - across]
         )  # [4, P]
-        perimeter += _OUTLINE[neighbours[:2].sum(0), neighbours[2:].sum(0)].sum()
-        steps += neighbours.sum(1)
+        perimeter += _OUTLINE[neighbours[0::2].sum(0), neighbours[1::2].sum(0)].sum()
+        for way, (dx, dy) in enumerate(_STEPS.T):
+            shifted = pixels[2 + dy : dy - 2, 2 + dx : dx - 2]
+            crossings[way] += np.count_nonzero(pixels[2:-2, 2:-2] & ~shifted)
     area = moments[0, 0]
     (_, x, xx), (y, xy, _), (yy, _, _) = moments / area
     covariance = [[xx - x * x, xy - x * y], [xy - x * y, yy - y * y]]
-    return area, np.add([x, y], box[:2]) + PIXEL_CENTRE, covariance, perimeter, steps
+    return area, np.add([x, y], box[:2]) + PIXEL_CENTRE, covariance, perimeter, crossings
 
 
 def measure_means(

@@ -91,7 +91,7 @@ def test_any_input_is_drawn_and_measured_as_it_was_when_predicted(predictor, sha
     array[:] = 0
     assert expected.plot() != expected[:0].plot() and max(expected.plot(long_side=99).size) == 99
     for found in others:
-        assert found[:2].plot() == expected[:2].plot()
+        assert found[:2].plot().tobytes() == expected[:2].plot().tobytes()
         assert found.records() == [own | {"image": None} for own in expected.records()]
     assert Image.open(io.BytesIO(expected._repr_png_())).width == 800
     assert pickle.loads(pickle.dumps(expected)).plot() == expected.plot()
