@@ -5,7 +5,6 @@ huge channels of a ViT. Those are moved into the weights, as in SmoothQuant (Xia
 """
 
 import collections
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,9 +18,7 @@ from detkit.checkpoint.exported import INPUT
 from detkit.export.onnx_graph import fold_weights, replace_nodes, weighted_layers
 
 _MIN_CHANNELS = 32  # narrower layers cost little, and most of them predict boxes or scores
-_WEIGHT_LEVELS = int(
-    os.environ.get("WL", 63)
-)  # with 127, sums of two products overflow on a CPU without VNNI
+_WEIGHT_LEVELS = 63  # with 127, a sum of two products overflows on a CPU without VNNI
 _TINY = 1e-8
 _MAX_SPREAD = 4  # of the largest channel over the median one; beyond it, an input is smoothed
 
@@ -39,9 +36,6 @@ def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> None:
         if node.op_type != "ConvTranspose"
         and stored[node.input[1]].dims[_output_axis(node)] >= _MIN_CHANNELS
         and (len(stored[node.input[1]].dims) == 2 or node.op_type == "Conv")
-        and not eval(
-            os.environ.get("SKIP", "0"), {"n": node, "d": list(stored[node.input[1]].dims)}
-        )
     }
     maps = _feature_maps(graph, layers)
     rows = {node.input[0] for node in layers.values() if node.op_type != "Conv"}
@@ -105,12 +99,23 @@ def _calibrate(
     seen = [session.run(None, {INPUT: image}) for image in images]
     lows, highs = ([np.stack(own) for own in list(zip(*seen, strict=True))[n::2]] for n in (0, 1))
     return {
-        name: (
-            (low.mean(0) if os.environ.get("MEAN") and name in maps else low.min(0)).clip(max=0),
-            (high.mean(0) if os.environ.get("MEAN") and name in maps else high.max(0)).clip(min=0),
-        )
+        name: (low.min(0).clip(max=0), high.max(0).clip(min=0))
         for name, low, high in zip(names, lows, highs, strict=True)
     }
+
+
+def _round_kernels(values: np.ndarray) -> np.ndarray:
+    """Round weights so that each kernel of a convolution keeps its sum, as SQuant does.
+
+    Neighbouring pixels are alike, so errors of one sign would add up.
+    """
+    rounded = np.round(values)
+    if values.ndim != 4:
+        return rounded
+    errors = (values - rounded).reshape(*values.shape[:2], -1)
+    missing = np.round(errors.sum(2, keepdims=True))
+    ranks = (-errors * np.sign(missing)).argsort(2).argsort(2)  # the closest calls first
+    return rounded + (np.sign(missing) * (ranks < np.abs(missing))).reshape(values.shape)
 
 
 class _Editor:
@@ -176,7 +181,7 @@ class _Editor:
     ) -> str:
         """Store `values` as integers under `key`, and return the name of `user`'s floats."""
         inputs = [
-            self._constant(f"{key}_integers", np.round(values / scales).astype(dtype)),
+            self._constant(f"{key}_integers", _round_kernels(values / scales).astype(dtype)),
             self._constant(f"{key}_scales", scales.ravel().astype(np.float32)),
             self._constant(f"{key}_zeros", np.zeros(scales.size, dtype)),
         ]

@@ -23,8 +23,8 @@ IN_TENSORRT = {
     "InstanceNormalization LayerNormalization Log MatMul MaxPool NonMaxSuppression": FLOATS,
     "NonZero Reciprocal Resize RoiAlign Round Sigmoid Softmax Sqrt": FLOATS,
     "Abs Add ArgMax Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul": NUMBERS,
-    "IsNaN Neg Pad Pow Range ReduceMax ReduceMean ReduceMin ReduceSum Relu ScatterElements": NUMBERS,
-    "ScatterND Sign Sub TopK": NUMBERS,
+    "IsNaN Neg Pad Pow Range ReduceMax ReduceMean ReduceMin ReduceSum Relu": NUMBERS,
+    "ScatterElements ScatterND Sign Sub TopK": NUMBERS,
     "And Not Or Xor": FLAGS,
     "Concat ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity": NUMBERS
     | FLAGS,
