@@ -91,9 +91,10 @@ def _portable(node: onnx.NodeProto, types: dict[str, int]) -> Iterator[onnx.Node
         low, high = (*node.input[1:], "", "")[:2]
         yield helper.make_node("Max", [node.input[0], *filter(None, [low])], [f"{name}_low"])
         yield helper.make_node("Min", [f"{name}_low", *filter(None, [high])], [name])
-    elif node.op_type == "NonZero":
+    elif node.op_type == "NonZero" or (node.op_type, dtype) == ("Shape", TensorProto.UINT8):
         yield cast(node.input[0], f"{name}_in", TensorProto.FLOAT)
-        yield helper.make_node("NonZero", [f"{name}_in"], [name])
+        node.input[0] = f"{name}_in"
+        yield node
     elif node.op_type == "CumSum":  # of counts of boxes, which float32 holds exactly
         yield cast(node.input[0], f"{name}_in", TensorProto.FLOAT)
         node.input[0], node.output[0] = f"{name}_in", f"{name}_out"

@@ -5,6 +5,7 @@ GeoJSON. As everywhere in detkit, the first pixel spans 0 to 1.
 """
 
 import functools
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,6 +136,6 @@ def _sidecar(image: Path, *suffixes: str) -> tuple[Path, str] | None:
     """Return the first file with the name of `image` and one of `suffixes`, and its text."""
     for suffix in suffixes:
         for file in (image.with_suffix(suffix), image.with_suffix(suffix.upper())):
-            if file.is_file():
+            if os.path.isfile(file):  # noqa: PTH113 (pathlib's raises if the name is too long)
                 return file, decode_text(read_bytes(file, _MAX_SIDECAR_BYTES), file)
     return None
