@@ -18,7 +18,7 @@ from detkit.inference.runners import (
     resize_images,
     with_views,
 )
-from detkit.inference.tiling import merge_tiles, tile_boxes, translate
+from detkit.inference.tiling import TileResults, tile_boxes, translate
 from detkit.structures import Images, Instances, Size
 from detkit.utils.threads import map_ahead
 
@@ -77,6 +77,8 @@ class _Piece(NamedTuple):
 class BatchDetector:
     """Detects objects in images as `full_runner` does, but many at a time.
 
+    In a tiled image, objects that score no more than `predict.score_threshold` may be left out.
+
     Args:
         threads: How many pieces are cropped and resized ahead of the model.
         is_live: The images arrive as time goes, so by default none waits for a batch to fill.
@@ -101,13 +103,26 @@ class BatchDetector:
         """
         pieces = itertools.chain.from_iterable(itertools.starmap(self._split, images))
         ready = map_ahead(self._prepare, pieces, self._threads)
-        parts: list[Any] = []
+        results, error = TileResults(), None
         while window := list(itertools.islice(ready, self._window)):
-            for piece, outcome in zip(window, self._run(window), strict=True):
-                parts.append(outcome)
-                if piece.tiles is None or len(parts) == len(piece.tiles):
-                    yield piece.tag, self._merge(parts, piece.tiles)
-                    parts = []
+            for (tag, tiles, number, _), found in zip(window, self._run(window), strict=True):
+                if tiles is not None and isinstance(found, Instances):
+                    # Fragments are merged by their boxes.
+                    found = translate(found._replace(mask_frames=None), *tiles[number, :2].tolist())
+                if tiles is None or len(tiles) == 1:
+                    yield tag, found
+                    continue
+                if isinstance(found, Instances):
+                    results.add(found)
+                else:
+                    error = error or found
+                if number == len(tiles) - 1:
+                    found, results, error = (
+                        error or self._merge(results, tiles),
+                        TileResults(),
+                        None,
+                    )
+                    yield tag, found
 
     def _split(self, tag: Any, image: AnyImage | Exception | None) -> Iterator[_Piece]:
         side, overlap = self._settings.predict.tile_size, self._settings.predict.tile_overlap
@@ -155,14 +170,6 @@ class BatchDetector:
                 return [error]
         return [found for own in inputs for found in self._try([own])]
 
-    def _merge(self, parts: list[Any], tiles: Tensor | None) -> Instances | Exception | None:
-        if tiles is None:
-            return parts[0]
-        if errors := [part for part in parts if isinstance(part, Exception)]:
-            return errors[0]
-        for number, tile in enumerate(tiles.tolist()):  # fragments are merged by their boxes
-            parts[number] = translate(parts[number]._replace(mask_frames=None), *tile[:2])
-        nms = self._settings.model.detections
-        if len(parts) == 1:
-            return parts[0]
-        return merge_tiles(parts, tiles.float(), nms.nms_iou, nms.class_agnostic_nms)
+    def _merge(self, results: TileResults, tiles: Tensor) -> Instances:
+        nms, threshold = self._settings.model.detections, self._settings.predict.score_threshold
+        return results.merge(tiles.float(), nms.nms_iou, nms.class_agnostic_nms, threshold)

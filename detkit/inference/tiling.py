@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def detect_in_tiles(
     tiles = tile_boxes(image.height, image.width, side, overlap)
     if len(tiles) == 1:
         return detect(image)
-    parts = [translate(detect(crop(image, tuple(tile))), *tile[:2]) for tile in tiles.tolist()]
+    parts = (translate(detect(crop(image, tuple(tile))), *tile[:2]) for tile in tiles.tolist())
     return merge_tiles(parts, tiles.float(), nms_iou, class_agnostic)
 
 
@@ -99,17 +99,59 @@ def _reaches(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ends.searchsorted(starts, side="right"), starts.searchsorted(ends)
 
 
+class TileResults:
+    """Collects the tiles' detections, given in the whole image's pixels, in the tiles' order.
+
+    The masks go into one buffer that grows in place, so that they are never held twice.
+    """
+
+    def __init__(self) -> None:
+        self._parts: list[Instances] = []
+        self._masks = bytearray()
+        self._like: np.ndarray | None = None
+
+    def add(self, part: Instances) -> None:
+        """Append the next tile's."""
+        if part.masks is not None:
+            self._masks += part.masks.numpy().tobytes()
+            self._like = part.masks.new_empty((0, *part.masks.shape[1:])).numpy()
+        self._parts.append(part._replace(masks=None))
+
+    def merge(
+        self, tiles: Tensor, nms_iou: float, class_agnostic: bool, min_score: float = -math.inf
+    ) -> Instances:
+        """Do as `merge_tiles` does, but leave out objects of which no part is above `min_score`."""
+        objects = Instances.concatenate(self._parts)
+        if (like := self._like) is not None:
+            masks = np.frombuffer(self._masks, like.dtype).reshape(-1, *like.shape[1:])
+            objects = objects._replace(masks=torch.from_numpy(masks))
+        tile_ids = np.arange(len(tiles)).repeat([len(part.boxes) for part in self._parts])
+        return _merge(objects, tile_ids, tiles, nms_iou, class_agnostic, min_score)
+
+
 def merge_tiles(
-    parts: list[Instances], tiles: Tensor, nms_iou: float, class_agnostic: bool = False
+    parts: Iterable[Instances], tiles: Tensor, nms_iou: float, class_agnostic: bool = False
 ) -> Instances:
     """Merge the tiles' detections, given in the whole image's pixels, into one for each object.
 
     An object that some tile sees whole is taken from that tile. A larger one is joined from its
     fragments. Time and memory grow in proportion to the tiles and detections.
     """
-    objects, grid = Instances.concatenate(parts), _Grid(tiles.numpy())
-    boxes, scores = objects.boxes.numpy(), objects.scores.numpy()
-    tile_ids = np.arange(len(parts)).repeat([len(part.boxes) for part in parts])
+    results = TileResults()
+    for part in parts:
+        results.add(part)
+    return results.merge(tiles, nms_iou, class_agnostic)
+
+
+def _merge(
+    objects: Instances,
+    tile_ids: np.ndarray,
+    tiles: Tensor,
+    nms_iou: float,
+    class_agnostic: bool,
+    min_score: float,
+) -> Instances:
+    grid, boxes, scores = _Grid(tiles.numpy()), objects.boxes.numpy(), objects.scores.numpy()
     is_truncated = ((boxes - grid.interiors[tile_ids]) * OUTWARD > 0).any(1)
     masks = None if objects.masks is None else objects.masks.numpy()
     labels = objects.labels.numpy() * (not class_agnostic)
@@ -117,7 +159,7 @@ def merge_tiles(
     groups, candidates = _group(view, tile_ids, grid)
 
     whole, joined = [], []  # each object's rows, and those that its shape comes from
-    for rows in groups:
+    for rows in (rows for rows in groups if scores[rows].max() > min_score):
         extent = _union(boxes[rows[2 * scores[rows] >= scores[rows].max()]])
         # An occluded object can end inside a tile, and go on beyond it.
         fits = ((extent - grid.tiles[tile_ids[rows]]) * OUTWARD <= grid.margin).all(1)

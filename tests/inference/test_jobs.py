@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import detkit
-from detkit.inference.runners import ModelRunner
+from detkit.inference.runners import ModelRunner, full_runner
 from detkit.models.rcnn import RCNN
 from tests import runs
 from tests.inference.test_video import scene, write_video
@@ -149,3 +149,17 @@ def test_memory_does_not_grow_with_a_video(trained, tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 0.5 * (tmp_path / "out/predictions.json").stat().st_size
+
+
+@pytest.mark.parametrize("run", ["trained", "trained_fine"])
+def test_tiles_give_what_eval_scores(run, request, shapes):
+    checkpoint, image = (
+        request.getfixturevalue(run).best_checkpoint,
+        Image.open(shapes / "images/val_001.jpg"),
+    )
+    predictor = detkit.Predictor(
+        checkpoint, 0.15, tile_size=48, settings={"predict.empty_masks": "keep"}
+    )
+    scored, found = full_runner(*predictor._model[:3])(image), predictor(image)
+    assert 0 < len(found) < len(scored.boxes)
+    assert torch.equal(found.boxes, scored.boxes[scored.scores > 0.15])

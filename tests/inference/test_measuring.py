@@ -72,7 +72,9 @@ def assert_scale(row, unit, across, down):
     assert [row["width"], row["length"]] == pytest.approx(sides, rel=0.01)
     a, b = np.divide(sides, 2)  # Ramanujan's formula
     outline = math.pi * (3 * (a + b) - math.sqrt((3 * a + b) * (a + 3 * b)))
-    assert row["perimeter"] == pytest.approx(outline, rel=0.08)  # a chain of pixels is that much longer
+    assert row["perimeter"] == pytest.approx(
+        outline, rel=0.08
+    )  # a chain of pixels is that much longer
 
 
 def test_the_users_pixel_size_overrides_the_files(measured, tmp_path):

@@ -1,6 +1,6 @@
 """An HTTP service for a detkit model, on FastAPI: POST a photo to /predict, and get its objects.
 
-pip install fastapi python-multipart uvicorn
+pip install fastapi 'starlette>=1.11' python-multipart uvicorn
 python serve.py CHECKPOINT [PORT]
 curl -F image=@photo.jpg http://127.0.0.1:8000/predict
 """
