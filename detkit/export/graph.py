@@ -10,7 +10,7 @@ from detkit.export.bicubic import BicubicByProducts
 from detkit.export.resizing import plan_resizing, resize_to_canvas
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
-from detkit.ops.padded import is_exporting_onnx, stable_topk
+from detkit.ops.padded import is_exporting_onnx
 from detkit.structures import FINE_MASK_OUTPUTS, Images, Size, named_outputs
 
 
@@ -40,7 +40,9 @@ class ExportGraph(nn.Module):
         factors = (size.float() / plan.size.float()).flip(0).repeat(2)
         found = rescale_detections(found, factors[None], size[None])
 
-        rows = stable_topk(found.valid.float(), found.valid.shape[1])[0]  # the valid ones first
+        # The valid rows first, in their order. No ranks tie, as OpenVINO's TopK would shuffle them.
+        limit = found.valid.shape[1]
+        rows = (found.valid[0].float() * limit - torch.arange(limit)).topk(limit).indices
         valid = found.valid[0, rows]
         outputs = {}
         for name, field in named_outputs(found).items():

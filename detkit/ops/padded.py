@@ -41,7 +41,7 @@ def stable_topk(scores: Tensor, count: int) -> Tensor:
 
     A uniform background gives thousands of ties, which `topk` breaks differently on each runtime.
     """
-    if is_exporting_onnx():  # whose TopK is stable
+    if is_exporting_onnx():  # whose TopK is stable by its standard, if not in OpenVINO
         return scores.topk(count).indices
     if scores.dtype == torch.float64 or fast_paths.is_enabled(scores.device):
         return scores.argsort(dim=1, descending=True, stable=True).narrow(1, 0, count)

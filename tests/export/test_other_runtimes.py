@@ -21,7 +21,7 @@ NUMBERS, FLAGS = {*FLOATS, TensorProto.INT32, TensorProto.INT64}, {TensorProto.B
 IN_TENSORRT = {
     "AveragePool Ceil Clip Conv ConvTranspose CumSum Erf Exp Floor Gemm GridSample": FLOATS,
     "InstanceNormalization LayerNormalization Log MatMul MaxPool NonMaxSuppression": FLOATS,
-    "NonZero Reciprocal Resize RoiAlign Round Sigmoid Softmax Sqrt": FLOATS,
+    "DepthToSpace NonZero Reciprocal Resize RoiAlign Round Sigmoid Softmax Sqrt": FLOATS,
     "Abs Add ArgMax Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul": NUMBERS,
     "IsNaN Neg Pad Pow Range ReduceMax ReduceMean ReduceMin ReduceSum Relu": NUMBERS,
     "ScatterElements ScatterND Sign Sub TopK": NUMBERS,

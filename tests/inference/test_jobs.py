@@ -153,13 +153,11 @@ def test_memory_does_not_grow_with_a_video(trained, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("run", ["trained", "trained_fine"])
 def test_tiles_give_what_eval_scores(run, request, shapes):
-    checkpoint, image = (
-        request.getfixturevalue(run).best_checkpoint,
-        Image.open(shapes / "images/val_001.jpg"),
-    )
-    predictor = detkit.Predictor(
-        checkpoint, 0.15, tile_size=48, settings={"predict.empty_masks": "keep"}
-    )
-    scored, found = full_runner(*predictor._model[:3])(image), predictor(image)
+    checkpoint = request.getfixturevalue(run).best_checkpoint
+    image = Image.open(shapes / "images/val_001.jpg")
+    keys = {"tile_size": 48, "settings": {"predict.empty_masks": "keep"}}
+    scored = full_runner(*detkit.Predictor(checkpoint, **keys)._model[:3])(image)
+    threshold = float(scored.scores.median())
+    found = detkit.Predictor(checkpoint, threshold, **keys)(image)
     assert 0 < len(found) < len(scored.boxes)
-    assert torch.equal(found.boxes, scored.boxes[scored.scores > 0.15])
+    assert torch.equal(found.boxes, scored.boxes[scored.scores > threshold])
