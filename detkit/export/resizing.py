@@ -113,8 +113,8 @@ def _resized_size(size: Tensor, settings: PreprocessSettings) -> Tensor:
         )
     halves, rest = _multiply_divide(2 * size, target, side)
     # Where the true product is a tie, a factor that was rounded down can leave it just below.
-    powers = 2.0 ** torch.arange(24)
-    power = torch.where(powers < halves[:, None], powers, 0.5).amax(1) / 2
+    powers = 2.0 ** torch.arange(24)  # for one side at a time: TensorRT's shape tensors are 1-D
+    power = torch.stack([torch.where(powers < own, powers, 0.5).max() for own in halves]) / 2
     falls = (rest == 0) & (size.float() * error > side.float() * power)
     halves = halves - falls.long() + (settings.resize != "plain")
     return (halves.float() / 2).floor().clamp(min=1).long()

@@ -84,6 +84,21 @@ def test_the_file_suits_openvino_and_tensorrt(onnx_file, in_openvino, trained, s
     check_openvino(in_openvino(onnx_file), trained.best_checkpoint, shapes)
 
 
+def test_tensorrt_parses_the_file(onnx_file):
+    pytest.importorskip("tensorrt_rtx_libs")
+    trt = pytest.importorskip("tensorrt_rtx_bindings")
+    model = onnx.shape_inference.infer_shapes(onnx.load(onnx_file))
+    graph, tensors = model.graph, {own.name: own for own in model.graph.value_info}
+    # This edition lacks NonZero, and its RoiAlign needs a GPU. Their results become inputs.
+    for node in [node for node in graph.node if node.op_type in ("NonZero", "RoiAlign")]:
+        graph.node.remove(node)
+        graph.input.append(tensors[node.output[0]])
+    builder = trt.Builder(logger := trt.Logger(trt.Logger.ERROR))
+    parser = trt.OnnxParser(network := builder.create_network(0), logger)
+    assert parser.parse(model.SerializeToString()), str(parser.get_error(0))
+    assert network.num_outputs == len(graph.output)
+
+
 @pytest.mark.slow
 def test_so_does_one_with_a_vit_and_fine_masks(in_openvino, trained_fine, shapes, tmp_path):
     assert_fits_tensorrt(path := export(trained_fine.best_checkpoint, tmp_path))
