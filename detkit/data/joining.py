@@ -35,6 +35,7 @@ def join_splits(splits: Sequence[Split], places: Sequence[Path], problems: Probl
     if any(split.has_masks for split in splits):
         for split in (own for own in splits if not own.has_masks):
             problems.add(split.file, "mask_missing", [], len(split.non_crowd))
+    ids = [split.annotation_ids for split in splits if split.annotation_ids is not None]
     return Split(
         Path(" + ".join(dict.fromkeys(str(split.file) for split in splits))),
         classes,
@@ -48,6 +49,7 @@ def join_splits(splits: Sequence[Split], places: Sequence[Path], problems: Probl
         image_folder="",
         keypoints=_join_keypoints(splits, labels, classes),
         attributes=_join_attributes(splits, first_rows),
+        annotation_ids=np.concatenate(ids) if ids else None,
         ignores_exif=any(split.ignores_exif for split in splits),
         format="+".join(dict.fromkeys(split.format for split in splits)),
         has_class_ids=False,

@@ -6,7 +6,7 @@ pycocotools' C code trusts its input, so every mask passes through here before i
 import array
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -147,6 +147,19 @@ class Segmentations:
         joined.rle_sizes[:] = np.concatenate([own.rle_sizes for own in parts])
         joined._counts[:] = np.concatenate([own._counts for own in parts])
         return joined
+
+    def replaced(self, masks: Mapping[int, Any], rows: int) -> "Segmentations":
+        """Return `rows` rows: these, but for the valid COCO segmentations, or None, in `masks`."""
+        builder = SegmentationsBuilder()
+        for row in range(rows):
+            if row in masks or row >= len(self):
+                mask = masks.get(row)
+            elif self.rle_sizes[row, 0]:
+                mask = self._rle(row)
+            else:
+                mask = [ring.ravel().tolist() for ring in self._rings(row)]
+            builder.add(mask, lambda kind: None)
+        return builder.finish()
 
     def extents(self) -> np.ndarray:
         """Return each mask's XYXY box as [rows, 4]: NaN without a mask, inf for an invalid one."""

@@ -65,6 +65,8 @@ class Split:
     image_folder: str  # where `predict` found the images, if it wrote this file
     keypoints: Keypoints | None = None  # read only for a model that needs them
     attributes: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # also optional
+    # Text [A] by `row`: each annotation's id in a COCO file, as JSON. Read with the attributes.
+    annotation_ids: np.ndarray | None = None
     attribute_targets: np.ndarray | None = None  # float32 [A, T] by `row`, as `Targets` holds them
     # For a file that is listed under several image ids: each further id, and the one in `ids`.
     merged_ids: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
@@ -84,6 +86,10 @@ class Split:
     @functools.cached_property
     def _starts(self) -> np.ndarray:
         return np.searchsorted(self.objects["image"], np.arange(len(self) + 1))
+
+    def indices_of(self, image: int) -> np.ndarray:
+        """Return the indices of an image's `objects`, crowds included."""
+        return np.arange(self._starts[image], self._starts[image + 1])
 
     def objects_of(self, image: int) -> np.ndarray:
         """Return an image's rows of `objects`, crowds included."""
@@ -105,6 +111,10 @@ class Split:
     def id_of(self, image: int) -> int | str:
         """Return an image's id as the annotation file has it."""
         return json.loads(self.ids[image])
+
+    def annotation_id(self, row: int) -> int | str | None:
+        """Return an annotation's id as its COCO file has it, or else None."""
+        return None if self.annotation_ids is None else json.loads(self.annotation_ids[row])
 
     @property
     def non_crowd(self) -> np.ndarray:

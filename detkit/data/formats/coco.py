@@ -88,6 +88,7 @@ def to_raw_split(
         shapes=reader.shapes.finish(),
         image_folder=folder if isinstance(folder, str) else "",
         attributes=attributes.finish() if attributes else {},
+        annotation_ids=_as_json(reader.ids, is_coco) if with_attributes else None,
         merged_ids=images.merged,
         format=format,
         has_class_ids=format in ("coco", "yolo"),
@@ -108,6 +109,11 @@ def to_raw_split(
         posed = (own for own in content.categories if own.get("keypoints"))
         raw.unread_keypoints = [as_text(own.get("name", own.get("id"))) for own in posed]
     return raw
+
+
+def _as_json(ids: list[Any], is_coco: bool) -> np.ndarray:
+    usable = (id if is_coco and type(id) in (int, str) else None for id in ids)
+    return string_array([json.dumps(id) for id in usable])
 
 
 def _loose_keypoints(categories: list[Any], labels: dict[Key, int], raw: RawSplit) -> int | None:

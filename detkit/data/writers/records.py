@@ -70,13 +70,19 @@ class Vocabulary(NamedTuple):
         return cls(train.classes, found.names, by_class, found.edges, found.flip_pairs)
 
 
-def labelled_images(split: Split, names: Sequence[str]) -> Iterator[LabelledImage]:
-    """Yield the images of `split`, under the file names `names`."""
+def attributes_by_row(split: Split) -> dict[int, dict[str, Any]]:
+    """Return the attributes of each annotation that has any, as plain values."""
     attributes: dict[int, dict[str, Any]] = collections.defaultdict(dict)
     for key, column in split.attributes.items():
         values = _typed_values(column)
         for row, code in zip(column.rows.tolist(), column.codes.tolist(), strict=True):
             attributes[row][key] = values[code]
+    return dict(attributes)
+
+
+def labelled_images(split: Split, names: Sequence[str]) -> Iterator[LabelledImage]:
+    """Yield the images of `split`, under the file names `names`."""
+    attributes = attributes_by_row(split)
     for image, name in enumerate(names):
         size, objects = split.size_of(image), []
         for own in split.objects_of(image):
