@@ -65,6 +65,18 @@ def _convert(config: "Config", started: float) -> None:
     convert(config)
 
 
+def _audit(config: "Config", started: float) -> None:
+    from detkit.commands.audit import audit
+
+    audit(config)
+
+
+def _add_masks(config: "Config", started: float) -> None:
+    from detkit.commands.add_masks import add_masks
+
+    add_masks(config)
+
+
 def _benchmark(config: "Config", started: float) -> None:
     from detkit.benchmark.suites import run
 
@@ -128,7 +140,18 @@ COMMANDS = {
         (
             "data.root=my_data output_dir=as_coco",
             "data.root=[first.zip,second] convert.format=yolo output_dir=as_yolo",
+            "data.root=my_data convert.fixes=fixes.json output_dir=corrected",
         ),
+    ),
+    "audit": Command(
+        _audit,
+        "Rank a data set's suspect labels, on a page where you pick the fixes.",
+        ("checkpoint=runs/first/best.pt data.root=my_data",),
+    ),
+    "add_masks": Command(
+        _add_masks,
+        "Give each box a mask with SAM 2, in a copy of the data set.",
+        ("data.root=my_boxes output_dir=with_masks",),
     ),
     "benchmark": Command(_benchmark, "Time detkit against torchvision.", ("suite=ops",)),
     "doctor": Command(_doctor, "Show versions, devices and which kernels run.", ("",)),

@@ -21,6 +21,11 @@ SECTIONS = {
     "export": ("checkpoint", "format", "export", "input", *_COMMON, "predict", *_MODEL),
     "check_data": (*_COMMON, "data", "auto", *_MODEL),
     "convert": ("convert", "output_dir", "overwrite", "data", "model.keypoint_head"),
+    "audit": ("checkpoint", "audit", *_COMMON, "data", *_MODEL, "predict"),
+    "add_masks": (
+        *("add_masks", "convert.format", "convert.copy_images", "resume", *_COMMON, "data"),
+        *("preprocess.bands", "preprocess.levels", "preprocess.pages", "model.keypoint_head"),
+    ),
     "benchmark": (
         *("suite", "sets", "checkpoint", "input", *_COMMON),
         *("data", "train", "preprocess.short_side"),

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,6 +91,16 @@ def read_whole_set(
             test, head, train.keypoints and train.keypoints.names, problems
         )
     return splits
+
+
+def require_images(splits: Mapping[str, Split], command: str) -> None:
+    """Raise unless the images of all `splits`, by role, were found."""
+    for role, split in splits.items():
+        if (split.paths == "").any():
+            raise InputError(
+                f"{command} needs the images of {split.file}, such as {split.names[0]}. "
+                f"Set their folder with data.{role}.images=FOLDER."
+            )
 
 
 def _read_splits(

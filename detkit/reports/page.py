@@ -1,6 +1,7 @@
-"""Renders report templates. Values are escaped, and the page's CSP allows no script or request."""
+"""Renders report templates. Values are escaped, and a page can run only its own script, if any."""
 
 import base64
+import hashlib
 import io
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from detkit.inference.drawing import class_color
 from detkit.utils.files import write_text
 
 PICTURE_SIDE = 640
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 class Bar(NamedTuple):
@@ -44,10 +46,13 @@ def embed(picture: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
-    """Render `template` with `values`, and write it to `path`."""
+def write_page(path: Path, template: str, script: str = "", **values: Any) -> None:
+    """Render `template` with `values` and the file `script`, and write it to `path`."""
+    code = (_TEMPLATES / script).read_text("utf-8") if script else ""
+    digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+    values |= {"script": code, "script_hash": digest if script else ""}
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -12,54 +12,34 @@ from detkit.data.rasterizing import rectangle_footprint, run_rectangles
 from detkit.data.split import Split
 from detkit.images.bands import as_rgb
 from detkit.images.decoding import DamagedImage, open_image
+from detkit.images.parts import Window
 from detkit.images.resizing import scaled_size
+from detkit.images.windowed import AnyImage
 from detkit.inference.drawing import Overlay, close_up, draw_overlays
 from detkit.ops.masks import MaskPatch, decode_rle
 from detkit.reports.page import PICTURE_SIDE, embed
 from detkit.structures import PIXEL_CENTRE, Size
 
 
-class Canvas:
-    """One image of a split, resized for a report. It is grey if the file cannot be read.
+class Viewport:
+    """The `window` of a split's image, in a picture whose longer side is `side`."""
 
-    Of an image that is too large to show its objects, it is a close-up of the box `focus`.
-    """
-
-    def __init__(
-        self,
-        split: Split,
-        index: int,
-        preprocess: PreprocessSettings | None,
-        focus: np.ndarray | None = None,
-    ) -> None:
+    def __init__(self, split: Split, index: int, window: Window, side: int) -> None:
+        x1, y1, x2, y2 = window
         self._split, self._index = split, index
-        self._edges = split.keypoints.edge_indices if split.keypoints else []
-        frame, self.name = split.frame_of(index), str(split.names[index])
-        window = close_up(frame, focus, preprocess)
-        x1, y1, x2, y2 = window or (0, 0, *frame[::-1])
-        if window:
-            self.name += f", at x {x1} to {x2} and y {y1} to {y2}"
-        self._view, self._origin = np.array([x1, y1, x2, y2]), np.array([x1, y1, x1, y1])
-        self._scale = PICTURE_SIDE / max(x2 - x1, y2 - y1)
+        self._view, self._origin = np.array(window), np.array([x1, y1, x1, y1])
+        self._scale = side / max(x2 - x1, y2 - y1)
         self._size = scaled_size((y2 - y1, x2 - x1), self._scale)
-        try:
-            min_size = scaled_size(frame, self._scale)
-            image = open_image(Path(split.paths[index]), preprocess, frame, min_size)
-            region = tuple((self._view * (image.size * 2) / (frame[::-1] * 2)).tolist())
-            resample = Image.Resampling.BICUBIC
-            self._image = as_rgb(image.resize(self._size[::-1], resample, region, reducing_gap=3))
-        except DamagedImage:
-            self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
+
+    def _resample(self, image: AnyImage) -> Image.Image:
+        """Return the picture, from the whole `image` at any resolution."""
+        frame = self._split.frame_of(self._index)
+        region = tuple((self._view * (image.size * 2) / (frame[::-1] * 2)).tolist())
+        resample = Image.Resampling.BICUBIC
+        return as_rgb(image.resize(self._size[::-1], resample, region, reducing_gap=3))
 
     def _shows(self, box: np.ndarray) -> bool:
         return bool((box[:2] <= self._view[2:]).all() and (box[2:] >= self._view[:2]).all())
-
-    def _overlay(
-        self, box: np.ndarray, label: int, text: str, mask: MaskPatch | None, keypoints: Any
-    ) -> Overlay:
-        box, points = (box - self._origin) * self._scale, np.array(keypoints, float).reshape(-1, 3)
-        points[:, :2] = (points[:, :2] + PIXEL_CENTRE - self._origin[:2]) * self._scale
-        return Overlay(box.tolist(), label, text, mask, points.tolist())
 
     def _window(self, box: np.ndarray) -> tuple[np.ndarray, Size]:
         """Return the left, top and the size of the picture's pixels that hold a label's `box`."""
@@ -84,6 +64,39 @@ class Canvas:
         low, size = self._window(np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)]))
         pixels = rectangle_footprint((boxes - self._origin) * self._scale - np.tile(low, 2), size)
         return MaskPatch(pixels, *low[::-1].tolist())
+
+
+class Canvas(Viewport):
+    """One image of a split, resized for a report. It is grey if the file cannot be read.
+
+    Of an image that is too large to show its objects, it is a close-up of the box `focus`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        index: int,
+        preprocess: PreprocessSettings | None,
+        focus: np.ndarray | None = None,
+    ) -> None:
+        self._edges = split.keypoints.edge_indices if split.keypoints else []
+        frame, self.name = split.frame_of(index), str(split.names[index])
+        if window := close_up(frame, focus, preprocess):
+            self.name += ", at x {0} to {2} and y {1} to {3}".format(*window)
+        super().__init__(split, index, window or (0, 0, frame[1], frame[0]), PICTURE_SIDE)
+        try:
+            min_size = scaled_size(frame, self._scale)
+            image = open_image(Path(split.paths[index]), preprocess, frame, min_size)
+            self._image = self._resample(image)
+        except DamagedImage:
+            self._image = Image.new("RGB", self._size[::-1], (70, 70, 76))
+
+    def _overlay(
+        self, box: np.ndarray, label: int, text: str, mask: MaskPatch | None, keypoints: Any
+    ) -> Overlay:
+        box, points = (box - self._origin) * self._scale, np.array(keypoints, float).reshape(-1, 3)
+        points[:, :2] = (points[:, :2] + PIXEL_CENTRE - self._origin[:2]) * self._scale
+        return Overlay(box.tolist(), label, text, mask, points.tolist())
 
     def with_ground_truth(self) -> str:
         """Return the image with its annotations drawn, as a data URL."""

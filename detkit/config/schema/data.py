@@ -89,3 +89,5 @@ class ConvertSettings:
     """The format to write. Only COCO holds everything that detkit reads."""
     copy_images: bool = True
     """Copy the images beside the labels, so that the folder is a whole `data.root`."""
+    fixes: str | None = None
+    """The `fixes.json` that the page of `audit` saved. The copy gets these corrections."""

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from detkit.config.schema.data import ConvertSettings, DataSettings
 from detkit.config.schema.fields import NonEmpty, default_list, section
+from detkit.config.schema.labelling import AddMasksSettings, AuditSettings
 from detkit.config.schema.model import ModelSettings
 from detkit.config.schema.preprocess import PreprocessSettings
 from detkit.config.schema.run import (
@@ -42,7 +43,7 @@ class Settings:
     weights: str | None = None
     """Start a new run from these weights: anything that `checkpoint` takes."""
     resume: Invocation[bool] = False
-    """Continue the run, or the `predict` job, in `output_dir`."""
+    """Continue the run, or the `predict` or `add_masks` job, in `output_dir`."""
     overwrite: Invocation[bool] = False
     """Replace the run in `output_dir`."""
     seed: FixedOnResume[Annotated[int, Field(ge=0, lt=2**63)]] = 0
@@ -61,6 +62,8 @@ class Settings:
     """What `export` writes: ONNX, a torch.export program, or an AOTInductor package."""
     export: ExportSettings = ExportSettings()
     convert: Invocation[ConvertSettings] = ConvertSettings()
+    audit: Invocation[AuditSettings] = AuditSettings()
+    add_masks: Invocation[AddMasksSettings] = AddMasksSettings()
     suite: Invocation[
         Literal[
             "ops",
@@ -73,8 +76,9 @@ class Settings:
             "eval",
             "scaling",
             "finetune",
+            "audit",
         ]
     ] = "ops"
     """What to benchmark."""
     sets: Invocation[list[str]] = default_list()
-    """The data roots of `suite=finetune`, each of which gets its own runs."""
+    """The data roots of `suite=finetune` and `suite=audit`, each of which gets its own runs."""

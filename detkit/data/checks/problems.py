@@ -186,9 +186,9 @@ class Problems:
         order = ["error", "warning", "repair"]
         return iter(sorted(self._found.values(), key=lambda found: order.index(found.severity)))
 
-    def announce(self) -> None:
-        """Log the repairs and warnings, and raise `InputError` if there are errors."""
-        for problem in self:
+    def announce(self, without: str = "") -> None:
+        """Log the repairs and warnings, but for the kind `without`, and raise on any error."""
+        for problem in (own for own in self if own.kind != without):
             if problem.severity == "repair":
                 log.info("Repaired in %s", problem)
             elif problem.severity == "warning":

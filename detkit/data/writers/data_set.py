@@ -28,35 +28,39 @@ _LABELS = {
 _DESCRIPTION = "data.yaml"
 
 
-def write_data_set(
-    splits: Mapping[str, Split],
-    output: OutputFolder,
-    settings: ConvertSettings,
-    prefers_poses: bool = False,
-) -> None:
-    """Write `splits`, by role, and announce what the format cannot hold.
+class DataSetWriter:
+    """Writes `splits`, by role. Making one raises if they cannot go into `output`."""
 
-    YOLO has masks or keypoints, and `prefers_poses` decides if the set has both.
-    """
-    train, problems = splits["train"], Problems()
-    vocabulary = Vocabulary.of(train, list(splits.values()))
-    is_pose = bool(vocabulary.points) and (prefers_poses or not train.has_masks)
-    writers = [_SplitWriter(*own, output, settings, problems) for own in splits.items()]
-    _refuse_own_input(list(splits.values()), output)
-    is_yolo = settings.format == "yolo"
-    output.check([name for own in writers for name in own.targets()] + [_DESCRIPTION] * is_yolo)
-    for writer in writers:
-        writer.copy_images()
-    for writer in writers:
-        writer.write_labels(vocabulary, is_pose)
-    if is_yolo:
-        with output.replacing(_DESCRIPTION) as path:
-            write_text(path, yolo_description(splits, vocabulary, is_pose))
-    if settings.format == "labelme":
-        used = set(np.concatenate([split.objects["label"] for split in splits.values()]).tolist())
-        unused = [own.name for label, own in enumerate(train.classes) if label not in used]
-        problems.add(output.path, UNUSED_CLASSES, unused, len(unused))
-    problems.announce()
+    def __init__(
+        self, splits: Mapping[str, Split], output: OutputFolder, settings: ConvertSettings
+    ) -> None:
+        self._splits, self._output, self._format = splits, output, settings.format
+        self._problems = problems = Problems()
+        self._writers = [_SplitWriter(*own, output, settings, problems) for own in splits.items()]
+        _refuse_own_input(list(splits.values()), output)
+        names = [name for own in self._writers for name in own.targets()]
+        output.check(names + [_DESCRIPTION] * (settings.format == "yolo"))
+
+    def write(self, prefers_poses: bool = False) -> None:
+        """Write the files, and announce what the format cannot hold.
+
+        YOLO has masks or keypoints, and `prefers_poses` decides if the set has both.
+        """
+        train, splits = self._splits["train"], list(self._splits.values())
+        vocabulary = Vocabulary.of(train, splits)
+        is_pose = bool(vocabulary.points) and (prefers_poses or not train.has_masks)
+        for writer in self._writers:
+            writer.copy_images()
+        for writer in self._writers:
+            writer.write_labels(vocabulary, is_pose)
+        if self._format == "yolo":
+            with self._output.replacing(_DESCRIPTION) as path:
+                write_text(path, yolo_description(self._splits, vocabulary, is_pose))
+        if self._format == "labelme":
+            used = set(np.concatenate([split.objects["label"] for split in splits]).tolist())
+            unused = [own.name for label, own in enumerate(train.classes) if label not in used]
+            self._problems.add(self._output.path, UNUSED_CLASSES, unused, len(unused))
+        self._problems.announce()
 
 
 def _refuse_own_input(splits: Sequence[Split], output: OutputFolder) -> None:

@@ -1,4 +1,4 @@
-"""The journal of a `predict` job: each image's results, appended as they come.
+"""The journal of a `predict` or `add_masks` job: each image's results, appended as they come.
 
 Tables are written from it, so that memory stays flat, and a stopped job resumes from it. Each
 process of each attempt appends to a file of its own, in the order of the sources. The first line
@@ -113,7 +113,7 @@ class Snapshot(NamedTuple):
                 except ValueError:
                     folder = next(iter(self.sizes)).parent
                     raise InputError(
-                        f"The journal in {folder} is damaged. Predict again without resume=true."
+                        f"The journal in {folder} is damaged. Run again without resume=true."
                     ) from None
 
     def _merged(self) -> Iterator[tuple[tuple[int, float], str, bytes]]:
