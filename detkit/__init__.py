@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from detkit.errors import InputError
 
 if TYPE_CHECKING:
-    from detkit.api import build_model, convert, evaluate, load_data, train
+    from detkit.api import add_masks, audit, build_model, convert, evaluate, load_data, train
     from detkit.inference.predictor import Predictor
     from detkit.inference.results import Prediction
     from detkit.models.rcnn import RCNN
@@ -30,6 +30,8 @@ __all__ = [
     "RoIs",
     "Run",
     "Targets",
+    "add_masks",
+    "audit",
     "build_model",
     "convert",
     "evaluate",
@@ -42,6 +44,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` needs no torch and `Predictor` needs no Hydra.
 _HOMES = {
+    "add_masks": "detkit.api",
+    "audit": "detkit.api",
     "build_model": "detkit.api",
     "convert": "detkit.api",
     "evaluate": "detkit.api",

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from detkit.autoconfig.rules import resolve
+from detkit.commands import add_masks as add_masks_command
+from detkit.commands import audit as audit_command
 from detkit.commands import convert as convert_command
 from detkit.commands import evaluate as evaluate_command
 from detkit.commands import train as train_command
@@ -87,6 +89,46 @@ def convert(
     composed = Config(None, {**(overrides or {}), **({"data.root": root} if root else {})})
     composed.restrict("convert", SECTIONS["convert"])
     return convert_command.convert(composed)
+
+
+@library_call()
+def audit(checkpoint: PathLike, overrides: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+    """Rank a data set's suspect labels and write their page, as the `audit` command does.
+
+    Args:
+        checkpoint: A checkpoint, or a run's folder.
+        overrides: Config keys, dotted or nested, with `data.root` among them.
+
+    Returns:
+        The content of `suspects.json`.
+
+    Raises:
+        InputError: The config, the data or the checkpoint has a mistake, which the message names.
+    """
+    composed = Config(None, {**(overrides or {}), "checkpoint": checkpoint})
+    composed.restrict("audit", SECTIONS["audit"])
+    return audit_command.audit(composed)
+
+
+@library_call()
+def add_masks(
+    root: PathLike | Sequence[PathLike] | None, overrides: Mapping[str, Any] | None = None
+) -> Path:
+    """Give each box a mask with SAM 2, in a copy of the set, as the `add_masks` command does.
+
+    Args:
+        root: The value of `data.root`. None reads the labels that `data.train.annotations` names.
+        overrides: Config keys, dotted or nested, such as `output_dir` and `add_masks.model`.
+
+    Returns:
+        The folder that was written, which is a `data.root` itself.
+
+    Raises:
+        InputError: The config or the data has a mistake, which the message names.
+    """
+    composed = Config(None, {**(overrides or {}), **({"data.root": root} if root else {})})
+    composed.restrict("add_masks", SECTIONS["add_masks"])
+    return add_masks_command.add_masks(composed)
 
 
 @default_logging()

@@ -1,0 +1,1 @@
+def find_suspects(model, splits): raise NotImplementedError
