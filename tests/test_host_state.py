@@ -21,6 +21,7 @@ from detkit.config import presets
 from detkit.config.compose import Config
 from detkit.utils.console import mute_prints
 from detkit.utils.host import PrivateGenerator
+from detkit.utils.threads import side_threads
 from tests import runs
 from tests.host_state import unchanged
 from tests.tiny import TINY
@@ -198,3 +199,17 @@ def test_threads_share_a_predictor_and_never_see_a_change(trained, shapes, monke
         together = list(pool.map(predictor, files))
     assert seen == {(Image.MAX_IMAGE_PIXELS, True)}
     assert all(torch.equal(a.boxes, b.boxes) for a, b in zip(alone, together, strict=True))
+
+
+def test_side_threads_use_one_core_and_leave_other_threads_as_they_were():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with side_threads(4) as pool:
+            barrier = threading.Barrier(4)
+            counts = pool.map(lambda _: (barrier.wait(), torch.get_num_threads())[1], range(4))
+            assert list(counts) == [1] * 4
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -6,13 +6,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import (
-    BrokenExecutor,
-    Executor,
-    Future,
-    ProcessPoolExecutor,
-    ThreadPoolExecutor,
-)
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,6 +16,7 @@ from detkit.config.schema import AttributeTable
 from detkit.data.pipeline.workers import WorkerDied, ignore_stop_signals
 from detkit.inference.results import make_prediction, to_results
 from detkit.structures import Category, Instances, MaskFragments, Size, named_outputs
+from detkit.utils.threads import side_threads
 
 Results = list[dict[str, Any]]
 
@@ -37,9 +32,7 @@ class ResultEncoder(contextlib.AbstractContextManager["ResultEncoder"]):
         self._table = table
         self._classes, self._max_waiting = classes, _WAITING_PER_WORKER * max(workers, 1)
         self._pool: Executor = (
-            ProcessPoolExecutor(workers, initializer=_start_worker)
-            if workers
-            else ThreadPoolExecutor(1)
+            ProcessPoolExecutor(workers, initializer=_start_worker) if workers else side_threads(1)
         )
         self._waiting: collections.deque[Future[Results]] = collections.deque()
         self._results: Results = []

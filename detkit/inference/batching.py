@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -82,10 +82,17 @@ class BatchDetector:
     Args:
         threads: How many pieces are cropped and resized ahead of the model.
         is_live: The images arrive as time goes, so by default none waits for a batch to fill.
+        on_tile: Is told which share of an image's tiles is done.
     """
 
-    def __init__(self, model: LoadedModel, threads: int, is_live: bool = False) -> None:
-        self._settings, self._threads = model.settings, threads
+    def __init__(
+        self,
+        model: LoadedModel,
+        threads: int,
+        is_live: bool = False,
+        on_tile: Callable[[float], None] = lambda share: None,
+    ) -> None:
+        self._settings, self._threads, self._on_tile = model.settings, threads, on_tile
         self._detect = with_views(model.runner, model.settings, model.classes)
         self._runner = self._detect if isinstance(self._detect, ModelRunner) else None
         size = model.settings.predict.batch_size
@@ -112,6 +119,7 @@ class BatchDetector:
                 if tiles is None or len(tiles) == 1:
                     yield tag, found
                     continue
+                self._on_tile((number + 1) / len(tiles))
                 if isinstance(found, Instances):
                     results.add(found)
                 else:

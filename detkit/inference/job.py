@@ -100,16 +100,23 @@ class PredictionJob:
         share = [source for source in share if not self._has_ended(source)]
         frames = (frame for source in share for frame in frames_of(source))
         total, is_first = sum(source.length for source in share), True
-        outcomes = predict_frames(self._model, frames, self._threads, recall=self._recaller())
+        count = 0
+
+        def show(part: float = 0) -> None:
+            most = max(total, math.ceil(count + part))
+            progress.update((count + part) / most, f"{count} of {most}")
+
+        outcomes = predict_frames(self._model, frames, self._threads, False, self._recaller(), show)
         with Progress("Predicting") as progress:
-            for count, outcome in enumerate(outcomes, 1):
+            for outcome in outcomes:
                 if outcome.found is not None and is_first:
                     is_first = False
                     _mention_wide_outputs(outcome.found)
                     if not self._is_started:
                         self._start()
                 self._writer.add(outcome)
-                progress.update(count / max(total, count), f"{count} of {max(total, count)}")
+                count += 1
+                show()
 
     def _recaller(self) -> Callable[[Frame], Prediction | None]:
         """Return a function that gives, for frames in order, what an earlier attempt found."""

@@ -39,11 +39,12 @@ def predict_frames(
     threads: int,
     is_live: bool = False,
     recall: Callable[[Frame], Prediction | None] = lambda frame: None,
+    on_tile: Callable[[float], None] = lambda share: None,
 ) -> Iterator[Outcome]:
     """Yield each frame's outcome. Under `predict.track`, each sequence has its own ids.
 
     Args:
-        threads: As in `BatchDetector`, like `is_live`.
+        threads: As in `BatchDetector`, like `is_live` and `on_tile`.
         recall: Gives the detections of a frame that an earlier job has predicted.
     """
     settings = model.settings
@@ -58,7 +59,7 @@ def predict_frames(
 
     started = (Outcome(frame, found=recall(frame)) for frame in frames)
     decoded = map_ahead(decode, started, threads)
-    detect = BatchDetector(model, threads, is_live)
+    detect = BatchDetector(model, threads, is_live, on_tile)
     tracker, tracked = None, None
     for outcome, objects in detect((o, o.image if o.found is None else None) for o in decoded):
         frame, image, found = outcome[:3]

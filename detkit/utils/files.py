@@ -89,17 +89,17 @@ def check_writable(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replace_atomically(path: Path, own_folder: bool = False) -> Iterator[Path]:
+def replace_atomically(path: Path, own_folder: bool = False, mark: str = "") -> Iterator[Path]:
     """Yield a temporary path, which is synced to disk and replaces `path` when the block ends.
 
     With `own_folder` it has the final name, in a temporary folder: for a library that stores the
-    name in the file. Raises OSError.
+    name in the file. `mark` starts the random part of the name. Raises OSError.
     """
     with contextlib.ExitStack() as stack:
-        partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(6)))
+        partial = path.with_name(PARTIAL.replace("*", mark + secrets.token_hex(6)))
         if own_folder:
             prefix, suffix = PARTIAL.split("*")
-            folder = tempfile.TemporaryDirectory(suffix, prefix, path.parent)
+            folder = tempfile.TemporaryDirectory(suffix, prefix + mark, path.parent)
             partial = Path(stack.enter_context(folder), path.name)
         try:
             yield partial

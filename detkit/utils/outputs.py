@@ -6,7 +6,9 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _LEDGER = ".detkit-{}.jsonl"  # for each kind of job, a line with the name and hash of each file
 _LOCK_SECONDS = 5
+_CLOCK_SLACK_SECONDS = 2  # FAT rounds a file's time down by as much
 
 
 def refuse_foreign(paths: Iterable[Path]) -> None:
@@ -67,6 +70,7 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
         self._recognised -= self._hashes.keys()
         self._written: set[Path] = set()
         self._removed: set[Path] = set()
+        self._mark, self._started, self._swept = f"{job}-", time.time(), set[Path]()
 
     def protect(self, inputs: Iterable[Path]) -> None:
         """Never replace or remove `inputs`, the files that the job reads."""
@@ -104,12 +108,22 @@ class OutputFolder(contextlib.AbstractContextManager["OutputFolder"]):
         target = self.path / name
         files.make_folder(target.parent)
         with files.explain_write_errors(target):
-            with files.replace_atomically(target, own_folder) as temporary:
+            with files.replace_atomically(target, own_folder, self._mark) as temporary:
                 yield temporary
                 self.check([name])  # again, as a file may have appeared meanwhile
                 self.claim(keep=target)
                 self._record(target, file_hash(temporary))
             self._written.add(target)
+            if target.parent not in self._swept:
+                self._remove_partial_files(target.parent)
+
+    def _remove_partial_files(self, folder: Path) -> None:
+        """Remove what a killed job of this kind was writing into `folder`."""
+        self._swept.add(folder)
+        for partial in folder.glob(files.PARTIAL.replace("*", f"{self._mark}*")):
+            with contextlib.suppress(OSError):
+                if partial.stat().st_mtime < self._started - _CLOCK_SLACK_SECONDS:
+                    (shutil.rmtree if partial.is_dir() else os.unlink)(partial)
 
     def rename(self, name: str, new_name: str) -> None:
         """Give one of detkit's own files another name."""

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 
@@ -203,3 +204,14 @@ def test_a_model_that_cannot_fit_is_refused(command, run, no_work, messages):
 def test_running_out_of_memory_is_explained_in_any_command(run, monkeypatch, messages):
     monkeypatch.setattr(ModelRunner, "detect_batch", lambda *_: torch.empty(2**60))
     assert run("eval") == 2 and "Out of memory" in messages()
+
+
+def test_what_a_killed_job_was_writing_is_removed_but_not_another_jobs(run, out):
+    (out / "pictures").mkdir(parents=True)
+    names = [".detkit-predict-1.partial", "pictures/.detkit-predict-2.partial"]
+    killed, other = [out / name for name in names], out / ".detkit-export-3.partial"
+    for file in [*killed, other]:
+        file.touch()
+        os.utime(file, (0, 0))
+    assert run("predict") == 0
+    assert list(out.rglob("*.partial")) == [other]

@@ -10,8 +10,10 @@ import torch
 from PIL import Image
 
 import detkit
+from detkit.cli import main
 from detkit.inference.runners import ModelRunner, full_runner
 from detkit.models.rcnn import RCNN
+from detkit.utils.console import Progress
 from tests import runs
 from tests.inference.test_video import scene, write_video
 from tests.predictions import find_colours, load, predict, table
@@ -161,3 +163,11 @@ def test_tiles_give_what_eval_scores(run, request, shapes):
     found = detkit.Predictor(checkpoint, threshold, **keys)(image)
     assert 0 < len(found) < len(scored.boxes)
     assert torch.equal(found.boxes, scored.boxes[scored.scores > threshold])
+
+
+def test_progress_moves_within_a_tiled_image(trained, shapes, tmp_path, monkeypatch):
+    shares = []
+    monkeypatch.setattr(Progress, "update", lambda _, done, note: shares.append(done))
+    words = [f"checkpoint={trained.best_checkpoint}", f"input={shapes}/images/val_001.jpg"]
+    assert main(["predict", *words, "predict.tile_size=64", f"output_dir={tmp_path}"]) == 0
+    assert shares == [0.5, 1, 1]

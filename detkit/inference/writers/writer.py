@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from detkit.errors import InputError, first_line
@@ -21,6 +21,7 @@ from detkit.inference.writers.names import COCO_FILE, COUNTS_FILE, CSV_FILE, DES
 from detkit.inference.writers.sequence_files import SequenceFiles
 from detkit.utils.files import write_csv, write_json_stream, write_text
 from detkit.utils.outputs import OutputFolder
+from detkit.utils.threads import side_threads
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class PredictionWriter:
         self._names, self._sources, self._threads = names, sources, threads
         self._info = {"description": DESCRIPTION + model_name}
         self._files = FrameFiles(output, model, names)
-        self._encoders, self._recorder = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
+        self._encoders, self._recorder = side_threads(threads), side_threads(1)
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._sequence: SequenceFiles | None = None
         self._spoilt: Source | None = None  # the latest that has a skipped frame

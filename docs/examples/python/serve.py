@@ -6,7 +6,7 @@ curl -F image=@photo.jpg http://127.0.0.1:8000/predict
 """
 
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvicorn
@@ -21,8 +21,9 @@ MAX_CONNECTIONS = 64  # further ones get status 503
 
 
 def make_app(checkpoint: str, score_threshold: float = 0.5) -> FastAPI:
-    predictor = detkit.Predictor(checkpoint, score_threshold)
-    turn = threading.Lock()  # the model uses every core, and a waiting photo stays compressed
+    # One thread, as the model uses every core, and a waiting photo stays compressed.
+    worker = ThreadPoolExecutor(1)
+    predictor = worker.submit(detkit.Predictor, checkpoint, score_threshold).result()
     app = FastAPI(title="Object detection")
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BYTES)
 
@@ -31,17 +32,20 @@ def make_app(checkpoint: str, score_threshold: float = 0.5) -> FastAPI:
         if count_pixels(image) > MAX_PIXELS:  # a small file can hold a huge image
             raise HTTPException(413, f"The limit is {MAX_PIXELS:,} pixels.")
         try:
-            with turn:
-                found = predictor(image.file.read())
-                objects, outlines = found.records(), found.polygons(tolerance=1)
+            return worker.submit(describe, predictor, image).result()
         except detkit.InputError as error:
             raise HTTPException(422, str(error)) from None
-        for record, parts in zip(objects, outlines, strict=True):
-            record["image"] = image.filename
-            record["polygons"] = [[ring.tolist() for ring in rings] for rings in parts]
-        return {"height": found.size[0], "width": found.size[1], "objects": objects}
 
     return app
+
+
+def describe(predictor: detkit.Predictor, upload: UploadFile) -> dict[str, Any]:
+    found = predictor(upload.file.read())
+    objects = found.records()
+    for record, parts in zip(objects, found.polygons(tolerance=1), strict=True):
+        record["image"] = upload.filename
+        record["polygons"] = [[ring.tolist() for ring in rings] for rings in parts]
+    return {"height": found.size[0], "width": found.size[1], "objects": objects}
 
 
 def count_pixels(upload: UploadFile) -> float:
