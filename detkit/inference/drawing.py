@@ -23,6 +23,7 @@ Edges = Sequence[tuple[int, int]]  # the pairs of keypoints that a line joins
 
 _MIN_SIDE, _MAX_SIDE = 640, 2560  # a smaller picture has no room for class names
 _CLOSE_UP_SIDE = 768
+_CROWD = 30  # more objects are drawn with thinner lines and smaller names
 MIN_POINT_SCORE = 0.003  # ten times what a flat heatmap of 56 x 56 gives
 
 
@@ -84,7 +85,7 @@ def draw_overlays(
         outlined.append(overlay._replace(box=[value * scale for value in overlay.box], mask=None))
 
     draw = ImageDraw.Draw(picture)
-    is_crowded = len(outlined) > 30
+    is_crowded = len(outlined) > _CROWD
     for overlay in outlined:
         draw.rectangle(
             overlay.box,
@@ -132,6 +133,9 @@ def _draw_names(
     height = font_size + 4
     taken = np.zeros(size[::-1], bool)
     for overlay in overlays:
+        x1, y1, x2, y2 = overlay.box
+        if len(overlays) > _CROWD and 4 * max(x2 - x1, y2 - y1) < font_size:
+            continue  # in an overview of a large raster, the names would bury the objects
         text = " ".join(overlay.text.split())
         text = text if len(text) <= 40 else f"{text[:30]}...{text[-7:]}"
         text, font = choose_font(text, overlay.label, font_size)

@@ -15,6 +15,7 @@ from skimage import draw
 import detkit
 from detkit.data.contours import bridge
 from detkit.images import origin
+from detkit.inference.drawing import Overlay, draw_overlays
 from detkit.inference.shapes import label_strips
 from detkit.ops.masks import MaskPatch, MaskRuns
 from tests.predictions import blobs, prediction
@@ -111,3 +112,9 @@ def test_an_image_that_is_gone_is_asked_for(predictor, shapes, tmp_path, monkeyp
         assert found.plot(image) == last.plot() and found._repr_png_() is None
         assert "mean_1" not in found.records()[0] and "mean_1" in found.records(image)[0]
     assert "lack the bands' means" in messages()
+
+
+def test_names_do_not_bury_the_specks_in_an_overview():
+    boxes = [(x, y, x + 2, y + 2) for x in range(0, 2000, 100) for y in range(0, 2000, 100)]
+    picture = draw_overlays(Image.new("RGB", (2000, 2000)), [Overlay(b, 0, "cell") for b in boxes])
+    assert 0 < np.asarray(picture).any(2).sum() <= 25 * len(boxes)

@@ -25,7 +25,7 @@ from detkit.utils.threads import side_threads
 
 log = logging.getLogger(__name__)
 
-_MIN_FLUSH_SECONDS, _FLUSH_SHARE = 1, 0.03  # of the job's time, spent in case it is killed
+_MIN_FLUSH_SECONDS, _FLUSH_SHARE = 1, 0.01  # of the job's time, spent in case it is killed
 
 
 class PredictionWriter:
