@@ -25,7 +25,7 @@ from detkit.inference.tta import choose_flips, detect_in_views
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
-from detkit.structures import FINE_MASK_OUTPUTS, Category, Images, Instances, Size, named_outputs
+from detkit.structures import FINE_MASK_OUTPUTS, Category, Detections, Images, Instances, Size, named_outputs
 from detkit.utils.devices import autocast
 from detkit.utils.notices import Notices
 
@@ -87,13 +87,13 @@ class ModelRunner:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._model, self._preprocess, self.device = model, settings.preprocess, device
+        self.model, self._preprocess, self.device = model, settings.preprocess, device
         self._dtype = dtype
         self._settings, self.notices = settings, Notices()
 
     def canvas(self, size: Size) -> Size:
         """Return the model's input size, after resizing and padding, for an image of `size`."""
-        height, width = map(self._model.normalize.round_up, input_size(size, self._preprocess))
+        height, width = map(self.model.normalize.round_up, input_size(size, self._preprocess))
         return height, width
 
     def __call__(self, image: AnyImage, scale: float = 1) -> Instances:
@@ -106,7 +106,17 @@ class ModelRunner:
         They equal the unbatched results only if all images have the same `canvas`.
         """
         with autocast(self.device, self._dtype):
-            found = self._model.predict(batch.images.to(self.device))
+            found = self.model.predict(batch.images.to(self.device))
+        seen = (
+            _on_data(objects, info, size, self.notices)
+            for objects, info, size in zip(
+                self.restore(found, batch), batch.infos, batch.original_sizes.tolist(), strict=True
+            )
+        )
+        return [_finish(objects, self._settings, self.notices, "Raise {}.") for objects in seen]
+
+    def restore(self, found: Detections, batch: Resized) -> list[Instances]:
+        """Return the model's output for `batch` by image: on the CPU, in the originals' pixels."""
         found = rescale_detections(
             found, batch.factors.to(self.device), batch.original_sizes.to(self.device)
         )
@@ -123,21 +133,15 @@ class ModelRunner:
                     per_image, *fine, found.valid, batch.factors, strict=True
                 )
             ]
-        seen = (
-            _on_data(objects, info, size, self.notices)
-            for objects, info, size in zip(
-                per_image, batch.infos, batch.original_sizes.tolist(), strict=True
-            )
-        )
-        return [_finish(objects, self._settings, self.notices, "Raise {}.") for objects in seen]
+        return per_image
 
     @torch.no_grad()
     def region_features(self, image: AnyImage, boxes: Tensor) -> Tensor:
         """Return the box head's embeddings [N, C] of `boxes` [N, 4], in the image's pixels."""
         batch = resize_images([image], self._preprocess)
-        features = self._model.features(batch.images.to(self.device))
+        features = self.model.features(batch.images.to(self.device))
         resized = (boxes / batch.factors)[None].to(self.device)
-        return self._model.roi_heads.box.embed(features, resized).cpu()
+        return self.model.roi_heads.box.embed(features, resized).cpu()
 
 
 class ExportedRunner:

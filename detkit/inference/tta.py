@@ -3,6 +3,7 @@
 The fusion is weighted boxes fusion (Solovyev et al., 2021), extended to masks and keypoints.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -48,9 +49,7 @@ def detect_in_views(
             parts.append(detect(image))
             continue
         axis = int(flip == "vertical")
-        flipped = image.transpose(Image.Transpose(axis))
-        if NO_DATA in image.info:
-            flipped.info[NO_DATA] = np.flip(image.info[NO_DATA], 1 - axis)
+        flipped = flip_image(image, axis)
         parts.append(_unflip(detect(flipped), axis, image.size[axis], labels, points))
     fused = fuse(parts)
     batch = (fused.boxes[None], fused.scores[None], fused.labels[None])
@@ -61,16 +60,26 @@ def detect_in_views(
     return fused.select(rows[valid])
 
 
+def flip_image(image: AnyImage, axis: int) -> AnyImage:
+    """Reflect an image, with its no-data, along x (`axis` 0) or y."""
+    flipped = (image := load(image)).transpose(Image.Transpose(axis))
+    if NO_DATA in image.info:
+        flipped.info[NO_DATA] = np.flip(image.info[NO_DATA], 1 - axis)
+    return flipped
+
+
+def reflect_boxes(boxes: Tensor, axis: int, length: int) -> Tensor:
+    """Reflect `boxes` [..., 4] along x (`axis` 0) or y, in an image of that `length`."""
+    boxes = boxes.clone()
+    boxes[..., axis::2] = length - boxes[..., axis::2].flip(-1)
+    return boxes
+
+
 def _unflip(
     found: Instances, axis: int, length: int, labels: Tensor, points: list[int]
 ) -> Instances:
     """Reflect detections along x (`axis` 0) or y, and swap the classes' and keypoints' pairs."""
-
-    def reflected(boxes: Tensor) -> Tensor:
-        boxes = boxes.clone()
-        boxes[:, axis::2] = length - boxes[:, axis::2].flip(1)
-        return boxes
-
+    reflected = functools.partial(reflect_boxes, axis=axis, length=length)
     found = found._replace(boxes=reflected(found.boxes), labels=labels[found.labels])
     if found.masks is not None:
         frames = None if found.mask_frames is None else reflected(found.mask_frames)
