@@ -10,7 +10,7 @@ import torch
 import torchvision
 
 import detkit
-from detkit.benchmark import data, finetune, models, ops, prediction, scaling, throughput
+from detkit.benchmark import auditing, data, finetune, models, ops, prediction, scaling, throughput
 from detkit.benchmark.timing import Case
 from detkit.commands.output import open_output
 from detkit.config.compose import Config
@@ -50,6 +50,7 @@ def run(config: Config) -> None:
         "eval": data.run_eval,
         "scaling": scaling.run_scaling,
         "finetune": lambda: finetune.run_finetune(config, device, folder),
+        "audit": lambda: auditing.run_audit(config, folder),
     }
     machine = _describe_machine(device)
     log.info(", ".join(f"{name} {value}" for name, value in machine.items()))

@@ -27,6 +27,8 @@ def audit(config: Config) -> list[dict[str, Any]]:
     """Audit every split of the data with `checkpoint`, and return what `suspects.json` lists."""
     if not (checkpoint := config.settings().checkpoint):
         raise InputError("Give a model and the data to audit: checkpoint=FILE data.root=FOLDER.")
+    if Path(checkpoint).suffix.lower() == ".onnx":
+        raise InputError(f"{checkpoint} is an exported model. audit needs its checkpoint.")
     with open_output(config, "audit", [_SUSPECTS, _PROPOSALS, _REPORT]) as output:
         model, problems = load_runner(checkpoint, config.user, config.sources), Problems()
         splits = read_whole_set(model.settings.data, problems)

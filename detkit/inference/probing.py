@@ -28,7 +28,8 @@ class Opinions(NamedTuple):
 class Probe:
     """One view of `image`: resized by `scale`, and flipped along `axis` (0 for x) if that is given.
 
-    All boxes are in the image's own pixels, and all results on the CPU. Use it without gradients.
+    All boxes and classes are those of the image itself, and all results are on the CPU. `mirror`
+    [K] is the class that each becomes in a flip. Use it without gradients.
     """
 
     def __init__(
@@ -38,7 +39,9 @@ class Probe:
         image: AnyImage,
         scale: float = 1,
         axis: int | None = None,
+        mirror: Tensor | None = None,
     ) -> None:
+        self._mirror = slice(None) if axis is None or mirror is None else mirror
         self._runner, self._settings, self._axis, self._size = runner, settings, axis, image.size
         view = image if axis is None else flip_image(image, axis)
         self._batch = resize_images([view], settings.preprocess, scale)
@@ -68,7 +71,9 @@ class Probe:
     def _opinions(self, probabilities: Tensor, deltas: Tensor, references: Tensor) -> Opinions:
         boxes = self._heads.box.coder.decode(deltas, references[:, :, None])  # [1, N, K, 4]
         boxes = clip_boxes(boxes.flatten(1, 2), self._images.sizes).reshape(deltas.shape[1:])
-        return Opinions(probabilities[0].cpu(), self._into_image(boxes))
+        return Opinions(
+            probabilities[0].cpu()[:, self._mirror], self._into_image(boxes)[:, self._mirror]
+        )
 
     def detect(self) -> tuple[Instances, Opinions]:
         """Return the detections without masks, and all the proposals that they were chosen from."""
@@ -78,6 +83,7 @@ class Probe:
         references, settings = proposals._replace(boxes=boxes), self._heads.settings
         found = select_detections(probabilities, deltas, references, sizes, head.coder, settings)
         boxes_found, scores, labels = (field[found.valid].cpu() for field in found[:3])
+        labels = torch.arange(probabilities.shape[2])[self._mirror][labels]
         valid = proposals.valid[0]
         return (
             Instances(self._into_image(boxes_found), scores, labels),
@@ -94,30 +100,26 @@ class Probe:
             final = head.predict(self._features, own, sizes)
             stages = getattr(head, "stages", None)
             first = stages[0].predict(self._features, own, sizes) if stages else final
-            parts.append((first[0][0].cpu(), *self._opinions(*final)))
+            parts.append((first[0][0].cpu()[:, self._mirror], *self._opinions(*final)))
         as_they_are, *opinions = map(torch.cat, zip(*parts, strict=True))
         return as_they_are, Opinions(*opinions)
 
-    def embed(self, boxes: Tensor) -> Tensor:
-        """Return [N, C]: the foundation model's mean token in each box, or else the head's features.
-
-        The first is frozen, and so has learnt no label by heart.
-        """
-        if self._tokens is not None:
-            return self.pool(boxes, 2).mean((2, 3))
-        parts = self._into_view(boxes).split(_BOXES_AT_ONCE, 1)
-        return torch.cat([self._heads.box.embed(self._features, own).cpu() for own in parts])
-
-    def pool(self, boxes: Tensor, side: int, fine: bool = False) -> Tensor:
-        """Return [N, C, side, side] of the foundation's tokens; else, or if `fine`, of the pyramid."""
-        maps = self._features[0] if fine or self._tokens is None else self._tokens
-        canvas = self._padded_size()
-        scale = torch.tensor([maps.shape[3] / canvas[1], maps.shape[2] / canvas[0]] * 2)
-        rois = self._into_view(boxes)[0] * scale.to(maps.device)
-        return roi_align(maps, [rois], side, aligned=True).cpu()
-
-    def _padded_size(self) -> list[int]:
-        return [self._runner.model.normalize.round_up(n) for n in self._images.pixels.shape[2:]]
+    def embed(self, boxes: Tensor) -> list[Tensor]:
+        """Return features [N, C] of `boxes`: the box head's, and any foundation model's."""
+        head, rois = (
+            getattr(self._heads.box, "stages", [self._heads.box])[0],
+            self._into_view(boxes),
+        )
+        parts = [head.embed(self._features, own) for own in rois.split(_BOXES_AT_ONCE, 1)]
+        embeddings = [torch.cat(parts).cpu()]
+        if (tokens := self._tokens) is not None:
+            height, width = map(
+                self._runner.model.normalize.round_up, self._images.pixels.shape[2:]
+            )
+            scale = rois.new_tensor([tokens.shape[3] / width, tokens.shape[2] / height] * 2)
+            pooled = roi_align(tokens, [rois[0] * scale], 2, aligned=True)
+            embeddings.append(pooled.mean((2, 3)).cpu())
+        return embeddings
 
     def segment(self, boxes: Tensor, labels: Tensor) -> Instances:
         """Return `boxes` with the masks of their `labels`, from a view that is not flipped."""

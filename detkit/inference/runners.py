@@ -25,7 +25,15 @@ from detkit.inference.tta import choose_flips, detect_in_views
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
-from detkit.structures import FINE_MASK_OUTPUTS, Category, Detections, Images, Instances, Size, named_outputs
+from detkit.structures import (
+    FINE_MASK_OUTPUTS,
+    Category,
+    Detections,
+    Images,
+    Instances,
+    Size,
+    named_outputs,
+)
 from detkit.utils.devices import autocast
 from detkit.utils.notices import Notices
 

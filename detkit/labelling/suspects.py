@@ -9,7 +9,7 @@ from detkit.data.split import Split
 from detkit.data.writers.records import rounded
 from detkit.labelling.fixes import Bbox, Fix, Label, Proposal
 
-KINDS = ("missing", "class", "location", "spurious")
+KINDS = ("missing", "class", "location", "spurious")  # the last three as in `decoys`
 
 
 class Suspect(NamedTuple):

@@ -109,7 +109,7 @@ def test_masks_are_encoded_off_the_main_thread(setup, monkeypatch, workers):
 def test_validation_computes_in_the_training_precision(setup, precision, dtype):
     runner, split, settings = setup
     assert isinstance(runner, ModelRunner)
-    model, seen = runner._model, set()
+    model, seen = runner.model, set()
     model.neck.register_forward_hook(lambda _, __, maps: seen.add(maps[0].dtype))
     keys = {"train.precision": precision, "train.validation_loss_images": 2}
     outcome = Validator(split, schema.update(settings, keys), CPU, ProcessGroup())(model)

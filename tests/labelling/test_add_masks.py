@@ -173,7 +173,9 @@ def test_a_model_of_transformers_runs_from_a_folder(tmp_path, messages):
     backbone |= {"blocks_per_stage": [1, 1, 1, 1], "global_attention_blocks": []}
     vision = {"backbone_config": backbone, "backbone_channel_list": [64, 32, 16, 8]}
     vision |= {"backbone_feature_sizes": [[64, 64], [32, 32], [16, 16]]}
-    config = transformers.Sam2Config(vision_config=vision, prompt_encoder_config={"image_size": 256})
+    config = transformers.Sam2Config(
+        vision_config=vision, prompt_encoder_config={"image_size": 256}
+    )
     torch.manual_seed(0)
     transformers.Sam2Model(config).save_pretrained(tmp_path / "random-sam")
     root = discs(tmp_path / "data", [(4, 6, 30, 20)])
