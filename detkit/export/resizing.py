@@ -143,10 +143,10 @@ def _multiply_divide(a: Tensor, b: Tensor | int, divisor: Tensor) -> tuple[Tenso
     return quotient + step, rest - step * divisor
 
 
-def _dynamic_size(value: Tensor) -> int:
-    """Return `value` as a positive symbolic size, which tracing neither specialises nor bounds."""
+def _dynamic_size(value: Tensor, above: int = 0) -> int:
+    """Return `value` as a symbolic size, of which tracing knows only that it is `above` a bound."""
     count = cast(int, value.long().item())
-    torch_private.assume(count > 0)
+    torch_private.assume(count > above)
     return count
 
 
@@ -156,7 +156,8 @@ def _pillow_taps(source: Tensor, target: Tensor, canvas: int) -> Taps:
     odd = 2 * torch.minimum(torch.arange(canvas), target - 1) + 1
     centre, offset = (own[:, None] for own in _multiply_divide(odd, source, unit))  # [N, 1]
     first = ((offset - radius + target).float() / unit.float()).floor().long()
-    steps = first + torch.arange(_dynamic_size((2 * radius.float() / unit.float()).ceil()))
+    taps = (2 * radius.float() / unit.float()).ceil()
+    steps = first + torch.arange(_dynamic_size(taps, above=1))  # Inductor's `bmm` must know that
     index = centre + steps  # [N, T]
     weight = (radius - (steps * unit + target - offset).abs()).float().clamp(min=0)
     weight = torch.where((index >= 0) & (index < source), weight, 0).long()
