@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,13 @@ def trained_fine(shapes, tmp_path_factory):
     from tests.runs import train
 
     return train(shapes, tmp_path_factory.mktemp("fine"), train__max_steps=120, **ACCURATE)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _PRIOR, _MASK_PRIOR = 0.025, 0.005
 _LISTED_ODDS = 0.03  # a little more than no evidence at all gives
 _LEAST_UNLEARNT = 0.4  # the share of a fault's evidence that is left once a model has learnt it
-_SAME_BOX_IOU = 0.8
+_SAME_BOX_IOU, _SURE_SCORE = 0.8, 0.5
 _FEW_FOUND = 0.3
 
 
@@ -72,6 +72,7 @@ def _mask_odds(claims: Table, random: torch.Generator) -> Tensor:
     """Return each claim's odds [N] that its mask is wrong, although its box is right."""
     odds = torch.zeros(len(claims["kind"]))
     rows = claims["mask_iou"].isfinite() & (claims["box_iou"] >= _SAME_BOX_IOU)
+    rows &= claims["score"] > _SURE_SCORE  # on nothing, the model's mask means nothing
     if count := int(rows.sum()):
         ious, labels = claims["mask_iou"][rows], claims["label"][rows].repeat(2)
         ious = torch.cat([ious, ious * torch.empty(count).uniform_(0.2, 0.75, generator=random)])

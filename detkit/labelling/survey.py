@@ -108,7 +108,7 @@ class Survey:
                     self._tiles += 1
 
     def _tiles_of(self, size: tuple[int, int]) -> Iterator[tuple[Window, Tensor]]:
-        """Yield each tile, and the box [4] of the points that are nearer its centre than any other's."""
+        """Yield each tile, and its share [4]: the points that are nearest to its centre."""
         predict = self._settings.predict
         tiles = tile_boxes(*size, predict.tile_size or max(size), predict.tile_overlap)
         centres, shares = (tiles[:, :2] + tiles[:, 2:]) / 2, torch.empty(tiles.shape)

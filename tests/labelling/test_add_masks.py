@@ -41,8 +41,9 @@ class Thresholder(torch.nn.Module):
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(sam, "_load", lambda name, model=Thresholder(): model)
-    return sam._load("")
+    model = Thresholder()
+    monkeypatch.setattr(sam, "_load", lambda name: model)
+    return model
 
 
 def disc(box, size):

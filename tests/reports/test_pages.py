@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 
@@ -21,16 +20,6 @@ def pages(tmp_path_factory):
     words = [f"predictions={root / 'results.json'}", f"data.val.annotations={labels}"]
     assert main(["eval", *words, f"output_dir={root / 'eval'}"]) == 0
     return {name: root / name / "report.html" for name in ("check", "eval")}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.mark.parametrize("name", ["check", "eval"])
