@@ -31,7 +31,8 @@ _SAME_LABEL_IOU, _SAME_OBJECT_IOU = 0.98, 0.5
 def run_audit(config: Config, folder: Path) -> Iterator[Case]:
     """Spoil, train, audit, fix and train again, on each of `sets` or on `data.root`."""
     settings = config.settings()
-    if not (roots := settings.sets or ([settings.data.root] if settings.data.root else [])):
+    roots: list[Any] = settings.sets or [settings.data.root]
+    if not all(roots):
         raise InputError("suite=audit needs data.root=FOLDER, or sets=[FOLDER,...].")
     keys = {k: v for k, v in config.user.items() if k not in ("suite", "sets", "data.root")}
     for number, root in enumerate(roots, 1):

@@ -78,7 +78,7 @@ class Survey:
         self.class_of = {theirs: own for own, theirs in reversed(matches.items())}
         self._labels = torch.tensor([matches.get(n, -1) for n in range(len(train.classes))])
         self._known = torch.tensor([label in self.class_of for label in range(len(classes))])
-        counts = sum(split.objects_per_class() for _, split in self.splits)
+        counts = np.sum([split.objects_per_class() for _, split in self.splits], 0)
         used = torch.from_numpy(np.flatnonzero(counts))
         self._used = self._labels[used][self._labels[used] >= 0].unique()
         if len(self._used) == 0:
@@ -89,7 +89,7 @@ class Survey:
             )
         for label in used[self._labels[used] < 0].tolist():
             what = "Labels that were not audited, as the model lacks their class"
-            self._runner.notices.add(what, counts[label], example=train.classes[label].name)
+            self._runner.notices.add(what, int(counts[label]), example=train.classes[label].name)
 
     def _run(self) -> None:
         images = [(n, image) for n, (_, own) in enumerate(self.splits) for image in range(len(own))]
@@ -118,7 +118,7 @@ class Survey:
                 [own[:1] - torch.inf, (own[1:] + own[:-1]) / 2, own[:1] + torch.inf]
             )
             shares[:, axis], shares[:, axis + 2] = borders[rank], borders[rank + 1]
-        return zip(map(tuple, tiles.tolist()), shares, strict=True)  # type: ignore[arg-type]
+        return zip(map(tuple, tiles.tolist()), shares, strict=True)
 
     def _look(
         self, tile: AnyImage, split: Split, window: Window, share: Tensor, origin: dict[str, Any]

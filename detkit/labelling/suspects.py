@@ -6,7 +6,6 @@ import numpy as np
 
 from detkit.data.editing import Rle
 from detkit.data.split import Split
-from detkit.data.writers.records import rounded
 from detkit.labelling.fixes import Bbox, Fix, Label, Proposal
 
 KINDS = ("missing", "class", "location", "spurious")  # the last three as in `decoys`
@@ -55,4 +54,5 @@ class Suspect(NamedTuple):
     def _bbox(self) -> Bbox | None:
         if self.box is None:
             return None
-        return tuple(rounded(np.r_[self.box[:2], (self.box[2:] - self.box[:2]).clip(0.01)]))
+        bbox = np.r_[self.box[:2], (self.box[2:] - self.box[:2]).clip(0.01)]
+        return tuple(bbox.round(2).tolist())

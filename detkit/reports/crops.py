@@ -52,7 +52,7 @@ class Crop(Viewport):
     def with_label(self) -> str:
         """Draw the subject's box and mask."""
         own = self._split.objects[self._subject]
-        mask = self._labelled_mask(own["row"]) if own["has_mask"] else None
+        mask = self._labelled_mask(int(own["row"])) if own["has_mask"] else None
         return self._drawn(self._split.corners(own[None])[0], mask, _LABEL)
 
     def with_proposal(self, box: np.ndarray, mask: Rle | None) -> str:

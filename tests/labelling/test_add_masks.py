@@ -171,6 +171,7 @@ def test_a_model_of_transformers_runs_from_a_folder(tmp_path, messages):
     import transformers
 
     backbone = {"hidden_size": 8, "embed_dim_per_stage": [8, 16, 32, 64]}
+    backbone |= {"model_type": "sam2_hiera_det_model"}
     backbone |= {"blocks_per_stage": [1, 1, 1, 1], "global_attention_blocks": []}
     vision = {"backbone_config": backbone, "backbone_channel_list": [64, 32, 16, 8]}
     vision |= {"backbone_feature_sizes": [[64, 64], [32, 32], [16, 16]]}

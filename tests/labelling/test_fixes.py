@@ -70,7 +70,8 @@ def test_equal_labels_are_told_apart_by_their_ids(root):
 def test_fixes_apply_to_other_formats(root):
     yolo = root.with_name("yolo")
     assert main(["convert", f"data.root={root}", "convert.format=yolo", f"output_dir={yolo}"]) == 0
-    assert convert(yolo, [fix(proposal={"class": "dog"})], "convert.format=yolo") == 0
+    fixes = [fix(proposal={"class": "dog"}, image="images/train/1.png")]
+    assert convert(yolo, fixes, "convert.format=yolo") == 0
     labels = sorted((root.parent / "out/labels/train").iterdir())
     assert [file.read_text()[0] for file in labels] == ["1", "0", "0", "0"]
 
