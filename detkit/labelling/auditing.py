@@ -79,7 +79,7 @@ def _mask_odds(claims: Table, random: torch.Generator) -> Tensor:
         features = torch.cat([ious[:, None], claims["shape"][rows].repeat(2, 1)], 1)
         targets = torch.arange(2).repeat_interleave(count)
         odds[rows] = _MASK_PRIOR * fit_odds(features, labels, targets, 2, targets >= 0)[:count, 1]
-    return odds
+    return odds * (claims["mask"] >= 0)
 
 
 def _wrong_labels(survey: Survey, classes: int, random: torch.Generator) -> Iterator[Suspect]:

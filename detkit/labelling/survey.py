@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from detkit.inference.results import make_prediction
 from detkit.inference.runners import ModelRunner
 from detkit.inference.tiling import tile_boxes, translate
 from detkit.inference.tta import choose_flips
-from detkit.labelling.decoys import REAL, with_decoys
+from detkit.labelling.decoys import with_decoys
 from detkit.labelling.evidence import MATCH_IOU, Evidence, describe_shapes, paired_iou
 from detkit.ops.boxes import box_area, box_intersection, box_iou
 from detkit.utils.console import Progress
@@ -36,7 +36,25 @@ Table = dict[str, Tensor]  # columns by name
 _ZOOMS = (1.25, 0.75)  # of the further views, in which less is known by heart
 _DECOYED_LABELS, _MAX_REPEATS = (1500, 6000), 10  # the fewest and the most that are wanted
 _SEAM_PIXELS = 2
-_CLEAR_MASK_IOU = 0.85  # above which a mask cannot be suspect, and so needs no proposal
+_CLEAR_IOU = 0.85  # of both box and mask, above which no proposed mask is kept
+
+
+class _Tile(NamedTuple):
+    """A tile, or a whole image, with the M labels that reach into it. Boxes are in its pixels."""
+
+    split: Split
+    image: int
+    pixels: AnyImage
+    shift: Tensor  # [4]: from its boxes to the image's
+    share: Tensor  # [4]: it answers for the objects whose centres are in here
+    indices: Tensor  # [M], in the split's `objects`
+    boxes: Tensor  # [M, 4]
+    labels: Tensor  # [M]: the model's, or -1
+    crowds: Tensor  # [C, 4]
+
+    @property
+    def frame(self) -> Tensor:
+        return torch.tensor([0, 0, *self.pixels.size])
 
 
 class Survey:
@@ -102,10 +120,9 @@ class Survey:
                 tiles = list(self._tiles_of(split.size_of(index)))
                 for count, (window, share) in enumerate(tiles):
                     progress.update((done + count / len(tiles)) / len(images))
-                    tile = crop(image, window) if len(tiles) > 1 else load(image)
+                    pixels = crop(image, window) if len(tiles) > 1 else load(image)
                     origin = {"split": number, "image": index, "is_new": is_new}
-                    self._look(tile, split, window, share, origin | {"tile": self._tiles})
-                    self._tiles += 1
+                    self._look(self._tile(split, index, pixels, window, share), origin)
 
     def _tiles_of(self, size: tuple[int, int]) -> Iterator[tuple[Window, Tensor]]:
         """Yield each tile, and its share [4]: the points that are nearest to its centre."""
@@ -120,73 +137,85 @@ class Survey:
             shares[:, axis], shares[:, axis + 2] = borders[rank], borders[rank + 1]
         return zip(map(tuple, tiles.tolist()), shares, strict=True)
 
-    def _look(
-        self, tile: AnyImage, split: Split, window: Window, share: Tensor, origin: dict[str, Any]
-    ) -> None:
-        """Gather the evidence on the labels and the detections whose centres are in `share`."""
-        shift = torch.tensor(window[:2] * 2)
-        share, frame = share - shift, torch.tensor([0, 0, *tile.size])
-        indices = torch.from_numpy(split.indices_of(origin["image"]))
-        boxes = torch.from_numpy(split.corners(split.objects_of(origin["image"]))).float() - shift
-        is_near = box_intersection(boxes, frame[None].float())[:, 0] > 0
-        indices, boxes = indices[is_near], boxes[is_near]
-        objects = split.objects[indices.numpy()]
-        is_crowd = torch.tensor(objects["crowd"].copy())
-        labels = self._labels[torch.tensor(objects["label"].copy()).long()]
-        crowds, (indices, boxes, labels) = (
-            boxes[is_crowd],
-            (own[~is_crowd] for own in (indices, boxes, labels)),
+    def _tile(
+        self, split: Split, image: int, pixels: AnyImage, window: Window, share: Tensor
+    ) -> _Tile:
+        indices, boxes = split.indices_of(image), split.corners(split.objects_of(image))
+        is_near = ((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(1)
+        is_crowd, shift = split.objects["crowd"][indices], torch.tensor(window[:2] * 2)
+        own, crowds = (
+            torch.from_numpy(boxes[is_near & kind]).float() - shift
+            for kind in (~is_crowd, is_crowd)
         )
-        views = [Probe(self._runner, self._settings, tile)] + [
-            Probe(self._runner, self._settings, tile, zoom, self._axis, self._mirror)
+        indices = indices[is_near & ~is_crowd]
+        labels = self._labels[torch.from_numpy(split.objects["label"][indices]).long()]
+        place = (split, image, pixels, shift, share - shift)
+        return _Tile(*place, torch.from_numpy(indices), own, labels, crowds)
+
+    def _look(self, tile: _Tile, origin: dict[str, Any]) -> None:
+        plain = Probe(self._runner, self._settings, tile.pixels)
+        further = [
+            Probe(self._runner, self._settings, tile.pixels, zoom, self._axis, self._mirror)
             for zoom in _ZOOMS
         ]
-        evidence = Evidence(views, tile.size, self._known)
-
-        def masks_at(at: Tensor, classes: Tensor) -> list[Rle | None]:
-            return self._segment(views[0], split, origin["image"], window, at, classes)
-
-        is_here = _has_centre(share, boxes) & (labels >= 0)
-        is_whole = _holds(frame, boxes)
+        evidence = Evidence([plain, *further], tile.pixels.size, self._known)
+        is_here = _has_centre(tile.share, tile.boxes) & (tile.labels >= 0)
+        is_whole = _holds(tile.frame, tile.boxes)
         what = "Labels that were not audited, as no tile holds them whole"
         fix = "Raise predict.tile_overlap or predict.tile_size."
         self._runner.notices.add(what, int((is_here & ~is_whole).sum()), fix)
         if len(rows := (is_here & is_whole).nonzero()[:, 0]):
-            is_sampled = bool(torch.rand((), generator=self._random) < self._decoyed_share)
-            repeats = self._repeats * (is_sampled or not self._rows["claims"])
-            claims = with_decoys(boxes, labels, rows, tile.size, self._used, repeats, self._random)
-            features, corrected, scores, rivals = evidence.judge(claims, boxes)
-            corrected, count = evidence.snapped(corrected), len(rows)
-            masks = masks_at(corrected[:count], labels[rows])
-            mask_ious = torch.full((len(features),), torch.nan)
-            mask_ious[:count] = _mask_ious(split, indices[rows], masks)
-            box_ious = paired_iou(corrected, claims.boxes)
-            is_clear = (mask_ious > _CLEAR_MASK_IOU) & (box_ious > _CLEAR_MASK_IOU)
-            keeps = (claims.kinds == REAL) & mask_ious.isfinite() & ~is_clear
-            own = {"kind": claims.kinds, "label": claims.labels, "rival": rivals, "score": scores}
-            own |= {"features": features, "shape": describe_shapes(claims.boxes, tile.size)}
-            own |= {"index": indices[claims.owners], "box": corrected + shift}
-            own |= {"owner": torch.searchsorted(rows, claims.owners) - torch.arange(len(features))}
-            own |= {"box_iou": box_ious, "mask_iou": mask_ious, "mask": self._keep(masks, keeps)}
-            embeddings = enumerate(views[0].embed(claims.boxes))
-            own |= {f"embedding_{number}": values.bfloat16() for number, values in embeddings}
-            self._add("claims", own, origin | {"is_sampled": repeats > 0})
+            draw = float(torch.rand((), generator=self._random))
+            is_sampled = draw < self._decoyed_share or not self._rows["claims"]
+            claims = self._weigh_labels(tile, rows, self._repeats * is_sampled, plain, evidence)
+            self._add("claims", claims, origin | {"is_sampled": is_sampled, "tile": self._tiles})
+            self._tiles += 1
+        self._add("detections", self._weigh_detections(tile, plain, evidence), origin)
 
+    def _weigh_labels(
+        self, tile: _Tile, rows: Tensor, repeats: int, plain: Probe, evidence: Evidence
+    ) -> Table:
+        size = tile.pixels.size
+        claims = with_decoys(tile.boxes, tile.labels, rows, size, self._used, repeats, self._random)
+        verdicts = evidence.judge(claims, tile.boxes)
+        boxes = evidence.snapped(verdicts.boxes)
+        masks = self._segment(tile, plain, boxes[: len(rows)], tile.labels[rows])
+        box_ious, mask_ious = paired_iou(boxes, claims.boxes), torch.full((len(boxes),), torch.nan)
+        mask_ious[: len(rows)] = _mask_ious(tile.split, tile.indices[rows], masks)
+        embeddings = enumerate(plain.embed(claims.boxes))
+        return {
+            "kind": claims.kinds,
+            "label": claims.labels,
+            "index": tile.indices[claims.owners],
+            "owner": torch.searchsorted(rows, claims.owners) - torch.arange(len(boxes)),
+            "features": verdicts.features,
+            "shape": describe_shapes(claims.boxes, size),
+            "score": verdicts.scores,
+            "rival": verdicts.rivals,
+            "box": boxes + tile.shift,
+            "box_iou": box_ious,
+            "mask": self._keep(masks, torch.minimum(box_ious, mask_ious) < _CLEAR_IOU),
+            "mask_iou": mask_ious,
+            **{f"embedding_{number}": values.bfloat16() for number, values in embeddings},
+        }
+
+    def _weigh_detections(self, tile: _Tile, plain: Probe, evidence: Evidence) -> Table:
         found = evidence.detections
-        features, has_label = evidence.describe_detections(boxes, labels)
-        is_open = _is_open(found.boxes, boxes, crowds, tile)
-        is_inner = torch.tensor(window) != torch.tensor(
-            [0, 0, *split.size_of(origin["image"])[::-1]]
-        )
-        interior = frame + is_inner * torch.tensor([1, 1, -1, -1]) * _SEAM_PIXELS
-        is_seen = _has_centre(share, found.boxes) & _holds(interior, found.boxes)
-        rows = (is_seen & (has_label | is_open)).nonzero()[:, 0]
-        rows = rows[has_label[rows].int().argsort(stable=True)]  # those that need a mask first
-        found, is_lacking = found.select(rows), ~has_label[rows]
-        masks = masks_at(found.boxes[is_lacking], found.labels[is_lacking])
-        own = {"features": features[rows], "has_label": ~is_lacking, "score": found.scores}
-        own |= {"label": found.labels, "box": found.boxes + shift}
-        self._add("detections", own | {"mask": self._keep(masks, is_lacking)}, origin)
+        features, has_label = evidence.describe_detections(tile.boxes, tile.labels)
+        whole = torch.tensor([0, 0, *tile.split.size_of(tile.image)[::-1]])
+        seams = (tile.frame + tile.shift != whole) * torch.tensor([1, 1, -1, -1]) * _SEAM_PIXELS
+        is_seen = _has_centre(tile.share, found.boxes) & _holds(tile.frame + seams, found.boxes)
+        lacking = (is_seen & ~has_label & _is_open(found.boxes, tile)).nonzero()[:, 0]
+        masks = self._segment(tile, plain, found.boxes[lacking], found.labels[lacking])
+        rows = torch.cat([lacking, (is_seen & has_label).nonzero()[:, 0]])
+        return {
+            "has_label": has_label[rows],
+            "label": found.labels[rows],
+            "features": features[rows],
+            "score": found.scores[rows],
+            "box": found.boxes[rows] + tile.shift,
+            "mask": self._keep(masks, ~has_label[rows]),
+        }
 
     def _add(self, table: str, columns: Table, constants: dict[str, Any]) -> None:
         count = len(columns["label"])
@@ -204,16 +233,14 @@ class Survey:
                 self.masks.append(mask)
         return numbers
 
-    def _segment(
-        self, view: Probe, split: Split, image: int, window: Window, boxes: Tensor, labels: Tensor
-    ) -> list[Rle | None]:
+    def _segment(self, tile: _Tile, view: Probe, boxes: Tensor, labels: Tensor) -> list[Rle | None]:
         """Return the model's mask in each box, if both it and the data have masks."""
-        head, size = self._settings.model.mask_head, split.size_of(image)
+        head, size = self._settings.model.mask_head, tile.split.size_of(tile.image)
         masks: list[Rle | None] = [None] * len(boxes)
         can_draw = ~torch.isin(labels, torch.tensor(head.box_only_labels, dtype=torch.int64))
         rows = (can_draw & (boxes[:, 2:] - boxes[:, :2] > 1).all(1)).nonzero()[:, 0]
         if head.enabled and len(rows) and self._has_masks:
-            objects = translate(view.segment(boxes[rows], labels[rows]), *window[:2])
+            objects = translate(view.segment(boxes[rows], labels[rows]), *tile.shift[:2].tolist())
             drawn = make_prediction(objects, self._model.classes, size).masks
             assert drawn is not None
             for number, row in enumerate(rows.tolist()):
@@ -230,12 +257,12 @@ def _holds(region: Tensor, boxes: Tensor, slack: float = 0.01) -> Tensor:
     return ((boxes[:, :2] >= region[:2] - slack) & (boxes[:, 2:] <= region[2:] + slack)).all(1)
 
 
-def _is_open(found: Tensor, labelled: Tensor, crowds: Tensor, tile: AnyImage) -> Tensor:
+def _is_open(found: Tensor, tile: _Tile) -> Tensor:
     """Return which of the boxes `found` lie on no label, in no crowd and not on no-data."""
-    is_open = (box_iou(found, labelled) < MATCH_IOU).all(1)
-    is_open &= (2 * box_intersection(found, crowds) < box_area(found)[:, None]).all(1)
-    if NO_DATA in tile.info:
-        is_open &= ~torch.from_numpy(no_data.lies_on(tile.info[NO_DATA], tile.size, found.numpy()))
+    is_open = (box_iou(found, tile.boxes) < MATCH_IOU).all(1)
+    is_open &= (2 * box_intersection(found, tile.crowds) < box_area(found)[:, None]).all(1)
+    if (unseen := tile.pixels.info.get(NO_DATA)) is not None:
+        is_open &= ~torch.from_numpy(no_data.lies_on(unseen, tile.pixels.size, found.numpy()))
     return is_open
 
 
