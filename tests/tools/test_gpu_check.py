@@ -138,6 +138,7 @@ def test_the_rehearsal_passes_with_the_machines_packages_and_no_index(bare_pytho
     assert subprocess.run([bare_python, "-c", "import hydra"], capture_output=True).returncode
 
     offline = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PIP_NO_INDEX": "1"}
+    offline["OMP_NUM_THREADS"] = "1"  # beside other tests, two would spin, waiting for a core
     arguments = ["device=cpu", f"kit={kit}", f"report={report}"]
     status = subprocess.run([bare_python, ROOT / "tools/gpu_check.py", *arguments], env=offline)
     assert status.returncode == 0, (report / "summary.txt").read_text()
