@@ -36,6 +36,14 @@ def saved_step(folder):
     return read_checkpoint(folder / "last.pt").training["state"]["step"]
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_loader():
+    """A plain DataLoader of another test leaves PyTorch's handler, which raises at any line."""
+    before = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGCHLD, before)
+
+
 def signal_workers(number):
     # From another process, as systemd does: PyTorch's workers treat their parent's signals apart.
     workers = [str(child.pid) for child in multiprocessing.active_children()]
