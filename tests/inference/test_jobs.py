@@ -138,6 +138,7 @@ def test_processes_write_one_result(trained, shapes, tmp_path):
     assert not (tmp_path / "2/yolo").exists()  # both have recorded their files
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_video(trained, tmp_path, monkeypatch):
     find_colours(monkeypatch)
     frame, peaks = np.zeros((32, 32, 3), np.uint8), []
