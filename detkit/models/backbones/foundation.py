@@ -17,7 +17,7 @@ from detkit.errors import InputError
 from detkit.models.backbones.timm_networks import describe
 from detkit.models.backbones.weight_files import load_backbone_weights
 from detkit.models.layers.init import init_normal, init_xavier
-from detkit.ops.padded import is_exporting_onnx
+from detkit.ops.padded import is_exporting, is_exporting_onnx
 from detkit.structures import FeatureSpec
 
 JOIN_STRIDE = 16  # of the finest map that the tokens are added to
@@ -123,7 +123,7 @@ def _pool(x: Tensor, factor: int) -> Tensor:
 
 def _linear(layer: nn.Module, x: Tensor) -> Tensor:
     """Apply `layer` to `x` [B, H, W, C], and return it as [B, C, H, W]."""
-    if torch.compiler.is_exporting() and not is_exporting_onnx():
+    if is_exporting() and not is_exporting_onnx():
         # Inductor cannot lay out a batched product of unknown sizes.
         return layer(x.flatten(0, 2)).unflatten(0, x.shape[:3]).permute(0, 3, 1, 2)
     return layer(x).permute(0, 3, 1, 2)
