@@ -121,11 +121,11 @@ def _pool(x: Tensor, factor: int) -> Tensor:
     return (F.avg_pool2d(x, factor) if factor > 1 else x).permute(0, 2, 3, 1)
 
 
-def _linear(layer: nn.Module, x: Tensor) -> Tensor:
+def _linear(layer: Any, x: Tensor) -> Tensor:
     """Apply `layer` to `x` [B, H, W, C], and return it as [B, C, H, W]."""
     if is_exporting() and not is_exporting_onnx():
-        # Inductor cannot lay out a batched product of unknown sizes.
-        return layer(x.flatten(0, 2)).unflatten(0, x.shape[:3]).permute(0, 3, 1, 2)
+        # Inductor cannot lay out a matrix product of unknown sizes, but it can a convolution.
+        return F.conv2d(x.permute(0, 3, 1, 2), layer.weight[:, :, None, None], layer.bias)
     return layer(x).permute(0, 3, 1, 2)
 
 
