@@ -33,7 +33,8 @@ function(add_kernels name)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   if(NOT MSVC)
-    target_sources(${name} PRIVATE ${dir}/conv3x3.cpp)  # it needs the vector types of GCC and Clang
+    # They need the vector types of GCC and Clang.
+    target_sources(${name} PRIVATE ${dir}/conv3x3.cpp ${dir}/matmul.cpp)
     target_compile_options(${name} PRIVATE -O3 -fno-trapping-math -Wall -Wextra)
   endif()
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 8)

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from detkit.ops.cpu.buffers import shared_pool
+
 Case = dict[str, Any]  # an entry of `benchmark.json`
 Work = Callable[[], object]
 
@@ -80,6 +82,7 @@ def resident_bytes(field: str = "VmRSS") -> int:
 def reset_peak_memory() -> int:
     """Release free memory to Linux, reset the peak RSS, and return the current RSS in bytes."""
     gc.collect()
+    shared_pool().release()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     Path("/proc/self/clear_refs").write_text("5")

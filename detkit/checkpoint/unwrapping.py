@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from detkit.errors import InputError, abridge
+from detkit.models.layers.sealed import is_plain_linear
 from detkit.models.layers.trial import trial_run
 from detkit.models.rcnn import RCNN, Origin
 from detkit.utils import torch_private
@@ -52,7 +53,7 @@ def built_weights(model: RCNN, origin: Origin) -> dict[str, Tensor]:
             except AttributeError:
                 mismatched.append(key)
                 continue
-            if path in origin.linear_layers and type(layer) is not nn.Linear:
+            if path in origin.linear_layers and not is_plain_linear(layer):
                 if key not in weights:
                     weights |= _merge_linear(layer, path, origin)
                 covered.update(layer.parameters())

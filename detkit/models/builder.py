@@ -12,6 +12,7 @@ from detkit.config.footprint import check_footprint
 from detkit.config.schema import FpnSettings, ModelSettings, PreprocessSettings
 from detkit.errors import InputError
 from detkit.models.backbones.backbone import Backbone, inspect_backbone
+from detkit.models.backbones.residual_blocks import fuse_residual_block
 from detkit.models.layers.normalize import Normalize
 from detkit.models.layers.sealed import Sealed
 from detkit.models.layers.sync_batch_norm import convert_sync_batch_norm
@@ -30,7 +31,7 @@ from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
 from detkit.models.rpn.rpn import RPN
-from detkit.ops.convolution import use_fast_convolutions
+from detkit.ops.convolution import use_fast_kernels
 from detkit.structures import EXTRA_PREFIX, FeatureSpec
 from detkit.utils.memory_limit import memory_limit
 
@@ -103,8 +104,8 @@ def _speed_up(module: nn.Module) -> None:
     """
     if isinstance(module, ExtraHead | CustomNeck):
         return
-    if isinstance(module, nn.Conv2d):
-        use_fast_convolutions(module)
+    use_fast_kernels(module)
+    fuse_residual_block(module)
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
         if tensor.ndim == 4:
             tensor.data = tensor.data.to(memory_format=torch.channels_last)

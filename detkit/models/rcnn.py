@@ -15,6 +15,8 @@ from detkit.models.necks.neck import Neck
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn.rpn import RPN
 from detkit.ops import fast_paths
+from detkit.ops.convolution import has_kernels
+from detkit.ops.cpu.buffers import shared_pool
 from detkit.ops.pyramid import share_gradient
 from detkit.structures import Category, Detections, Images, MaskPoints, Targets
 
@@ -51,6 +53,7 @@ class RCNN(Sealed):
         self.neck = neck
         self.rpn = rpn
         self.roi_heads = roi_heads
+        self._buffer_pool = shared_pool()
 
     def features(self, images: Images, warped: WarpedTokens | None = None) -> list[Tensor]:
         """Run the backbone and the neck.
@@ -89,7 +92,8 @@ class RCNN(Sealed):
             is also `foreground_rois`, a count that is not a loss.
         """
         features: Sequence[Tensor] = self.features(images, warped)
-        if fast_paths.is_enabled(features[0].device) or torch.compiler.is_compiling():
+        is_fast = has_kernels(features[0]) or fast_paths.is_enabled(features[0].device)
+        if is_fast or torch.compiler.is_compiling():
             features = share_gradient(features)
         anchors = self.rpn.anchor_generator(features)
         proposals = self.rpn.train_proposals(features, images.sizes, anchors)

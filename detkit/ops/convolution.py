@@ -1,91 +1,110 @@
-"""2D convolution with faster CPU kernels for 3x3 and 1x1 layers, and PyTorch's for the rest."""
+"""Convolutions and linear layers: on detkit's CPU kernels where one applies, else on PyTorch's."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from detkit.ops import backends
 from detkit.ops.cpu import library
 from detkit.ops.cpu.conv3x3 import CHANNEL_STEP, Conv3x3
+from detkit.ops.cpu.matmul import Pointwise
+from detkit.utils import torch_private
 
 _PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
 _POINTWISE = ((0, 0), (1, 1), 1)  # padding, dilation and groups; any stride
+_MIN_PRODUCTS = 1 << 21  # in fewer, the kernel does not make up for the Python around it
 
 
-def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    """Convolve like `torch.nn.functional.conv2d`, with a faster CPU kernel where one applies.
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *geometry: Any,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """Convolve like `torch.nn.functional.conv2d`, then add `residual` and apply ReLU if asked.
 
     `geometry` is stride, padding, dilation and groups, in the form that `nn.Conv2d` stores them.
     """
-    if _is_eager_fp32_on_cpu(x, weight, bias):
-        if geometry == _PLAIN and weight.shape[2:] == (3, 3) and _suits_winograd(x, weight):
-            return Conv3x3.apply(x, weight, bias)
-        if geometry[1:] == _POINTWISE and weight.shape[2:] == (1, 1) and weight.requires_grad:
-            return _Conv1x1.apply(x[:, :, :: geometry[0][0], :: geometry[0][1]], weight, bias)
-    return nn.functional.conv2d(x, weight, bias, *geometry)
+    if has_kernels(x, weight, bias, residual) and x.ndim == 4 and _fits(x.shape[1], weight, bias):
+        kernel: Any = None
+        if geometry == _PLAIN and weight.shape[2:] == (3, 3) and _suits_winograd(weight):
+            kernel, own = Conv3x3, x
+        elif geometry[1:] == _POINTWISE and weight.shape[2:] == (1, 1) and _is_large(x, weight):
+            kernel, own = Pointwise, _subsample(x, *geometry[0])
+        if kernel and (residual is None or residual.shape == (len(x), len(weight), *own.shape[2:])):
+            return kernel.apply(own, weight, bias, residual, relu)
+    y = nn.functional.conv2d(x, weight, bias, *geometry)
+    y = y if residual is None else y.add_(residual)
+    return y.relu_() if relu else y
 
 
-class _Conv1x1(torch.autograd.Function):
-    """1x1 convolution with a matmul backward: the weight gradient is about 3x oneDNN's speed."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        ctx.save_for_backward(x, weight)
-        return nn.functional.conv2d(x, weight, bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        pixels, rows = (part.permute(0, 2, 3, 1).flatten(0, 2) for part in (x, grad))
-        grad_x = grad_weight = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = (rows @ weight.flatten(1)).unflatten(0, (len(x), *x.shape[2:]))
-            grad_x = grad_x.permute(0, 3, 1, 2)
-        if ctx.needs_input_grad[1]:
-            grad_weight = (rows.T @ pixels).view_as(weight)
-        if ctx.needs_input_grad[2]:
-            grad_bias = rows.sum(0)
-        return grad_x, grad_weight, grad_bias
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """Compute `torch.nn.functional.linear`, and apply ReLU if asked."""
+    if has_kernels(x, weight, bias) and _is_large(x, weight) and _fits(x.shape[-1], weight, bias):
+        return Pointwise.apply(x, weight, bias, None, relu)
+    y = nn.functional.linear(x, weight, bias)
+    return y.relu_() if relu else y
 
 
-def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
+def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
+    """Return whether the CPU kernels take these tensors: they are fp32, and nothing traces them."""
+    if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    tensors = [own for own in (x, *others) if own is not None]
     return (
-        all(count > 0 and count % CHANNEL_STEP == 0 for count in weight.shape[:2])
+        all(type(own) in (Tensor, nn.Parameter) for own in tensors)
+        and all(own.is_cpu and own.dtype == torch.float32 for own in tensors)
+        and not (torch.is_autocast_enabled("cpu") or torch_private.is_intercepted())
         and backends.choose(x.device).name == "native"
-        and hasattr(library.load(), "detkit_conv3x3")  # Microsoft's compiler does not build it
+        and hasattr(library.load(), "detkit_matmul")  # Microsoft's compiler does not build them
     )
 
 
-def _is_eager_fp32_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Return whether the CPU kernels apply. Mismatched shapes are left for PyTorch to report."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
-    tensors = [x, weight] if bias is None else [x, weight, bias]
-    return (
-        not is_traced
-        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
-        and not torch.is_autocast_enabled("cpu")
-        and (x.ndim == 4 and x.shape[1] == weight.shape[1])
-        and (bias is None or bias.shape == weight.shape[:1])
-    )
+def _fits(inputs: int, weight: Tensor, bias: Tensor | None) -> bool:
+    """Mismatched shapes are left for PyTorch to report."""
+    return inputs == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
+
+
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    return x.ndim > 1 and x.numel() * len(weight) >= _MIN_PRODUCTS
+
+
+def _suits_winograd(weight: Tensor) -> bool:
+    return all(count > 0 and count % CHANNEL_STEP == 0 for count in weight.shape[:2])
+
+
+def _subsample(x: Tensor, rows: int, columns: int) -> Tensor:
+    """Return `x[:, :, ::rows, ::columns]`. Slices would make two gradients, both channels first."""
+    return x if rows == columns == 1 else nn.functional.avg_pool2d(x, 1, (rows, columns))
 
 
 class Conv2d(nn.Conv2d):
     """An `nn.Conv2d` that runs through `conv2d`."""
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return conv2d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+    def _conv_forward(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False
+    ) -> Tensor:
+        geometry = self.stride, self.padding, self.dilation, self.groups
+        return conv2d(input, weight, bias, *geometry, relu=relu)
 
 
-def use_fast_convolutions(network: nn.Module) -> None:
-    """Turn each plain 3x3 `nn.Conv2d` into a `Conv2d` in place, keeping its weights and name."""
-    for layer in network.modules():
-        if (
-            type(layer) is nn.Conv2d
-            and layer.kernel_size == (3, 3)
-            and layer.padding_mode == "zeros"
-        ):
-            layer.__class__ = Conv2d
+class Linear(nn.Linear):
+    """An `nn.Linear` that runs through `linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def use_fast_kernels(layer: nn.Module) -> None:
+    """Turn a plain `nn.Conv2d` or `nn.Linear` into its subclass here, keeping its weights."""
+    if type(layer) is nn.Linear:
+        layer.__class__ = Linear
+    elif (
+        type(layer) is nn.Conv2d
+        and layer.kernel_size in ((1, 1), (3, 3))
+        and layer.padding_mode == "zeros"
+    ):
+        layer.__class__ = Conv2d

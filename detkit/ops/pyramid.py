@@ -13,6 +13,8 @@ from torch import Tensor
 
 from detkit.ops import primitives
 from detkit.ops.contract import Pooling, geometry_dtype
+from detkit.ops.convolution import has_kernels
+from detkit.ops.cpu import buffers
 
 
 class SharedPyramid(Sequence[Tensor]):
@@ -84,18 +86,26 @@ class _Pool(torch.autograd.Function):
         maps = list(maps_and_links[: len(pooling.scales)])
         ctx.save_for_backward(rois, levels)
         ctx.pooling, ctx.gradient_scale = pooling, gradient_scale
+        if has_kernels(maps[0]):  # autograd's own zeros would be fresh memory
+            ctx.set_materialize_grads(False)
+        ctx.shapes = [link.shape for link in maps_and_links[len(maps) :]]
         pooled = primitives.roi_align(maps, rois, levels, *pooling, channels_last)
         # New links: `torch.compile` rejects a function that returns views of its inputs.
         blank = rois.new_empty(())
         return pooled, *[blank.expand(link.shape) for link in maps_and_links[len(maps) :]]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        totals = [
+            buffers.empty(shape).zero_() if total is None else total
+            for total, shape in zip(given, ctx.shapes, strict=True)
+        ]
         scales, _, _, sampling_ratio, aligned = ctx.pooling
         rois, levels = ctx.saved_tensors
-        grad = grad if ctx.gradient_scale == 1 else grad * ctx.gradient_scale
-        # In place, which is safe because each link has one reader.
-        primitives.roi_align_accumulate(
-            list(totals), grad, rois, levels, scales, sampling_ratio, aligned
-        )
+        if grad is not None:
+            grad = grad if ctx.gradient_scale == 1 else grad * ctx.gradient_scale
+            # In place, which is safe because each link has one reader.
+            primitives.roi_align_accumulate(
+                totals, grad, rois, levels, scales, sampling_ratio, aligned
+            )
         return *[None] * (5 + len(totals)), *totals

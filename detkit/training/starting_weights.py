@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from detkit.autoconfig.foundation import wants_foundation
 from detkit.checkpoint.format import Checkpoint
 from detkit.checkpoint.reading import locate, read_checkpoint
@@ -26,6 +24,7 @@ from detkit.models.backbones.foundation import weights_source
 from detkit.models.backbones.timm_networks import can_download, default_weights
 from detkit.models.backbones.weight_files import locate_weights
 from detkit.models.builder import build_rcnn
+from detkit.models.layers.sealed import is_plain_linear
 from detkit.models.rcnn import RCNN, Origin
 from detkit.structures import Category
 from detkit.utils.distributed import ProcessGroup
@@ -119,7 +118,7 @@ def build_initial_model(
         settings,
         list(classes),
         {key: value.shape for key, value in model.state_dict().items()},
-        frozenset(name for name, layer in model.named_modules() if type(layer) is nn.Linear),
+        frozenset(name for name, layer in model.named_modules() if is_plain_linear(layer)),
         {
             name: describe_behaviour(module)
             for name, module in model.named_modules(remove_duplicate=False)

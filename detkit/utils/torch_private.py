@@ -30,6 +30,12 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether any hook watches the input, the output or the gradients of `module`."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind) for kind in kinds)
+
+
 def assume(condition: bool) -> None:
     """Tell a trace that `condition`, on sizes that it cannot know, always holds."""
     torch._check(condition)

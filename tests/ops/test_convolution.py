@@ -1,4 +1,4 @@
-"""The CPU's 3x3 and 1x1 convolutions, against PyTorch's."""
+"""The CPU's 3x3 and 1x1 convolutions and linear layers, against PyTorch's."""
 
 import ctypes
 
@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from detkit.ops.convolution import conv2d, use_fast_convolutions
+from detkit.ops import convolution
+from detkit.ops.convolution import conv2d, linear, use_fast_kernels
 from detkit.ops.cpu import library
 
 PLAIN = ((1, 1), (1, 1), (1, 1), 1)
@@ -21,11 +22,15 @@ SHAPES = [
     (0, 32, 32, 4, 4),
 ]
 
+# Rows, inputs and outputs: ragged tiles, and several blocks, runs and packings of the weight.
+PRODUCTS = [(1, 1, 1), (24, 64, 32), (13, 257, 45), (301, 7, 290), (30, 1100, 1030), (1100, 990, 5)]
+
 
 @pytest.fixture(params=library.runnable_builds().items(), ids=lambda build: build[0])
 def build(request, monkeypatch):
     loaded = ctypes.CDLL(str(request.param[1]))
     monkeypatch.setattr(library, "load", lambda: loaded)
+    monkeypatch.setattr(convolution, "_MIN_PRODUCTS", 1)
 
 
 def operands(shape):
@@ -46,6 +51,24 @@ def results(function, x, weight, bias, grad):
     return [y, *torch.autograd.grad(y, leaves, grad)]
 
 
+def assert_near(found, expected):
+    for ours, exact in zip(found, expected, strict=True):
+        largest = exact.abs().max().item() if exact.numel() else 0
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-5 * largest)
+
+
+def with_gradients(function, operands, dtype=torch.float32):
+    leaves = [own.to(dtype, copy=True).requires_grad_() for own in operands]
+    y = function(*leaves)
+    grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    return [y, *torch.autograd.grad(y, leaves, grad.to(dtype))]
+
+
+def product(rows, inputs, outputs):
+    torch.manual_seed(0)
+    return torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+
+
 @pytest.mark.parametrize("density", [1, 0.01, 0])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_output_and_gradients_agree_with_float64(build, shape, density):
@@ -54,9 +77,7 @@ def test_output_and_gradients_agree_with_float64(build, shape, density):
     found = results(conv2d, x, weight, bias, grad)
     assert "Conv3x3" in found[0].grad_fn.name()
     expected = results(F.conv2d, *(tensor.double() for tensor in (x, weight, bias, grad)))
-    for ours, exact in zip(found, expected, strict=True):
-        largest = exact.abs().max().item() if exact.numel() else 0
-        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-5 * largest)
+    assert_near(found, expected)
 
 
 def test_the_number_of_threads_changes_no_bit(build):
@@ -65,6 +86,7 @@ def test_the_number_of_threads_changes_no_bit(build):
         for threads in (1, 5):
             torch.set_num_threads(threads)
             found.append([results(conv2d, *operands(shape))[:3] for shape in SHAPES])
+            found[-1] += [with_gradients(linear, product(*sides))[:3] for sides in PRODUCTS]
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*found, rtol=0, atol=0)
@@ -94,7 +116,7 @@ def test_other_layers_are_left_to_pytorch(options):
     )
     x = torch.randn(1, 64, 9, 9, dtype=layer.weight.dtype)
     expected = layer(x)
-    use_fast_convolutions(layer)
+    use_fast_kernels(layer)
     assert torch.equal(layer(x), expected)
 
 
@@ -103,16 +125,72 @@ def test_a_weight_that_does_not_fit_never_reaches_the_kernel():
         conv2d(torch.zeros(1, 32, 4, 4), torch.zeros(32, 64, 3, 3), None, *PLAIN)
 
 
-@pytest.mark.parametrize("images", [0, 2])
-@pytest.mark.parametrize("stride", [(1, 1), (2, 2), (1, 3)])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_pointwise_gradients_agree_with_pytorchs(images, stride, layout):
-    torch.manual_seed(0)
-    x = torch.randn(images, 6, 5, 7).contiguous(memory_format=layout)
-    leaves = [part.requires_grad_() for part in (x, torch.randn(4, 6, 1, 1), torch.randn(4))]
-    found, expected = (run(*leaves, stride, (0, 0), (1, 1), 1) for run in (conv2d, F.conv2d))
-    assert "Conv1x1" in found.grad_fn.name()
-    grad = torch.randn_like(expected)
-    torch.testing.assert_close(
-        *([y, *torch.autograd.grad(y, leaves, grad)] for y in (found, expected))
+@pytest.mark.parametrize("sides", PRODUCTS, ids=str)
+def test_a_linear_layer_agrees_with_float64(build, sides):
+    found = with_gradients(linear, product(*sides))
+    assert "Pointwise" in found[0].grad_fn.name()
+    assert_near(found, with_gradients(F.linear, product(*sides), torch.float64))
+
+
+def test_a_linear_layer_takes_operands_of_any_layout(build):
+    x, weight, bias = product(60, 40, 50)
+
+    def run(function):
+        return lambda x, weight: function(x.view(6, 10, 40)[::2].transpose(0, 1), weight.T, None)
+
+    operands = x, weight.T.contiguous()
+    assert_near(
+        *(
+            with_gradients(run(f), operands, t)
+            for f, t in [(linear, torch.float32), (F.linear, torch.float64)]
+        )
     )
+    assert_near(
+        [linear(x, weight[::2], bias[::2], relu=True)],
+        [(x.double() @ weight.T.double() + bias)[:, ::2].relu()],
+    )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("side", "stride", "kernel"),
+    [
+        (3, (1, 1), "Conv3x3"),
+        (1, (1, 1), "Pointwise"),
+        (1, (2, 3), "Pointwise"),
+        (3, (2, 2), "Relu"),
+    ],
+)
+def test_the_residual_and_relu_agree_with_float64(build, side, stride, kernel, layout):
+    x, weight, bias, _ = operands((2, 288, 64, 9, 7))
+    weight, geometry = weight[:, :, :side, :side], (stride, (side // 2,) * 2, (1, 1), 1)
+    residual = 20 * torch.randn_like(F.conv2d(x, weight, bias, *geometry), memory_format=layout)
+    parts = x.contiguous(memory_format=layout), weight, bias, residual
+    found = with_gradients(lambda *o: conv2d(*o[:3], *geometry, residual=o[3], relu=True), parts)
+    assert kernel in found[0].grad_fn.name()
+
+    def exact(x, weight, bias, residual):
+        return (F.conv2d(x, weight, bias, *geometry) + residual).relu()
+
+    assert_near(found, with_gradients(exact, parts, torch.float64))
+
+
+@pytest.mark.parametrize("side", [1, 3])
+def test_relu_keeps_a_nan(build, side):
+    x, weight, bias, _ = operands((1, 32, 32, 5, 5))
+    x[0, 3, ::4, ::4] = torch.nan  # in a whole tile, and in a ragged one
+    geometry = (1, 1), (side // 2,) * 2, (1, 1), 1
+    found = conv2d(x, weight[:, :, :side, :side], bias, *geometry, relu=True)
+    assert found[0, :, ::4, ::4].isnan().all()
+
+
+def test_a_residual_of_another_shape_never_reaches_the_kernel():
+    x, weight, bias, _ = operands(SHAPES[1])
+    with pytest.raises(RuntimeError, match="size"):
+        conv2d(x, weight, bias, *PLAIN, residual=torch.zeros(2, 32, 5, 6))
+
+
+def test_empty_operands_are_left_to_pytorch(build):
+    assert linear(*product(0, 4, 5)).shape == (0, 5)
+    weight, geometry = torch.ones(4, 6, 1, 1), ((2, 2), (0, 0), (1, 1), 1)
+    assert conv2d(torch.ones(0, 6, 5, 7), weight, None, *geometry).shape == (0, 4, 3, 4)

@@ -59,10 +59,11 @@ class FoldedConv(nn.Module):
         self.geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
         self.following = (norm,)  # in a tuple, or it would be registered twice
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
         scale, shift = self.following[0].scale_and_shift()
         bias = shift if self.bias is None else shift + self.bias * scale
-        return conv2d(x, self.weight * scale[:, None, None, None], bias, *self.geometry)
+        weight = self.weight * scale[:, None, None, None]
+        return conv2d(x, weight, bias, *self.geometry, residual=residual, relu=relu)
 
 
 @contextlib.contextmanager

@@ -7,14 +7,19 @@ from torch import nn
 
 from detkit.errors import first_line
 from detkit.models.layers.trial import trial_run
-from detkit.ops.convolution import Conv2d
+from detkit.ops.convolution import Conv2d, Linear
 
 _LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether a layer's weight and bias say all that it does, which is not so under LoRA."""
-    return type(layer) in (*_LAYERS, Conv2d)
+    return type(layer) in (*_LAYERS, Conv2d, Linear)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether `layer` is a linear layer that `is_plain`."""
+    return isinstance(layer, nn.Linear) and is_plain(layer)
 
 
 class Sealed(nn.Module):

@@ -1,7 +1,9 @@
 """The feature pyramid network, FPN (Lin et al., 2017)."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from detkit.config.schema import FpnSettings
@@ -9,6 +11,8 @@ from detkit.models.layers.conv import Conv
 from detkit.models.layers.init import init_xavier
 from detkit.models.necks.neck import Neck
 from detkit.ops import fast_paths
+from detkit.ops.convolution import has_kernels
+from detkit.ops.cpu import buffers
 from detkit.structures import FeatureSpec
 
 
@@ -45,9 +49,29 @@ class FPN(Neck):
 
 def _add_upsampled(fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
     """Return `fine` plus `coarse`, upsampled `factor` times by nearest neighbour."""
+    if has_kernels(fine, coarse):
+        return _AddUpsampled.apply(fine, coarse, factor)
     if not fast_paths.is_enabled(fine.device):
         return nn.functional.interpolate(coarse, scale_factor=float(factor)).add_(fine)
     # Broadcasting avoids the upsampled copy, which CUDA's autocast would make in float32.
-    blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, factor)).unflatten(1, (-1, factor))
-    total = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]  # [B, h, f, w, f, C]
+    total = _as_blocks(fine, factor) + _as_blocks(coarse, 1)
     return total.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+
+
+def _as_blocks(x: Tensor, side: int) -> Tensor:
+    """Return a view of `x` [B, C, H, W] as [B, H / side, side, W / side, side, C]."""
+    return x.permute(0, 2, 3, 1).unflatten(2, (-1, side)).unflatten(1, (-1, side))
+
+
+class _AddUpsampled(torch.autograd.Function):
+    """The same sum in one pass, into memory that the CPU has ready."""
+
+    @staticmethod
+    def forward(ctx: Any, fine: Tensor, coarse: Tensor, factor: int) -> Tensor:
+        total, ctx.factor = buffers.empty(fine.shape, channels_last=True), factor
+        torch.add(_as_blocks(fine, factor), _as_blocks(coarse, 1), out=_as_blocks(total, factor))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, nn.functional.avg_pool2d(grad, ctx.factor, divisor_override=1), None

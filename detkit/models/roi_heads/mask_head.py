@@ -14,6 +14,7 @@ from detkit.models.layers.init import init_kaiming, init_normal
 from detkit.models.layers.sealed import Sealed, is_plain
 from detkit.models.roi_heads.pooler import RoIPooler
 from detkit.models.targets.losses import weighted
+from detkit.ops.convolution import linear
 from detkit.ops.masks import reframe_masks
 from detkit.ops.padded import pack_rows
 from detkit.structures import Detections, FeatureSpec, Foreground, Targets
@@ -94,8 +95,9 @@ class MaskHead(Sealed):
         # The 2x2 transposed convolution is one matrix product; only the logits are pixel-shuffled.
         side, channels = x.shape[-1], self.upsample.out_channels
         weight = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), weight, self.upsample.bias.repeat(4))  # type: ignore[union-attr]
-        x = x.relu_().reshape(-1, 4 * side * side, channels)
+        bias = self.upsample.bias.repeat(4)  # type: ignore[union-attr]
+        x = linear(x.permute(0, 2, 3, 1).flatten(0, 2), weight, bias, relu=True)
+        x = x.reshape(-1, 4 * side * side, channels)
         # No other class's mask is ever read, so none is computed.
         logits = (x @ self.classes.weight.index_select(0, labels)[:, :, None]).to(dtype)
         logits = (

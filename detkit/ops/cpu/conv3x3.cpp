@@ -10,9 +10,10 @@ struct ConvArgs {
   float* weight;      // [outputs, 3, 3, inputs]
   float* output;      // [images, height, width, outputs]
   const float* bias;  // [outputs], or null
+  const float* residual;  // like the output, or null
   int64_t images, height, width, inputs, outputs;  // channels are multiples of kPanel
   int64_t wanted;  // 0: the output. From its gradient there, 1: the input's, 2: the weight's.
-  int64_t is_double, threads;
+  int64_t relu, is_double, threads;
 };
 
 namespace {
@@ -119,6 +120,8 @@ class Convolution {
         to_(args, backward_ ? args.input : args.output, backward_ ? args.inputs : args.outputs) {}
 
   void run() {
+    const int64_t pixels = args_.images * args_.height * args_.width;
+    prefer_huge_pages(backward_ ? args_.input : args_.output, pixels * to_.channels * sizeof(float));
     const std::vector<Tile> tiles = backward_ ? used_tiles() : from_.tiles();
     const int64_t count = tiles.size(), panels = to_.channels / kPanel;
     if (count == 0) return;
@@ -210,7 +213,11 @@ class Convolution {
     for (int64_t at = 0; at < width; at += kWidth) {
       const Vec bias = args_.bias ? load(args_.bias + start + at) : Vec{};
       sandwich<TileMatrix>(products.reader(in_panels(count, row, at)), [&](int i, int j, Vec value) {
-        if (pixels[i][j]) store(pixels[i][j] + start + at, value + bias);
+        if (!pixels[i][j]) return;
+        float* to = pixels[i][j] + start + at;
+        value += bias;
+        if (args_.residual) value += load(args_.residual + (to - args_.output));
+        store(to, args_.relu ? relu(value) : value);
       });
     }
   }

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from detkit.ops.contract import empty_map
+from detkit.ops.cpu import buffers
 from detkit.ops.cpu.kernels import call, fields
+from detkit.ops.cpu.matmul import relu_backward
 
 CHANNEL_STEP = 32  # channel counts must be multiples of this: kPanel in the widest build
 
@@ -20,14 +21,14 @@ class _ConvArgs(ctypes.Structure):
     """Mirrors the structure in conv3x3.cpp, where `mode` is called `wanted`."""
 
     _fields_ = (
-        *fields(c_void_p, "input weight output bias"),
-        *fields(c_int64, "images height width inputs outputs mode is_double threads"),
+        *fields(c_void_p, "input weight output bias residual"),
+        *fields(c_int64, "images height width inputs outputs mode relu is_double threads"),
     )
 
 
-def _run(mode: int, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
+def _run(mode: int, x: Tensor, weight: Tensor, y: Tensor, **epilogue: Any) -> None:
     sizes = dict(zip(("images", "inputs", "height", "width"), x.shape, strict=True))
-    tensors = {"input": x, "weight": weight, "output": y, "bias": bias}
+    tensors = {"input": x, "weight": weight, "output": y, **epilogue}
     call("detkit_conv3x3", _ConvArgs, x.dtype, **tensors, **sizes, outputs=len(weight), mode=mode)
 
 
@@ -36,25 +37,38 @@ def _packed(tensor: Tensor) -> Tensor:
 
 
 class Conv3x3(torch.autograd.Function):
-    """3x3 convolution with stride 1 and padding 1, by Winograd's F(4x4, 3x3)."""
+    """3x3 convolution with stride 1 and padding 1, by Winograd's F(4x4, 3x3).
+
+    `residual` is added to the result, which then passes through ReLU if `relu` is true.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        relu: bool,
+    ) -> Tensor:
         x, weight = _packed(x), _packed(weight)
-        y = empty_map(x, (len(x), len(weight), *x.shape[2:]), channels_last=True)
-        _run(_OUTPUT, x, weight, y, None if bias is None else bias.contiguous())
-        ctx.save_for_backward(x, weight)
+        y = buffers.empty((len(x), len(weight), *x.shape[2:]), channels_last=True)
+        bias = None if bias is None else bias.contiguous()
+        residual = None if residual is None else _packed(residual)
+        _run(_OUTPUT, x, weight, y, bias=bias, residual=residual, relu=relu)
+        ctx.save_for_backward(x, weight, y if relu else None)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad = ctx.saved_tensors, _packed(grad)
+        (x, weight, y), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        grad = _packed(grad if y is None else relu_backward(grad, y))
         grad_x = grad_weight = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            _run(_INPUT_GRADIENT, grad_x := torch.empty_like(x), weight, grad)
-        if ctx.needs_input_grad[1]:
-            _run(_WEIGHT_GRADIENT, x, grad_weight := torch.empty_like(weight), grad)
-        if ctx.needs_input_grad[2]:
+        if wanted[0]:
+            _run(_INPUT_GRADIENT, grad_x := buffers.empty(x.shape, True), weight, grad)
+        if wanted[1]:
+            _run(_WEIGHT_GRADIENT, x, grad_weight := buffers.empty(weight.shape, True), grad)
+        if wanted[2]:
             grad_bias = grad.permute(0, 2, 3, 1).flatten(0, 2).sum(0)
-        return grad_x, grad_weight, grad_bias
+        return grad_x, grad_weight, grad_bias, grad if wanted[3] else None, None

@@ -7,15 +7,14 @@ files, field for field.
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from detkit.ops import reference
-from detkit.ops.contract import Pooling, accumulate_with, empty_map, is_channels_last
-from detkit.ops.cpu import library
+from detkit.ops.contract import Pooling, accumulate_with, is_channels_last
+from detkit.ops.cpu import buffers, library
 from detkit.utils import torch_private
 
 
@@ -33,7 +32,8 @@ class _RoiAlignArgs(ctypes.Structure):
         ("levels", ctypes.POINTER(_Level)),
         *fields(c_void_p, "rois roi_levels pooled"),
         *fields(c_int64, "level_count images channels roi_count out_height out_width"),
-        *fields(c_int64, "sampling_ratio aligned pooled_planar backward is_double threads"),
+        *fields(c_int64, "sampling_ratio aligned pooled_planar backward accumulate"),
+        *fields(c_int64, "is_double threads"),
     )
 
 
@@ -98,6 +98,7 @@ def _run_roi_align(
     levels: Tensor,
     pooling: Pooling,
     backward: bool,
+    accumulate: bool = False,
 ) -> None:
     described = [
         _Level(level.data_ptr(), *level.shape[2:], not is_channels_last(level), scale)
@@ -121,6 +122,7 @@ def _run_roi_align(
         aligned=pooling.aligned,
         pooled_planar=not is_channels_last(pooled),
         backward=backward,
+        accumulate=accumulate,
     )
 
 
@@ -128,7 +130,7 @@ def roi_align(
     features: Sequence[Tensor], rois: Tensor, levels: Tensor, pooling: Pooling, channels_last: bool
 ) -> Tensor:
     shape = (len(rois), features[0].shape[1], pooling.height, pooling.width)
-    pooled = empty_map(rois, shape, channels_last)
+    pooled = buffers.empty(shape, channels_last, rois.dtype)
     maps = [_dense(level, rois.dtype) for level in features]
     _run_roi_align(maps, pooled, rois, levels, pooling, backward=False)
     return pooled
@@ -142,12 +144,20 @@ def roi_align_backward(
     pooling: Pooling,
     channels_last: bool,
 ) -> list[Tensor]:
-    maps = [empty_map(rois, shape, channels_last) for shape in shapes]
+    maps = [buffers.empty(shape, channels_last, rois.dtype) for shape in shapes]
     _run_roi_align(maps, _dense(grad, rois.dtype), rois, levels, pooling, backward=True)
     return maps
 
 
-roi_align_accumulate = partial(accumulate_with, roi_align_backward)
+def roi_align_accumulate(
+    totals: Sequence[Tensor], grad: Tensor, rois: Tensor, levels: Tensor, pooling: Pooling
+) -> None:
+    if not all(map(is_channels_last, totals)):
+        return accumulate_with(roi_align_backward, totals, grad, rois, levels, pooling)
+    pooled = _dense(grad, rois.dtype)
+    _run_roi_align(totals, pooled, rois, levels, pooling, backward=True, accumulate=True)
+
+
 in_crowd = reference.in_crowd
 
 

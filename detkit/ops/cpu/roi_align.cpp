@@ -20,7 +20,9 @@ struct RoiAlignArgs {
   const int64_t* roi_levels;  // [roi_count]
   void* pooled;               // [roi_count, out_height, out_width, channels], or planar
   int64_t level_count, images, channels, roi_count, out_height, out_width;
-  int64_t sampling_ratio, aligned, pooled_planar, backward, is_double, threads;
+  int64_t sampling_ratio, aligned, pooled_planar, backward;
+  int64_t accumulate;  // the backward pass adds to the levels, which are then channels last
+  int64_t is_double, threads;
 };
 
 namespace {
@@ -167,7 +169,7 @@ class RoiAlign {
     const int64_t pixels = level.height * level.width;
     T* image = static_cast<T*>(level.data) + task.image * pixels * args_.channels;
     if (level.planar) return run_planar(task, level, image + task.channel * pixels, scratch);
-    if (Backward) {
+    if (Backward && !args_.accumulate) {
       for (int64_t pixel = 0; pixel < pixels; ++pixel) {
         std::fill_n(image + pixel * args_.channels + task.channel, task.channels, T(0));
       }

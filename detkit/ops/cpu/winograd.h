@@ -3,7 +3,7 @@
 // for the filter g and the 6x6 patch d: 36 products for each pair of channels, in place of 144.
 #pragma once
 
-#include "matmul.h"
+#include "microkernel.h"
 
 namespace detkit {
 

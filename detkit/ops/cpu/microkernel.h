@@ -26,6 +26,9 @@ inline Vec load(const float* from) {
 
 inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
+// A NaN stays one, so that the training step sees it.
+inline Vec relu(Vec value) { return value < 0 ? Vec{} : value; }
+
 // Where a value lies when [rows, channels] is stored as [channels / Width, rows, Width].
 template <int Width = kPanel>
 int64_t in_panels(int64_t rows, int64_t row, int64_t channel) {
@@ -58,13 +61,18 @@ class Ahead {
   std::uintptr_t address_, step_;
 };
 
+struct NoFetch {
+  void fetch() {}
+};
+
 // How often a product calls `fetch`.
 inline int64_t turns_of(int64_t rows, int64_t depth) { return ceil_div(rows, kRows) * depth; }
 
-template <int Rows, class Operand>
-void multiply_rows(Operand left, const float* panel, float* out, Ahead (&next)[2]) {
+// Calls write(row, low, high) with each row of left [Rows, depth] x panel [depth, kPanel].
+template <int Rows, class Operand, class Fetcher, class Write>
+void multiply_rows(Operand left, const float* panel, Fetcher (&next)[2], Write write) {
   Vec sums[Rows][2]{};
-  Ahead first = next[0], second = next[1];  // copies, which can live in registers
+  Fetcher first = next[0], second = next[1];  // copies, which can live in registers
   for (int64_t run = 0; run < left.runs; ++run) {
     const float* column = left.data + run * left.jump;
     for (int64_t at = 0; at < left.run; ++at, column += left.depth_stride, panel += kPanel) {
@@ -79,16 +87,16 @@ void multiply_rows(Operand left, const float* panel, float* out, Ahead (&next)[2
   }
   next[0] = first, next[1] = second;
 #pragma GCC unroll 12
-  for (int row = 0; row < Rows; ++row) {
-    store(out + row * kPanel, sums[row][0]), store(out + row * kPanel + kWidth, sums[row][1]);
-  }
+  for (int row = 0; row < Rows; ++row) write(row, sums[row][0], sums[row][1]);
 }
 
 // out [rows, kPanel] = left [rows, depth] x panel [depth, kPanel]
 template <int Rows = kRows, class Operand>
 void multiply(Operand left, int64_t rows, const float* panel, float* out, Ahead (&next)[2]) {
   for (; rows >= Rows; rows -= Rows, left.data += Rows * left.row_stride, out += Rows * kPanel) {
-    multiply_rows<Rows>(left, panel, out, next);
+    multiply_rows<Rows>(left, panel, next, [out](int row, Vec low, Vec high) {
+      store(out + row * kPanel, low), store(out + row * kPanel + kWidth, high);
+    });
   }
   if constexpr (Rows > 1) multiply<(Rows > 4 ? 4 : 1)>(left, rows, panel, out, next);
 }

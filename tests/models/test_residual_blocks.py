@@ -1,0 +1,57 @@
+"""ResNet blocks that run fused on the CPU give what timm's give."""
+
+import pytest
+import torch
+from timm.layers import DropPath
+from torch import nn
+
+from detkit.config.schema import BackboneSettings
+from detkit.models.backbones.backbone import Backbone
+from detkit.models.backbones.residual_blocks import fuse_residual_block
+
+
+def make_block(name):
+    """Return the first block of the second stage, with norms that are no identity, and an input."""
+    torch.manual_seed(0)
+    settings = BackboneSettings(name=name, pretrained=False, norm="frozen", frozen_stages=0)
+    block = Backbone(settings, load_pretrained=False).body.layer2[0]
+    for buffer in block.buffers():
+        if buffer.is_floating_point():
+            buffer.uniform_(0.5, 1.5)
+    fuse_residual_block(block)
+    return block, torch.randn(2, block.conv1.weight.shape[1], 24, 20, requires_grad=True)
+
+
+def assert_as_in_timm(block, x):
+    """Return the name of the last operation."""
+    found, expected = block(x), type(block).__bases__[1].forward(block, x)
+    leaves, grad = [x, *block.parameters()], torch.randn_like(found)
+    for ours, theirs in zip(
+        *([y, *torch.autograd.grad(y, leaves, grad)] for y in (found, expected)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max().item())
+    return found.grad_fn.name()
+
+
+@pytest.mark.parametrize(
+    ("name", "last"), [("resnet18", "Conv3x3"), ("resnet26", "Pointwise"), ("seresnet18", "Relu")]
+)
+def test_the_output_and_the_gradients_are_timms(name, last):
+    assert last in assert_as_in_timm(*make_block(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("act1", nn.Tanh()), ("aa", nn.Tanh()), ("drop_path", DropPath()), ("bn2", nn.Tanh())],
+)
+def test_a_replaced_layer_runs(name, layer):
+    block, x = make_block("resnet18")
+    setattr(block, name, layer)
+    assert "Relu" in assert_as_in_timm(block, x)
+
+
+def test_a_hook_sees_the_convolution_before_its_relu():
+    (block, x), seen = make_block("resnet18"), []
+    block.conv2.register_forward_hook(lambda *call: seen.append(call[2].min().item()))
+    block(x)
+    assert seen[0] < 0
