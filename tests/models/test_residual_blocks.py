@@ -42,7 +42,7 @@ def test_the_output_and_the_gradients_are_timms(name, last):
 
 @pytest.mark.parametrize(
     ("name", "layer"),
-    [("act1", nn.Tanh()), ("aa", nn.Tanh()), ("drop_path", DropPath()), ("bn2", nn.Tanh())],
+    [("act1", nn.Tanh()), ("aa", nn.Tanh()), ("drop_path", DropPath()), ("bn2", nn.GELU())],
 )
 def test_a_replaced_layer_runs(name, layer):
     block, x = make_block("resnet18")

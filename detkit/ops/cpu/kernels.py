@@ -152,10 +152,11 @@ def roi_align_backward(
 def roi_align_accumulate(
     totals: Sequence[Tensor], grad: Tensor, rois: Tensor, levels: Tensor, pooling: Pooling
 ) -> None:
-    if not all(map(is_channels_last, totals)):
-        return accumulate_with(roi_align_backward, totals, grad, rois, levels, pooling)
-    pooled = _dense(grad, rois.dtype)
-    _run_roi_align(totals, pooled, rois, levels, pooling, backward=True, accumulate=True)
+    if all(map(is_channels_last, totals)):
+        pooled = _dense(grad, rois.dtype)
+        _run_roi_align(totals, pooled, rois, levels, pooling, backward=True, accumulate=True)
+    else:
+        accumulate_with(roi_align_backward, totals, grad, rois, levels, pooling)
 
 
 in_crowd = reference.in_crowd
