@@ -1,24 +1,18 @@
 """The code and the commands of docs/extending.md, run as they stand, on a model made tiny."""
 
 import re
-import runpy
-import shlex
 import shutil
-import sys
 
 import pytest
 import torch
 
 import detkit
-from detkit.cli import main
-from detkit.config import presets
 from detkit.export.formats import TRACES_ANY_SIZE
 from tests import runs
-from tests.tiny import TINY
+from tests.manual import snippets
 
-PAGE = (runs.ROOT / "docs/extending.md").read_text("utf-8")
-FILES = {m[2]: m[1] for m in re.finditer(r"```(?:python|yaml)\n(# (\S+)\n.*?)```", PAGE, re.DOTALL)}
-HEAD, NECK, LOOP = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+PAGE = runs.ROOT / "docs/extending.md"
+FILES, (HEAD, NECK, LOOP) = snippets.files(PAGE), snippets.blocks(PAGE, "sh")
 
 
 @pytest.fixture
@@ -34,17 +28,8 @@ def follow(shapes, tmp_path, monkeypatch):
     )
 
     def follow(commands, steps=4):
-        compose = presets.compose
-        tiny = TINY | {"train.max_steps": steps, "train.epochs": None, "train.validations": 1}
-        monkeypatch.setattr(
-            presets, "compose", lambda name: compose(name) | (tiny if name == "quickstart" else {})
-        )
-        for program, *words in map(shlex.split, commands.splitlines()):
-            if program == "detkit":
-                assert main(words) == 0
-            elif program == "python":
-                monkeypatch.setattr(sys, "argv", words)
-                runpy.run_path(words[0], run_name="__main__")
+        snippets.make_presets_tiny(monkeypatch, steps)
+        snippets.run_commands(commands, monkeypatch)
 
     return follow
 

@@ -9,9 +9,8 @@ import detkit
 from detkit import ops
 from detkit.cli.help import key_reference
 from detkit.config import schema
+from tests.manual.snippets import PAGES
 from tests.runs import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture(scope="module")
