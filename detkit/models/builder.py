@@ -31,7 +31,7 @@ from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
 from detkit.models.rpn.rpn import RPN
-from detkit.ops.convolution import use_fast_kernels
+from detkit.ops.layers import use_fast_kernels
 from detkit.structures import EXTRA_PREFIX, FeatureSpec
 from detkit.utils.memory_limit import memory_limit
 

@@ -15,8 +15,8 @@ from detkit.models.necks.neck import Neck
 from detkit.models.roi_heads.heads import RoIHeads
 from detkit.models.rpn.rpn import RPN
 from detkit.ops import fast_paths
-from detkit.ops.convolution import has_kernels
 from detkit.ops.cpu.buffers import shared_pool
+from detkit.ops.layers import has_kernels
 from detkit.ops.pyramid import share_gradient
 from detkit.structures import Category, Detections, Images, MaskPoints, Targets
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from detkit.ops import primitives
 from detkit.ops.contract import Pooling, geometry_dtype
-from detkit.ops.convolution import has_kernels
 from detkit.ops.cpu import buffers
+from detkit.ops.layers import has_kernels
 
 
 class SharedPyramid(Sequence[Tensor]):

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detkit.ops.layers import batched_matmul
+
 # A narrower matrix, such as an output layer, is left to AdamW. No 3x3 convolution is such a layer.
 _MIN_SIDE, _MIN_CONV_SIDE = 48, 16
 
@@ -31,21 +33,30 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-20)
-    if x.device.type != "cpu" or x.shape[2] < 2 * x.shape[1]:
+    if x.device.type != "cpu":
         for a, b, c in _STEPS:
             gram = x @ x.mT
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
+    if x.shape[2] < 2 * x.shape[1]:
+        for step in _STEPS:
+            x = batched_matmul(_factor(batched_matmul(x, x.mT), *step), x)
+        return x
     # A wide matrix is multiplied only twice. This needs all of fp32, which a GPU may not use.
-    gram, product = x @ x.mT, None
-    for number, (a, b, c) in enumerate(_STEPS, 1):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
-        if number < len(_STEPS):
-            gram = factor @ gram @ factor
-    assert product is not None
-    return product @ x
+    gram = batched_matmul(x, x.mT)
+    product = factor = _factor(gram, *_STEPS[0])
+    for step in _STEPS[1:]:
+        gram = batched_matmul(batched_matmul(factor, gram), factor)
+        factor = _factor(gram, *step)
+        product = batched_matmul(factor, product)
+    return batched_matmul(product, x)
+
+
+def _factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    """Return the matrices [N, R, R] by which one Newton-Schulz step multiplies."""
+    factor = batched_matmul(gram, gram).mul_(c).add_(gram, alpha=b)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor
 
 
 class Muon(torch.optim.Optimizer):

@@ -51,7 +51,7 @@ def make_presets_tiny(monkeypatch, steps, changes=()):
 
 
 def run_commands(block, monkeypatch):
-    """Run detkit's commands and the page's own scripts. Installs and other tools are passed over."""
+    """Run detkit's commands and the page's own scripts. Other programs are passed over."""
     for words in commands(block):
         if arguments := as_arguments(words):
             assert main(arguments) == 0, shlex.join(words)

@@ -1,8 +1,9 @@
-"""The manual's commands and Python, run as they stand on small files of the kinds that they name."""
+"""The manual's commands and Python, run as they stand on small files like those they name."""
 
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def blobs(seed, side, count):
 
 
 def table(path):
-    with open(path, encoding="utf-8-sig") as file:
+    with Path(path).open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

@@ -6,7 +6,7 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from detkit.models.layers.frozen_batch_norm import FoldedConv, FrozenBatchNorm
-from detkit.ops.convolution import has_kernels
+from detkit.ops.layers import has_kernels
 from detkit.utils import torch_private
 
 _KINDS = {"conv": FoldedConv, "bn": FrozenBatchNorm, "act": nn.ReLU}  # by name; else an identity

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from detkit.config.schema import HeadNorm
 from detkit.models.layers.frozen_batch_norm import FrozenBatchNorm
-from detkit.ops.convolution import Conv2d
+from detkit.ops.layers import Conv2d
 
 _GROUPS = 32
 

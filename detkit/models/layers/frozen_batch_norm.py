@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from detkit.ops.convolution import conv2d
+from detkit.ops.layers import conv2d
 from detkit.utils import torch_private
 
 

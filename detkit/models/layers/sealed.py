@@ -7,7 +7,7 @@ from torch import nn
 
 from detkit.errors import first_line
 from detkit.models.layers.trial import trial_run
-from detkit.ops.convolution import Conv2d, Linear
+from detkit.ops.layers import Conv2d, Linear
 
 _LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 

@@ -11,8 +11,8 @@ from detkit.models.layers.conv import Conv
 from detkit.models.layers.init import init_xavier
 from detkit.models.necks.neck import Neck
 from detkit.ops import fast_paths
-from detkit.ops.convolution import has_kernels
 from detkit.ops.cpu import buffers
+from detkit.ops.layers import has_kernels
 from detkit.structures import FeatureSpec
 
 

@@ -14,7 +14,7 @@ from detkit.models.layers.init import init_kaiming, init_normal
 from detkit.models.layers.sealed import Sealed, is_plain
 from detkit.models.roi_heads.pooler import RoIPooler
 from detkit.models.targets.losses import weighted
-from detkit.ops.convolution import linear
+from detkit.ops.layers import linear
 from detkit.ops.masks import reframe_masks
 from detkit.ops.padded import pack_rows
 from detkit.structures import Detections, FeatureSpec, Foreground, Targets

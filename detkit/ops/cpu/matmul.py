@@ -22,7 +22,7 @@ class _MatmulArgs(ctypes.Structure):
     )
 
 
-def _matmul(
+def matmul(
     left: Tensor,
     right: Tensor,
     output: Tensor,
@@ -80,7 +80,7 @@ class Pointwise(torch.autograd.Function):
         shape[1 if is_map else -1] = len(weight)
         if residual is not None:
             residual = _as_rows(residual, is_map).contiguous()
-        y = _matmul(rows, weight.flatten(1).T, buffers.empty(shape, is_map), bias, residual, relu)
+        y = matmul(rows, weight.flatten(1).T, buffers.empty(shape, is_map), bias, residual, relu)
         ctx.save_for_backward(rows, weight, y if relu else None)
         return y
 
@@ -91,9 +91,9 @@ class Pointwise(torch.autograd.Function):
         grad, is_map = grad if y is None else relu_backward(grad, y), weight.ndim == 4
         rows, grad_x, grad_weight = _as_rows(grad, is_map), None, None
         if wanted[0]:
-            grad_x = _matmul(rows, weight.flatten(1), buffers.empty(ctx.shape, is_map))
+            grad_x = matmul(rows, weight.flatten(1), buffers.empty(ctx.shape, is_map))
         if wanted[1]:
-            grad_weight = _matmul(rows.T, x, buffers.empty(weight.shape, is_map))
+            grad_weight = matmul(rows.T, x, buffers.empty(weight.shape, is_map))
         grad_bias = rows.sum(0) if wanted[2] else None
         return grad_x, grad_weight, grad_bias, grad if wanted[3] else None, None
 

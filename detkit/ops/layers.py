@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from detkit.ops import backends
-from detkit.ops.cpu import library
+from detkit.ops.cpu import buffers, library
 from detkit.ops.cpu.conv3x3 import CHANNEL_STEP, Conv3x3
-from detkit.ops.cpu.matmul import Pointwise
+from detkit.ops.cpu.matmul import Pointwise, matmul
 from detkit.utils import torch_private
 
 _PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
@@ -47,6 +47,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
         return Pointwise.apply(x, weight, bias, None, relu)
     y = nn.functional.linear(x, weight, bias)
     return y.relu_() if relu else y
+
+
+def batched_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left` [B, M, K] times `right` [B, K, N]. Use it without gradients."""
+    (count, rows, depth), columns = left.shape, right.shape[2]
+    is_large = rows * depth * columns >= _MIN_PRODUCTS
+    if not (has_kernels(left, right) and is_large and right.shape[:2] == (count, depth)):
+        return left @ right
+    products = buffers.empty((count, rows, columns))
+    for operands in zip(left, right, products, strict=True):
+        matmul(*operands)
+    return products
 
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:

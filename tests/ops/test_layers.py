@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from detkit.ops import convolution
-from detkit.ops.convolution import conv2d, linear, use_fast_kernels
+from detkit.ops import layers
 from detkit.ops.cpu import library
+from detkit.ops.layers import conv2d, linear, use_fast_kernels
 
 PLAIN = ((1, 1), (1, 1), (1, 1), 1)
 
@@ -30,7 +30,7 @@ PRODUCTS = [(1, 1, 1), (24, 64, 32), (13, 257, 45), (301, 7, 290), (30, 1100, 10
 def build(request, monkeypatch):
     loaded = ctypes.CDLL(str(request.param[1]))
     monkeypatch.setattr(library, "load", lambda: loaded)
-    monkeypatch.setattr(convolution, "_MIN_PRODUCTS", 1)
+    monkeypatch.setattr(layers, "_MIN_PRODUCTS", 1)
 
 
 def operands(shape):
@@ -194,3 +194,10 @@ def test_empty_operands_are_left_to_pytorch(build):
     assert linear(*product(0, 4, 5)).shape == (0, 5)
     weight, geometry = torch.ones(4, 6, 1, 1), ((2, 2), (0, 0), (1, 1), 1)
     assert conv2d(torch.ones(0, 6, 5, 7), weight, None, *geometry).shape == (0, 4, 3, 4)
+
+
+def test_a_batch_of_products_agrees_with_float64(build):
+    left, right = torch.randn(3, 50, 20).mT, torch.randn(3, 50, 37)
+    assert_near([layers.batched_matmul(left, right)], [left.double() @ right.double()])
+    with pytest.raises(RuntimeError, match="size"):
+        layers.batched_matmul(left, right[:, 1:])
