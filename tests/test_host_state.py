@@ -24,6 +24,8 @@ from detkit.utils.host import PrivateGenerator
 from detkit.utils.threads import side_threads
 from tests import runs
 from tests.host_state import unchanged
+from tests.labelling.test_add_masks import discs
+from tests.labelling.tiny_sam import save_tiny_sam
 from tests.tiny import TINY
 
 BOXES = torch.tensor([[4.0, 4, 30, 30], [5, 5, 31, 31]])
@@ -49,8 +51,16 @@ def model():
     return detkit.build_model("quickstart", TINY, num_classes=1)
 
 
+@pytest.fixture(scope="module")
+def unmasked(tmp_path_factory):
+    """A set of boxes, and the keys that give it a SAM."""
+    folder = tmp_path_factory.mktemp("unmasked")
+    keys = {"add_masks.model": save_tiny_sam(folder / "sam")}
+    return discs(folder / "data", [(4, 6, 30, 20)]), keys
+
+
 @pytest.fixture
-def calls(model, trained, shapes, tmp_path):
+def calls(model, trained, shapes, unmasked, tmp_path):
     best, photo = trained.best_checkpoint, shapes / "images/val_001.jpg"
     data = {**TINY, "data.root": shapes, "output_dir": "${oc.env:NO_SUCH_FOLDER,runs}/${seed}"}
     labels = {"boxes": BOXES, "labels": [0, 0], "masks": np.ones((2, 64, 96), bool)}
@@ -80,6 +90,8 @@ def calls(model, trained, shapes, tmp_path):
         "build_model": lambda: detkit.build_model("quickstart", TINY, num_classes=2),
         "load_data": own_loop,
         "convert": lambda: detkit.convert(shapes, {"output_dir": folder()}),
+        "audit": lambda: detkit.audit(best, {"data.root": shapes, "output_dir": folder()}),
+        "add_masks": lambda: detkit.add_masks(unmasked[0], unmasked[1] | {"output_dir": folder()}),
         "make_batch": lambda: detkit.make_batch(model, [photo], [labels]),
         "save": lambda: detkit.save(model, folder() / "model.pt", ["nut"]),
         "ops": lambda: (
@@ -90,7 +102,7 @@ def calls(model, trained, shapes, tmp_path):
 
 
 ENTRY_POINTS = ["Predictor", "train", "evaluate", "build_model", "load_data", "make_batch", "save"]
-ENTRY_POINTS += ["convert"]
+ENTRY_POINTS += ["convert", "audit", "add_masks"]
 ALONE = [*ENTRY_POINTS, "ops", "tiles", "workers", "failure"]
 
 

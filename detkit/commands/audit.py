@@ -8,6 +8,7 @@ import msgspec
 
 from detkit.commands.output import open_output
 from detkit.config.compose import Config
+from detkit.config.schema import KeypointHeadSettings
 from detkit.data.checks.problems import Problems
 from detkit.data.loading import read_whole_set, require_images
 from detkit.errors import InputError
@@ -31,8 +32,12 @@ def audit(config: Config) -> list[dict[str, Any]]:
         raise InputError(f"{checkpoint} is an exported model. audit needs its checkpoint.")
     with open_output(config, "audit", [_SUSPECTS, _PROPOSALS, _REPORT]) as output:
         model, problems = load_runner(checkpoint, config.user, config.sources), Problems()
-        splits = read_whole_set(model.settings.data, problems)
+        # A set may have a file with keypoints and one without: audit the one that was trained on.
+        head = KeypointHeadSettings(enabled=model.settings.model.keypoint_head.enabled)
+        splits = read_whole_set(model.settings.data, problems, head)
         problems.announce()
+        for role in [role for role, split in splits.items() if not len(split.objects)]:
+            log.warning("%s has no labels, so it is not audited.", splits.pop(role).file)
         require_images(splits, "audit")
         output.protect(file for split in splits.values() for file in split.files)
         enable_fast_paths(choose_device(model.settings.device))

@@ -19,7 +19,7 @@ def open_output(config: Config, command: str, names: Iterable[str] = ()) -> Outp
     settings = config.settings()
     output = OutputFolder(
         choose_output(settings, command),
-        command,
+        "convert" if command == "add_masks" else command,  # two sets must not mix in a folder
         overwrite=settings.resume or config.user.get("overwrite") is not False,
         recognise=RECOGNISERS.get(command, lambda folder: ()),
         keep_earlier=command == "export",  # the other formats' models

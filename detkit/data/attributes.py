@@ -16,6 +16,9 @@ MAX_VALUES = 1000  # an attribute with more is taken to be free text
 MAX_ATTRIBUTES = 1000
 _NOT_LABELLED = ("", "__undefined__")  # the second is CVAT's
 
+# These say which model drew a mask, and nothing of the object.
+MASK_MARKS = ("mask_source", "mask_model", "mask_confidence")
+
 
 class Column(NamedTuple):
     """One attribute, for the annotations that have it."""
@@ -66,6 +69,7 @@ class AttributeCollector:
 def infer_table(columns: Mapping[str, Column]) -> tuple[AttributeTable, list[str]]:
     """Return the table that describes `columns`, and the names that it leaves out."""
     table: AttributeTable = {}
+    columns = {name: column for name, column in columns.items() if name not in MASK_MARKS}
     for name, column in sorted(columns.items()):
         if len(table) == MAX_ATTRIBUTES:
             break

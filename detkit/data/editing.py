@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from detkit.data.attributes import AttributeCollector
+from detkit.data.attributes import MASK_MARKS, AttributeCollector
 from detkit.data.split import OBJECT, Split, string_array
 from detkit.data.writers.records import attributes_by_row
 
 Rle = dict[str, Any]
 
-_MARKS = ("mask_source", "mask_model", "mask_confidence")
-
 
 def model_labelled(model: str, confidence: float) -> dict[str, Any]:
     """Return the attributes that mark a mask as the work of `model`."""
-    return dict(zip(_MARKS, ("model-labelled", model, round(confidence, 3)), strict=True))
+    return dict(zip(MASK_MARKS, ("model-labelled", model, round(confidence, 3)), strict=True))
 
 
 class SplitEditor:
@@ -62,7 +60,7 @@ class SplitEditor:
         return row
 
     def _store_mask(self, row: int, mask: Rle | None, marks: Mapping[str, Any]) -> None:
-        others = {k: v for k, v in self._attributes.get(row, {}).items() if k not in _MARKS}
+        others = {k: v for k, v in self._attributes.get(row, {}).items() if k not in MASK_MARKS}
         self._masks[row], self._attributes[row] = mask, others | dict(marks if mask else {})
 
     def finish(self) -> Split:

@@ -1,6 +1,7 @@
 """Loads checked splits from the `data` settings, for training, evaluation and `check_data`."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -86,6 +87,9 @@ def read_whole_set(
     if sources:
         test = read_split(sources, "decode", problems, with_attributes=True)
         splits["train"] = train = _with_rare_classes(train, test)
+        if val:
+            gained = train.classes[len(val.classes) :]
+            splits["val"] = dataclasses.replace(val, classes=[*val.classes, *gained])
         test = remap_classes(test, train.classes, problems)
         splits["test"] = remap_keypoints(
             test, head, train.keypoints and train.keypoints.names, problems

@@ -196,11 +196,8 @@ def _on_data(objects: Instances, info: dict[Any, Any], size: Size, notices: Noti
     return objects.select(torch.from_numpy(~is_unseen))
 
 
-def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) -> Instances:
-    """Note if a cap was reached, and set the masks' frames if they differ from the boxes.
-
-    `fix` is the advice, with a place for the cap's key.
-    """
+def note_caps(objects: Instances, settings: Settings, notices: Notices, fix: str) -> None:
+    """Note if an image's `objects` reach a cap. `fix` is the advice, with a place for its key."""
     model = settings.model
     count = int((objects.scores > settings.predict.score_threshold).sum())
     where = "Tiles" if settings.predict.tile_size else "Images"
@@ -211,7 +208,12 @@ def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) 
     elif count * PROPOSALS_PER_OBJECT > proposals:
         what = f"{where} with too many objects for {proposals:,} proposals, so that some are missed"
         notices.add(what, fix=fix.format("model.rpn.test_proposals"))
-    if objects.masks is None or model.mask_head.paste == "exact":
+
+
+def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) -> Instances:
+    """Call `note_caps`, and set the masks' frames if they differ from the boxes."""
+    note_caps(objects, settings, notices, fix)
+    if objects.masks is None or settings.model.mask_head.paste == "exact":
         return objects
     return objects._replace(mask_frames=whole_pixel_frames(objects.boxes, objects.masks.shape[-1]))
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from detkit.data.editing import SplitEditor, model_labelled
 from detkit.data.formats.json_file import read_json
-from detkit.data.masks import MAX_COORDINATE, check_rle
+from detkit.data.masks import MAX_COORDINATE, check_rle, encode
 from detkit.data.split import Split
 from detkit.errors import InputError, suggest
 from detkit.utils.notices import Notices
@@ -113,9 +114,7 @@ class _Fixer:
         if index is None:
             if new.bbox is None:
                 raise InputError("a new object needs a bbox.")
-            if self._find(image, Label(new.name, new.bbox)) or (
-                (image, label, new.bbox) in self._added
-            ):
+            if self._has(image, new, new.bbox) or (image, label, new.bbox) in self._added:
                 raise InputError("the new object is there already.")
             self._added.add((image, label, new.bbox))
             self.editor.add(image, label, new.bbox, new.segmentation, marks)
@@ -138,6 +137,14 @@ class _Fixer:
         indices, objects = self._split.indices_of(image), self._split.objects_of(image)
         fits = np.abs(objects["bbox"] - label.bbox).max(1) <= _TOLERANCE
         return indices[fits & (objects["label"] == self._label(label.name))].tolist()
+
+    def _has(self, image: int, new: Proposal, bbox: Bbox) -> bool:
+        """Return whether the object is there. YOLO and LabelMe keep only its mask's box."""
+        boxes = [bbox]
+        if new.segmentation:
+            height, width = self._split.size_of(image)
+            boxes.append(tuple(coco_mask.toBbox(encode(new.segmentation, height, width))))
+        return any(self._find(image, Label(new.name, box)) for box in boxes)
 
     def _take(self, image: int, label: Label) -> int:
         """Return the index of the object `label`, which no other fix may then change."""

@@ -1,5 +1,6 @@
 """Segments boxes with SAM 2 (Ravi et al., 2024), through the transformers library."""
 
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +19,15 @@ from detkit.utils.extras import import_extra
 from detkit.utils.files import user_path
 
 _BOXES_AT_ONCE = 8  # each takes about 40 MB in the decoder
+_LOADING = threading.Lock()  # transformers changes global state meanwhile, and then restores it
 
 
 class Segmenter:
     """The SAM 2 model `name`: one of the Hugging Face hub, or a folder."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._model, self._device = _load(name).to(device), device
+        with _LOADING:
+            self._model, self._device = _load(name).to(device), device
         self._side = self._model.config.prompt_encoder_config.image_size
 
     @torch.no_grad()

@@ -23,7 +23,7 @@ from detkit.images.windowed import AnyImage, crop, load
 from detkit.inference.loading import LoadedModel
 from detkit.inference.probing import Probe
 from detkit.inference.results import make_prediction
-from detkit.inference.runners import ModelRunner
+from detkit.inference.runners import ModelRunner, note_caps
 from detkit.inference.tiling import tile_boxes, translate
 from detkit.inference.tta import choose_flips
 from detkit.labelling.decoys import with_decoys
@@ -159,6 +159,7 @@ class Survey:
             for zoom in _ZOOMS
         ]
         evidence = Evidence([plain, *further], tile.pixels.size, self._known)
+        note_caps(evidence.detections, self._settings, self._runner.notices, "Raise {}.")
         is_here = _has_centre(tile.share, tile.boxes) & (tile.labels >= 0)
         is_whole = _holds(tile.frame, tile.boxes)
         what = "Labels that were not audited, as no tile holds them whole"

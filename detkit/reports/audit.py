@@ -46,6 +46,7 @@ def write_audit_report(
         cards[row] = _card(shown[row], fixes[row], split, read(split, shown[row].image))
     counts = collections.Counter(own.kind for own in shown)
     keys = [f"{k}={schema.show(v)}" for k, v in schema.select(config.user, ["data"]).items()]
+    keys += ["model.keypoint_head.enabled=true"] * settings.model.keypoint_head.enabled
     write_page(
         path,
         "audit.html",
@@ -57,7 +58,9 @@ def write_audit_report(
         total=len(suspects),
         cards=cards,
         kinds=[("all", len(shown)), *((kind, counts[kind]) for kind in KINDS)],
-        digest=hashlib.sha256("".join(card["fix"] for card in cards).encode()).hexdigest()[:16],
+        digest=hashlib.sha256(msgspec.json.encode(fixes)).hexdigest()[
+            :16
+        ],  # names the stored ticks
         command=shlex.join(
             ["detkit", "convert", *keys, "convert.fixes=fixes.json", "output_dir=corrected"]
         ),

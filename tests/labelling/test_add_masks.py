@@ -12,9 +12,14 @@ from torch.nn import functional as F
 
 import detkit
 from detkit.cli import main
+from detkit.config.schema import DataSettings
+from detkit.data.attributes import infer_table
+from detkit.data.checks.problems import Problems
+from detkit.data.loading import read_whole_set
 from detkit.labelling import sam
 from detkit.labelling.masking import plan_windows
 from tests.coco_files import annotation, check, content, square, write
+from tests.labelling.tiny_sam import save_tiny_sam
 from tests.runs import snapshot
 
 
@@ -162,24 +167,27 @@ def test_what_cannot_work_is_refused_before_the_model_runs(model, tmp_path, mess
     assert run(root) == 2 and "needs the images" in messages() and model.encoded == 0
 
 
+def test_it_neither_replaces_its_input_nor_mixes_with_a_converted_set(model, shapes, tmp_path):
+    out = detkit.convert(shapes, {"output_dir": tmp_path / "out"})
+    assert run(discs(tmp_path / "data", [(4, 6, 30, 20)])) == 0
+    assert not (out / "val.json").exists()
+    with pytest.raises(detkit.InputError, match="would replace"):
+        detkit.convert(out, {"output_dir": out})
+
+
+def test_the_marks_are_no_targets_for_an_extra_head(model, tmp_path):
+    assert run(discs(tmp_path / "data", [(4, 6, 30, 20)])) == 0
+    train = read_whole_set(DataSettings(root=str(tmp_path / "out")), Problems())["train"]
+    assert len(train.attributes) == 3 and infer_table(train.attributes) == ({}, [])
+
+
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, messages):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert run(discs(tmp_path / "data", [(4, 6, 30, 20)])) == 2 and "`sam` extra" in messages()
 
 
 def test_a_model_of_transformers_runs_from_a_folder(tmp_path, messages):
-    import transformers
-
-    backbone = {"hidden_size": 8, "embed_dim_per_stage": [8, 16, 32, 64]}
-    backbone |= {"model_type": "sam2_hiera_det_model"}
-    backbone |= {"blocks_per_stage": [1, 1, 1, 1], "global_attention_blocks": []}
-    vision = {"backbone_config": backbone, "backbone_channel_list": [64, 32, 16, 8]}
-    vision |= {"backbone_feature_sizes": [[64, 64], [32, 32], [16, 16]]}
-    config = transformers.Sam2Config(
-        vision_config=vision, prompt_encoder_config={"image_size": 256}
-    )
-    torch.manual_seed(0)
-    transformers.Sam2Model(config).save_pretrained(tmp_path / "random-sam")
+    save_tiny_sam(tmp_path / "random-sam")
     root = discs(tmp_path / "data", [(4, 6, 30, 20)])
     keys = {"add_masks.model": tmp_path / "random-sam", "add_masks.min_confidence": 0}
     assert detkit.add_masks(root, keys | {"output_dir": tmp_path / "out"}) == tmp_path / "out"

@@ -1,4 +1,7 @@
+import html
 import json
+import re
+import shlex
 import shutil
 
 import numpy as np
@@ -15,6 +18,7 @@ from detkit.ops.boxes import box_iou
 from detkit.structures import Instances
 from tests.coco_files import annotation, content, square, write
 from tests.runs import snapshot
+from tests.tiny import TINY
 
 NAMES = ["circle", "triangle", "star"]  # the classes of `trained`; here red, green and blue boxes
 SIZE = (120, 160)
@@ -139,12 +143,67 @@ def test_right_labels_crowds_and_unknown_classes_are_no_suspects(
     assert "as the model lacks their class: 1 (comet)" in messages()
 
 
+def test_a_split_without_labels_changes_nothing(oracle, trained, tmp_path, messages):
+    spoilt(root := tmp_path / "data")
+    expected, unlabelled = audit(trained, root), rectangles(root / "more", "new")
+    write(root / "test.json", unlabelled | {"annotations": []})
+    assert audit(trained, root) == expected
+    assert "test.json has no labels, so it is not audited" in messages()
+
+
+def test_a_class_may_be_in_the_test_split_alone(oracle, trained, tmp_path, messages):
+    data = rectangles(root := tmp_path / "data")
+    for role, images in (("train", range(1, 7)), ("val", (7, 8)), ("test", (9, 10))):
+        own = {"images": [image for image in data["images"] if image["id"] in images]}
+        own["annotations"] = [entry for entry in data["annotations"] if entry["image_id"] in images]
+        write(root / f"{role}.json", data | own)
+    folder = detkit.convert(root, {"convert.format": "labelme", "output_dir": tmp_path / "shapes"})
+    (file := folder / "test/9.json").write_text(file.read_text().replace('"star"', '"comet"', 1))
+    audit(trained, folder)
+    assert "as the model lacks their class: 1 (comet)" in messages()
+
+
+def test_the_pages_command_reads_what_a_keypoint_model_was_audited_on(
+    oracle, tmp_path, monkeypatch
+):
+    data = rectangles(root := tmp_path / "my set, a")
+    write(root / "instances_train.json", data | {"annotations": data["annotations"][:9]})
+    for own in data["annotations"]:
+        own["keypoints"] = [*own["bbox"][:2], 2]
+    write(root / "person_keypoints_train.json", data)
+    poses = {"model.keypoint_head": {"enabled": True, "names": ["corner"]}}
+    model = detkit.build_model("quickstart", TINY | poses, num_classes=3)
+    monkeypatch.chdir(tmp_path)
+    detkit.save(model, "poses.pt", NAMES)
+    assert detkit.audit("poses.pt", {"data.root": [root.name], "output_dir": "audit"}) == []
+    page = html.unescape((tmp_path / "audit/report.html").read_text())
+    write(tmp_path / "fixes.json", [])
+    assert main(shlex.split(re.search(r"detkit (convert [^<]*)", page)[1])) == 0
+    entries = json.loads((tmp_path / "corrected/train.json").read_text())["annotations"]
+    assert sum(own["keypoints"][2] == 2 for own in entries) == 50
+
+
 def test_other_formats_have_no_annotation_ids(oracle, trained, tmp_path):
     spoilt(root := tmp_path / "data")
     yolo = detkit.convert(root, {"convert.format": "yolo", "output_dir": tmp_path / "yolo"})
     suspects = audit(trained, yolo)
     assert {s["annotation_id"] for s in suspects} == {None} and len(suspects) >= 4
     assert len(corrected(yolo, tmp_path / "audit/proposals.json")["annotations"]) == 50
+
+
+def test_an_object_is_not_added_twice_where_only_its_masks_box_is_kept(oracle, trained, tmp_path):
+    spoilt(tmp_path / "data")
+    root = detkit.convert(
+        tmp_path / "data", {"convert.format": "yolo", "output_dir": tmp_path / "y"}
+    )
+    audit(trained, root)
+    fixes = json.loads((tmp_path / "audit/proposals.json").read_text())
+    added = next(own for own in fixes if not own["label"])
+    added["proposal"]["bbox"][2] += 3
+    keys = {"convert.fixes": write(tmp_path / "fixes.json", [added]), "convert.format": "yolo"}
+    once = detkit.convert(root, keys | {"output_dir": tmp_path / "once"})
+    with pytest.raises(detkit.InputError, match="is there already"):
+        detkit.convert(once, keys | {"output_dir": tmp_path / "twice"})
 
 
 def test_the_page_is_worked_by_keyboard_and_saves_what_is_ticked(
@@ -172,6 +231,9 @@ def test_the_page_is_worked_by_keyboard_and_saves_what_is_ticked(
     for key in ["j"] * (other + 2) + ["k", "Space"]:
         page.keyboard.press(key)
     page.reload()
+    for shown in (1, 100):
+        audit(trained, root, audit={"shown": shown})
+        page.reload()
     assert page.inner_text("#save") == "Save 2 fixes"
     with page.expect_download() as download:
         page.keyboard.press("s")

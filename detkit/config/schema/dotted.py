@@ -130,10 +130,15 @@ def show(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(show, value))}]"
+        return f"[{','.join(map(_show_item, value))}]"
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{name}:{show(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{_show_item(item)}" for name, item in value.items()) + "}"
     return json.dumps(value, default=str)
+
+
+def _show_item(value: Any) -> str:
+    needs_quotes = isinstance(value, str) and not set(value).isdisjoint(",[]{}")
+    return '"{}"'.format(value.replace('"', '\\"')) if needs_quotes else show(value)
 
 
 def _children(key: str) -> list[str]:

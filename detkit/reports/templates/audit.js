@@ -1,12 +1,13 @@
 const ticks = [...document.querySelectorAll(".suspect input")];
 const store = `detkit-audit-${document.querySelector("#suspects").dataset.digest}`;
+let unshown = []; // ticks of a page with a larger audit.shown
 const ticked = () => ticks.filter((tick) => tick.checked);
 
 function update() {
   document.querySelector("#count").textContent = ticked().length;
   const rows = ticks.flatMap((tick, row) => (tick.checked ? [row] : []));
   try {
-    localStorage.setItem(store, JSON.stringify(rows));
+    localStorage.setItem(store, JSON.stringify([...rows, ...unshown]));
   } catch {
     // A browser may refuse storage to a file. The ticks then last until the page is closed.
   }
@@ -35,7 +36,9 @@ function move(step) {
 }
 
 try {
-  for (const row of JSON.parse(localStorage.getItem(store)) ?? []) ticks[row].checked = true;
+  const rows = JSON.parse(localStorage.getItem(store)) ?? [];
+  unshown = rows.filter((row) => row >= ticks.length);
+  for (const row of rows) if (ticks[row]) ticks[row].checked = true;
 } catch {
   // As in `update`.
 }
