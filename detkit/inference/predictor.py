@@ -154,7 +154,7 @@ class Predictor:
         self, frames: Iterable[Frame], threads: int, is_live: bool = False
     ) -> Iterator[Prediction]:
         notices = self._runner.notices
-        for frame, _, found, error, _ in predict_frames(self._model, frames, threads, is_live):
+        for frame, _, found, error, *_ in predict_frames(self._model, frames, threads, is_live):
             if found is None:
                 raise error or AssertionError
             notices.report(growth=10)  # and not for each frame of a video

@@ -1,12 +1,13 @@
 """From frames to predictions, in order, with decoding, resizing and the model overlapped."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from detkit.data.pipeline.workers import count_workers
 from detkit.images.arrays import as_image
 from detkit.images.windowed import AnyImage
+from detkit.inference.active_learning import sum_doubts
 from detkit.inference.batching import IMAGE_ERRORS, BatchDetector
 from detkit.inference.detecting import to_prediction
 from detkit.inference.loading import LoadedModel
@@ -26,6 +27,7 @@ class Outcome(NamedTuple):
     found: Prediction | None = None
     error: Exception | None = None
     is_recalled: bool = False
+    doubts: Sequence[tuple[int, float]] = ()  # of a `Lesson`
 
 
 def count_threads(model: LoadedModel) -> int:
@@ -66,7 +68,9 @@ def predict_frames(
         if image is None or isinstance(objects, Exception):
             yield Outcome(frame, error=outcome.error or objects)  # type: ignore[arg-type]
             continue
+        doubts = []
         if isinstance(objects, Instances):
+            doubts = sum_doubts(objects)
             found = to_prediction(model, objects, (image.height, image.width))
         assert found is not None
         found = dataclasses.replace(found, frame=frame.number, seconds=frame.seconds)
@@ -74,4 +78,4 @@ def predict_frames(
             if tracker is None or tracked is not frame.source:
                 tracker, tracked = Tracker(settings.predict), frame.source
             found = tracker(found)
-        yield Outcome(frame, image, found, is_recalled=objects is None)
+        yield Outcome(frame, image, found, is_recalled=objects is None, doubts=doubts)

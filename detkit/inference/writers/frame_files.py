@@ -10,6 +10,7 @@ from detkit.errors import InputError, first_line
 from detkit.images.calibration import Calibration, read_calibration
 from detkit.images.decoding import open_values
 from detkit.images.rasters import Raster
+from detkit.inference.active_learning import Lesson, describe_look
 from detkit.inference.drawing import draw_prediction
 from detkit.inference.loading import LoadedModel
 from detkit.inference.records import make_table
@@ -65,7 +66,7 @@ class FrameFiles:
 
     def write(self, outcome: Outcome) -> Encoded:
         """Write a frame's files, unless an earlier job has."""
-        frame, image, found, _, is_recalled = outcome
+        frame, image, found, _, is_recalled, _ = outcome
         assert image is not None and found is not None
         stem, path = self._names.frame_stem(frame), frame.path
         file = None if frame.source.kind == "video" else path
@@ -95,7 +96,7 @@ class FrameFiles:
     def _describe(self, outcome: Outcome, stem: str, calibration: Calibration) -> Entry:
         """Write the frame's labels and GeoJSON, and return its entry."""
         frame, image, found = outcome[:3]
-        assert found is not None
+        assert image is not None and found is not None
         name, settings = self._names.name(frame.path), self._settings
         entry = make_entry(found, name, self._classes)
         if {"csv", "geojson"}.intersection(self._formats):
@@ -107,6 +108,8 @@ class FrameFiles:
             columns, rows = make_table(found, name, self._classes, settings, calibration, values)
             entry |= {"columns": columns, "rows": rows}
             entry |= {"unit": calibration.unit, "seconds": found.seconds}
+        if "csv" in self._formats:
+            entry["lesson"] = Lesson(list(outcome.doubts), describe_look(image))
         if "geojson" in self._formats:
             records = (dict(zip(columns, row, strict=True)) for row in rows)
             with self._output.replacing(GEOJSON.format(stem)) as path:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from detkit.inference.active_learning import Lesson, rank_lessons
 from detkit.inference.records import column
 from detkit.inference.writers.journal import Snapshot
 from detkit.structures import Category
@@ -40,8 +41,11 @@ def count_rows(journal: Snapshot, classes: Sequence[Category]) -> Iterator[list[
     uses = collections.Counter(name for _, name in classes)
     names = [f"{name}_{n}" if uses[name] > 1 else name for n, (_, name) in enumerate(classes)]
     by_class = [f"{figure}_{name}" for figure in ("count", "area") for name in names]
-    yield ["image", "frame", "seconds", "count", "area", "unit", *by_class]
-    for _, entry in journal.entries():
+    yield ["image", "frame", "seconds", "count", "area", "unit", *by_class, "label_next"]
+    # A journal that an earlier release began has entries without a lesson.
+    lessons = enumerate(entry.get("lesson") for _, entry in journal.entries())
+    ranks = rank_lessons((number, Lesson(*own)) for number, own in lessons if own)
+    for number, (_, entry) in enumerate(journal.entries()):
         counts, areas = [0] * len(classes), [0.0] * len(classes)
         at = column(entry["columns"], "physical_area")
         for label, row in zip(entry["labels"], entry["rows"], strict=True):
@@ -49,4 +53,4 @@ def count_rows(journal: Snapshot, classes: Sequence[Category]) -> Iterator[list[
             areas[label] += row[at] or 0
         total, *areas = (float(f"{area:.10g}") for area in (sum(areas), *areas))
         where = entry["image"]["file_name"], entry["image"].get("frame"), entry["seconds"]
-        yield [*where, sum(counts), total, entry["unit"], *counts, *areas]
+        yield [*where, sum(counts), total, entry["unit"], *counts, *areas, ranks.get(number)]
