@@ -1,8 +1,9 @@
 """Loads checked splits from the `data` settings, for training, evaluation and `check_data`."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,11 +87,24 @@ def read_whole_set(
     if sources:
         test = read_split(sources, "decode", problems, with_attributes=True)
         splits["train"] = train = _with_rare_classes(train, test)
+        if val:
+            gained = train.classes[len(val.classes) :]
+            splits["val"] = dataclasses.replace(val, classes=[*val.classes, *gained])
         test = remap_classes(test, train.classes, problems)
         splits["test"] = remap_keypoints(
             test, head, train.keypoints and train.keypoints.names, problems
         )
     return splits
+
+
+def require_images(splits: Mapping[str, Split], command: str) -> None:
+    """Raise unless the images of all `splits`, by role, were found."""
+    for role, split in splits.items():
+        if (split.paths == "").any():
+            raise InputError(
+                f"{command} needs the images of {split.file}, such as {split.names[0]}. "
+                f"Set their folder with data.{role}.images=FOLDER."
+            )
 
 
 def _read_splits(

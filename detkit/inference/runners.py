@@ -25,7 +25,15 @@ from detkit.inference.tta import choose_flips, detect_in_views
 from detkit.models.rcnn import RCNN
 from detkit.models.roi_heads.postprocess import rescale_detections
 from detkit.ops.masks import whole_pixel_frames
-from detkit.structures import FINE_MASK_OUTPUTS, Category, Images, Instances, Size, named_outputs
+from detkit.structures import (
+    FINE_MASK_OUTPUTS,
+    Category,
+    Detections,
+    Images,
+    Instances,
+    Size,
+    named_outputs,
+)
 from detkit.utils.devices import autocast
 from detkit.utils.notices import Notices
 
@@ -87,13 +95,13 @@ class ModelRunner:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._model, self._preprocess, self.device = model, settings.preprocess, device
+        self.model, self._preprocess, self.device = model, settings.preprocess, device
         self._dtype = dtype
         self._settings, self.notices = settings, Notices()
 
     def canvas(self, size: Size) -> Size:
         """Return the model's input size, after resizing and padding, for an image of `size`."""
-        height, width = map(self._model.normalize.round_up, input_size(size, self._preprocess))
+        height, width = map(self.model.normalize.round_up, input_size(size, self._preprocess))
         return height, width
 
     def __call__(self, image: AnyImage, scale: float = 1) -> Instances:
@@ -106,7 +114,17 @@ class ModelRunner:
         They equal the unbatched results only if all images have the same `canvas`.
         """
         with autocast(self.device, self._dtype):
-            found = self._model.predict(batch.images.to(self.device))
+            found = self.model.predict(batch.images.to(self.device))
+        seen = (
+            _on_data(objects, info, size, self.notices)
+            for objects, info, size in zip(
+                self.restore(found, batch), batch.infos, batch.original_sizes.tolist(), strict=True
+            )
+        )
+        return [_finish(objects, self._settings, self.notices, "Raise {}.") for objects in seen]
+
+    def restore(self, found: Detections, batch: Resized) -> list[Instances]:
+        """Return the model's output for `batch` by image: on the CPU, in the originals' pixels."""
         found = rescale_detections(
             found, batch.factors.to(self.device), batch.original_sizes.to(self.device)
         )
@@ -123,21 +141,15 @@ class ModelRunner:
                     per_image, *fine, found.valid, batch.factors, strict=True
                 )
             ]
-        seen = (
-            _on_data(objects, info, size, self.notices)
-            for objects, info, size in zip(
-                per_image, batch.infos, batch.original_sizes.tolist(), strict=True
-            )
-        )
-        return [_finish(objects, self._settings, self.notices, "Raise {}.") for objects in seen]
+        return per_image
 
     @torch.no_grad()
     def region_features(self, image: AnyImage, boxes: Tensor) -> Tensor:
         """Return the box head's embeddings [N, C] of `boxes` [N, 4], in the image's pixels."""
         batch = resize_images([image], self._preprocess)
-        features = self._model.features(batch.images.to(self.device))
+        features = self.model.features(batch.images.to(self.device))
         resized = (boxes / batch.factors)[None].to(self.device)
-        return self._model.roi_heads.box.embed(features, resized).cpu()
+        return self.model.roi_heads.box.embed(features, resized).cpu()
 
 
 class ExportedRunner:
@@ -184,11 +196,8 @@ def _on_data(objects: Instances, info: dict[Any, Any], size: Size, notices: Noti
     return objects.select(torch.from_numpy(~is_unseen))
 
 
-def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) -> Instances:
-    """Note if a cap was reached, and set the masks' frames if they differ from the boxes.
-
-    `fix` is the advice, with a place for the cap's key.
-    """
+def note_caps(objects: Instances, settings: Settings, notices: Notices, fix: str) -> None:
+    """Note if an image's `objects` reach a cap. `fix` is the advice, with a place for its key."""
     model = settings.model
     count = int((objects.scores > settings.predict.score_threshold).sum())
     where = "Tiles" if settings.predict.tile_size else "Images"
@@ -199,7 +208,12 @@ def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) 
     elif count * PROPOSALS_PER_OBJECT > proposals:
         what = f"{where} with too many objects for {proposals:,} proposals, so that some are missed"
         notices.add(what, fix=fix.format("model.rpn.test_proposals"))
-    if objects.masks is None or model.mask_head.paste == "exact":
+
+
+def _finish(objects: Instances, settings: Settings, notices: Notices, fix: str) -> Instances:
+    """Call `note_caps`, and set the masks' frames if they differ from the boxes."""
+    note_caps(objects, settings, notices, fix)
+    if objects.masks is None or settings.model.mask_head.paste == "exact":
         return objects
     return objects._replace(mask_frames=whole_pixel_frames(objects.boxes, objects.masks.shape[-1]))
 
