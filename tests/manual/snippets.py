@@ -1,5 +1,6 @@
 """Reads the manual's code blocks, and runs its commands on presets made tiny."""
 
+import dataclasses
 import re
 import runpy
 import shlex
@@ -7,6 +8,7 @@ import sys
 
 from detkit.cli import main
 from detkit.config import presets
+from detkit.training.clock import Clock
 from tests.runs import ROOT
 from tests.tiny import TINY
 
@@ -45,6 +47,11 @@ def as_arguments(words):
 def make_presets_tiny(monkeypatch, steps, changes=()):
     compose, length = presets.compose, {"train.max_steps": steps, "train.epochs": None}
     tiny = TINY | _NO_DOWNLOAD | length | {"train.validations": 1} | dict(changes)
+    # A command's own train.max_minutes replaces the preset's length.
+    monkeypatch.setattr(
+        "detkit.training.trainer.Clock",
+        lambda train, *rest: Clock(dataclasses.replace(train, max_steps=steps), *rest),
+    )
     monkeypatch.setattr(
         presets, "compose", lambda name: compose(name) | ({} if "/" in name else tiny)
     )

@@ -83,11 +83,14 @@ def test_each_stage_matches_the_boxes_of_the_one_before_at_its_own_iou(monkeypat
     assert seen[1].positive.any() and seen[2].positive.sum() < seen[0].positive.sum()
 
 
-def test_a_cascade_sends_a_third_of_its_gradient_to_the_features(monkeypatch):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_cascade_sends_a_third_of_its_gradient_to_the_features(is_shared, monkeypatch):
+    monkeypatch.setattr("detkit.models.rcnn.has_kernels", lambda level: is_shared)
     model = make_model(CASCADE | {"model.mask_head.enabled": False})
     monkeypatch.setattr(model.rpn, "losses", lambda *_: {})
     scaled = gradients(model)
     monkeypatch.setattr(cascade._ScaleGradient, "apply", lambda x, factor: x)
+    monkeypatch.setattr(cascade.SharedPyramid, "with_gradient_scale", lambda own, factor: own)
     whole = gradients(model)
     torch.testing.assert_close([3 * scaled[0], scaled[1]], list(whole))
     assert whole[0].any()
