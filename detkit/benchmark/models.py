@@ -1,35 +1,36 @@
-"""The `train` and `infer` suites: Mask R-CNN's step and prediction, from pixels on the host."""
+"""The `train` and `infer` suites: Mask R-CNN's step from pixels, and prediction from a file."""
 
-import copy
+import functools
+import tempfile
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.io import decode_image
 
+from detkit.benchmark.baselines import Baseline, make_baselines
 from detkit.benchmark.batches import OBJECTS_PER_IMAGE, baseline_step, random_images, random_targets
 from detkit.benchmark.model_pair import ModelPair, make_model_pair
 from detkit.benchmark.timing import Case, Work, compare, matmul_gflops, peak_bytes
 from detkit.config import schema
 from detkit.config.schema import Settings
 from detkit.data.pipeline.loader import MicroBatch
+from detkit.images.decoding import read_image
 from detkit.inference.results import make_prediction
 from detkit.inference.runners import ModelRunner
 from detkit.structures import Category, Images, Targets
 from detkit.training.step import TrainStep
-from detkit.utils.devices import choose_dtype
+from detkit.utils.devices import autocast, choose_dtype
 
 _MODELS = {"r18": ("resnet18", (384, 512)), "r50": ("resnet50", (800, 1088))}
 _DETECTIONS = 30  # about what a model that is trained on COCO finds in an image
-_BASELINES = ("torchvision", "torchvision, channels last")
 
 
-def _prepare(
-    name: str, settings: Settings, device: torch.device
-) -> tuple[ModelPair, list[Any], Images]:
-    """Return the model pair, the baseline in both layouts, and a batch on which they agree."""
+def _prepare(name: str, settings: Settings, device: torch.device) -> tuple[ModelPair, Images]:
+    """Return the model pair, and a batch on which the two agree."""
     backbone, size = _MODELS[name]
     overrides = {
         "train.precision": settings.train.precision,
@@ -47,8 +48,7 @@ def _prepare(
     near = (gaps < 0.1) & ((theirs["scores"][:, None] - ours.scores[0]).abs() < 1e-3)
     if not (agreement := near.any(1).float().mean()) >= 0.95:
         raise AssertionError(f"only {agreement:.0%} of the {name} models' detections agree")
-    baselines = [pair.theirs, copy.deepcopy(pair.theirs).to(memory_format=torch.channels_last)]
-    return pair, baselines, images
+    return pair, images
 
 
 def _add_costs(
@@ -70,7 +70,7 @@ def _add_costs(
 
 
 def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterator[Case]:
-    pair, baselines, images = _prepare(name, settings, device)
+    pair, images = _prepare(name, settings, device)
     targets, foreground = random_targets(pair.ours, images, device)
     dtype, rounds = (
         choose_dtype(settings.train.precision, device),
@@ -82,11 +82,14 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
     def step(batch_targets: Targets = targets) -> None:
         train_step([MicroBatch(images, batch_targets, seed=0)], lr=0)
 
-    steps = [baseline_step(baseline, images, targets, dtype, device) for baseline in baselines]
-    case = compare(
-        f"train_step_{name}", step, dict(zip(_BASELINES, steps, strict=True)), device, rounds
-    )
-    yield _add_costs(case, step, steps[0], device, dtype) | {"foreground_rois": foreground}
+    baselines = make_baselines(pair.theirs, dtype, device, settings.compile_baseline)
+    steps = {
+        peer: baseline_step(own.model, images, targets, own.dtype, device)
+        for peer, own in baselines.items()
+    }
+    case = compare(f"train_step_{name}", step, steps, device, rounds)
+    case = _add_costs(case, step, steps["torchvision"], device, dtype)
+    yield case | {"foreground_rois": foreground}
 
     if name == "r18":
         # With the foreground capped below what either batch has, only the objects differ.
@@ -109,27 +112,32 @@ def _train_cases(name: str, settings: Settings, device: torch.device) -> Iterato
         }
 
 
-def _infer_case(name: str, settings: Settings, device: torch.device) -> Case:
-    pair, baselines, images = _prepare(name, settings, device)
-    image = Image.fromarray(images.pixels[0].permute(1, 2, 0).numpy())
+def _infer_case(name: str, settings: Settings, device: torch.device, photo: Path) -> Case:
+    pair, images = _prepare(name, settings, device)
+    Image.fromarray(images.pixels[0].permute(1, 2, 0).numpy()).save(photo, quality=90)
     runner = ModelRunner(pair.ours, pair.settings, device)
     limited = schema.update(pair.settings, {"model.detections.limit": _DETECTIONS})
     pair.ours.roi_heads.settings = limited.model.detections
     classes = [Category(id, str(id)) for id in range(90)]
+    pair.theirs.roi_heads.detections_per_img = _DETECTIONS
 
     def ours() -> list[Tensor]:
+        image = read_image(photo, pair.settings.preprocess)
         return list(make_prediction(runner(image), classes, image.size[::-1]).masks or [])
 
-    def baseline(model: Any) -> Work:
-        model.roi_heads.detections_per_img = _DETECTIONS
-        pixels = images.pixels[0].contiguous()
-        return torch.no_grad()(lambda: (model([pixels.to(device) / 255])[0]["masks"] >= 0.5).cpu())
+    @torch.no_grad()
+    def theirs(baseline: Baseline) -> Tensor:
+        pixels = decode_image(str(photo)).to(device) / 255
+        with autocast(device, baseline.dtype):
+            return (baseline.model([pixels])[0]["masks"] >= 0.5).cpu()
 
-    works = dict(zip(_BASELINES, map(baseline, baselines), strict=True))
-    case = compare(f"infer_{name}", ours, works, device, 5)
-    return _add_costs(case, ours, works[_BASELINES[0]], device, torch.float32) | {
-        "detections": len(ours())
+    baselines = make_baselines(pair.theirs, torch.float32, device, settings.compile_baseline)
+    works: dict[str, Work] = {
+        peer: functools.partial(theirs, own) for peer, own in baselines.items()
     }
+    case = compare(f"infer_{name}", ours, works, device, 9)
+    case = _add_costs(case, ours, works["torchvision"], device, torch.float32)
+    return case | {"detections": len(ours())}
 
 
 def run_train(settings: Settings, device: torch.device) -> Iterator[Case]:
@@ -140,5 +148,6 @@ def run_train(settings: Settings, device: torch.device) -> Iterator[Case]:
 
 def run_infer(settings: Settings, device: torch.device) -> Iterator[Case]:
     """Time a prediction of each model against torchvision's."""
-    for name in _MODELS:
-        yield _infer_case(name, settings, device)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in _MODELS:
+            yield _infer_case(name, settings, device, Path(folder, "photo.jpg"))

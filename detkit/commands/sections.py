@@ -27,7 +27,7 @@ SECTIONS = {
         *("preprocess.bands", "preprocess.levels", "preprocess.pages", "model.keypoint_head"),
     ),
     "benchmark": (
-        *("suite", "sets", "checkpoint", "input", *_COMMON),
+        *("suite", "sets", "compile_baseline", "checkpoint", "input", *_COMMON),
         *("data", "train", "preprocess.short_side"),
     ),
     "doctor": (),

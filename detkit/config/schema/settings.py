@@ -82,3 +82,5 @@ class Settings:
     """What to benchmark."""
     sets: Invocation[list[str]] = default_list()
     """The data roots of `suite=finetune` and `suite=audit`, each of which gets its own runs."""
+    compile_baseline: Invocation[bool] = False
+    """Whether `suite=train` and `suite=infer` also time torchvision under `torch.compile`."""
