@@ -1,5 +1,6 @@
 """Convolutions and linear layers: on detkit's CPU kernels where one applies, else on PyTorch's."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from detkit.ops import backends
 from detkit.ops.cpu import buffers, library
 from detkit.ops.cpu.conv3x3 import CHANNEL_STEP, Conv3x3
 from detkit.ops.cpu.matmul import Pointwise, matmul
+from detkit.ops.cpu.strips import in_strips
 from detkit.utils import torch_private
 
 _PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
@@ -36,7 +38,18 @@ def conv2d(
             kernel, own = Pointwise, _subsample(x, *geometry[0])
         if kernel and (residual is None or residual.shape == (len(x), len(weight), *own.shape[2:])):
             return kernel.apply(own, weight, bias, residual, relu)
-    y = nn.functional.conv2d(x, weight, bias, *geometry)
+        if _is_centred(weight.shape[2:], *geometry[:3]) and not _needs_grad(x, weight, bias):
+            convolve = functools.partial(_convolve, weight, bias, geometry)
+            y = in_strips(convolve, x, len(weight), weight.shape[2], geometry[0][0])
+            return _finish(y, residual, relu)
+    return _finish(_convolve(weight, bias, geometry, x), residual, relu)
+
+
+def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...], x: Tensor) -> Tensor:
+    return nn.functional.conv2d(x, weight, bias, *geometry)
+
+
+def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
     y = y if residual is None else y.add_(residual)
     return y.relu_() if relu else y
 
@@ -45,8 +58,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
     """Compute `torch.nn.functional.linear`, and apply ReLU if asked."""
     if has_kernels(x, weight, bias) and _is_large(x, weight) and _fits(x.shape[-1], weight, bias):
         return Pointwise.apply(x, weight, bias, None, relu)
-    y = nn.functional.linear(x, weight, bias)
-    return y.relu_() if relu else y
+    return _finish(nn.functional.linear(x, weight, bias), None, relu)
 
 
 def batched_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -88,6 +100,17 @@ def _suits_winograd(weight: Tensor) -> bool:
     return all(count > 0 and count % CHANNEL_STEP == 0 for count in weight.shape[:2])
 
 
+def _is_centred(window: Any, stride: Any, padding: Any, dilation: Any) -> bool:
+    """Return whether the window is a dense odd square, padded by half, with one stride."""
+    side, step = window[0], stride[0]
+    wanted = (side, side), (step, step), (side // 2, side // 2), (1, 1)
+    return side % 2 == 1 and (window, stride, padding, dilation) == wanted
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in tensors)
+
+
 def _subsample(x: Tensor, rows: int, columns: int) -> Tensor:
     """Return `x[:, :, ::rows, ::columns]`. Slices would make two gradients, both channels first."""
     return x if rows == columns == 1 else nn.functional.avg_pool2d(x, 1, (rows, columns))
@@ -110,10 +133,31 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+class MaxPool2d(nn.MaxPool2d):
+    """The `nn.MaxPool2d` of a ResNet's stem, which runs in strips if it needs no gradient."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (
+            has_kernels(input)
+            and input.ndim == 4
+            and _is_stem_pool(self)
+            and not _needs_grad(input)
+        ):
+            return in_strips(super().forward, input, input.shape[1], 3, 2)
+        return super().forward(input)
+
+
+def _is_stem_pool(pool: nn.MaxPool2d) -> bool:
+    geometry = pool.kernel_size, pool.stride, pool.padding, pool.dilation
+    return geometry == (3, 2, 1, 1) and not (pool.ceil_mode or pool.return_indices)
+
+
 def use_fast_kernels(layer: nn.Module) -> None:
-    """Turn a plain `nn.Conv2d` or `nn.Linear` into its subclass here, keeping its weights."""
+    """Turn a plain convolution, linear layer or max pool into its subclass here, in place."""
     if type(layer) is nn.Linear:
         layer.__class__ = Linear
+    elif type(layer) is nn.MaxPool2d:
+        layer.__class__ = MaxPool2d
     elif (
         type(layer) is nn.Conv2d
         and layer.kernel_size in ((1, 1), (3, 3))

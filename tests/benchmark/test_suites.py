@@ -8,7 +8,16 @@ import timm
 import torch
 
 from detkit import ops
-from detkit.benchmark import data, finetune, finetune_baseline, models, scaling, suites, timing
+from detkit.benchmark import (
+    baselines,
+    data,
+    finetune,
+    finetune_baseline,
+    models,
+    scaling,
+    suites,
+    timing,
+)
 from detkit.benchmark import ops as ops_suite
 from detkit.cli import main
 from detkit.config.compose import Config
@@ -37,6 +46,28 @@ def test_sides_take_turns_and_medians_are_compared(monkeypatch):
     case = timing.compare("case", "ours", {"baseline": "theirs"}, CPU, rounds=3, warm_up=False)
     assert order == ["ours", "theirs"] * 3
     assert (case["seconds"], case["spread"], case["speedup"]) == (2, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_bf16", "others"),
+    [
+        (torch.float32, False, {"channels last, compiled": torch.float32}),
+        (
+            torch.float32,
+            True,
+            dict.fromkeys(["channels last, bf16", "channels last, bf16, compiled"], torch.bfloat16),
+        ),
+        (torch.bfloat16, True, {"fp32": torch.float32, "channels last, compiled": torch.bfloat16}),
+    ],
+)
+def test_torchvision_is_also_timed_at_its_best(dtype, has_bf16, others, monkeypatch):
+    monkeypatch.setattr(baselines, "cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(baselines, "_compile", lambda model: model)
+    made = baselines.make_baselines(torch.nn.Conv2d(3, 4, 3), dtype, CPU, compiled=True)
+    dtypes = {name.removeprefix("torchvision, "): own.dtype for name, own in made.items()}
+    assert dtypes == {"torchvision": dtype, "channels last": dtype} | others
+    for name, own in made.items():
+        assert own.model.weight.is_contiguous() != ("channels last" in name)
 
 
 def test_a_wrong_answer_is_not_timed(monkeypatch):

@@ -1,5 +1,7 @@
 """ResNet blocks that run fused on the CPU give what timm's give."""
 
+import weakref
+
 import pytest
 import torch
 from timm.layers import DropPath
@@ -55,3 +57,13 @@ def test_a_hook_sees_the_convolution_before_its_relu():
     block.conv2.register_forward_hook(lambda *call: seen.append(call[2].min().item()))
     block(x)
     assert seen[0] < 0
+
+
+def test_the_stems_map_is_freed_before_the_later_stages_run():
+    backbone = Backbone(BackboneSettings(name="resnet18", pretrained=False), load_pretrained=False)
+    stem, seen = [], []
+    backbone.body.act1.register_forward_hook(lambda *own: stem.append(weakref.ref(own[2])))
+    backbone.body.layer2.register_forward_pre_hook(lambda *_: seen.append(stem[0]()))
+    with torch.no_grad():
+        maps = backbone(torch.rand(1, 3, 64, 64))
+    assert seen == [None] and [x.shape[1:3] for x in maps] == [(64 << n, 16 >> n) for n in range(4)]

@@ -86,6 +86,6 @@ def test_every_case_is_clean_under_asan_and_ubsan(tmp_path, width):
     subprocess.run(["cmake", "--build", tmp_path, "--target", width, "-j", "2"], check=True)
     build = {sanitizers.CPU_BUILD: tmp_path / f"kernels-{width}.so"}
     files = [
-        f"tests/ops/test_{name}.py" for name in ("kernels", "pooling", "suppression", "convolution")
+        f"tests/ops/test_{name}.py" for name in ("kernels", "pooling", "suppression", "layers")
     ]
     sanitizers.assert_clean(*sanitizers.run_pytest(files, **build), at_least=200)

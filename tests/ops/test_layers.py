@@ -1,6 +1,8 @@
 """The CPU's 3x3 and 1x1 convolutions and linear layers, against PyTorch's."""
 
 import ctypes
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from detkit.ops import layers
-from detkit.ops.cpu import library
+from detkit.ops.cpu import library, strips
 from detkit.ops.layers import conv2d, linear, use_fast_kernels
+from tests.ops import sanitizers
 
 PLAIN = ((1, 1), (1, 1), (1, 1), 1)
 
@@ -26,7 +29,11 @@ SHAPES = [
 PRODUCTS = [(1, 1, 1), (24, 64, 32), (13, 257, 45), (301, 7, 290), (30, 1100, 1030), (1100, 990, 5)]
 
 
-@pytest.fixture(params=library.runnable_builds().items(), ids=lambda build: build[0])
+SANITIZED = os.environ.get(sanitizers.CPU_BUILD)
+BUILDS = {"sanitized": SANITIZED} if SANITIZED else library.runnable_builds()
+
+
+@pytest.fixture(params=BUILDS.items(), ids=lambda build: build[0])
 def build(request, monkeypatch):
     loaded = ctypes.CDLL(str(request.param[1]))
     monkeypatch.setattr(library, "load", lambda: loaded)
@@ -201,3 +208,36 @@ def test_a_batch_of_products_agrees_with_float64(build):
     assert_near([layers.batched_matmul(left, right)], [left.double() @ right.double()])
     with pytest.raises(RuntimeError, match="size"):
         layers.batched_matmul(left, right[:, 1:])
+
+
+@pytest.fixture
+def thin_strips(monkeypatch):
+    monkeypatch.setattr(strips, "_STRIP_VALUES", 1)
+    monkeypatch.setattr(strips, "_MIN_ROWS", 3)
+
+
+@pytest.mark.parametrize("height", [20, 21, 22, 23])
+@pytest.mark.parametrize(("window", "stride"), [(7, 2), (3, 2), (5, 1), (3, 3)])
+def test_a_convolution_in_strips_is_the_whole_one(thin_strips, window, stride, height):
+    x = torch.randn(2, 3, height, 9).contiguous(memory_format=torch.channels_last)
+    weight, bias = torch.randn(8, 3, window, window), torch.randn(8)
+    geometry = (stride, stride), (window // 2, window // 2), (1, 1), 1
+    expected = F.conv2d(x.double(), weight.double(), bias.double(), *geometry)
+    with mock.patch.object(F, "conv2d", wraps=F.conv2d) as convolve:
+        assert_near([conv2d(x, weight, bias, *geometry, relu=True)], [expected.relu()])
+        assert convolve.call_count >= 6
+        convolve.reset_mock()
+        conv2d(x, weight.requires_grad_(), bias, *geometry)
+        assert convolve.call_count == 1
+
+
+@pytest.mark.parametrize("height", [20, 21, 22, 23])
+@pytest.mark.parametrize("options", [{}, {"ceil_mode": True}, {"padding": 0}], ids=str)
+def test_a_max_pool_in_strips_is_the_whole_one(thin_strips, height, options):
+    layer = nn.MaxPool2d(**{"kernel_size": 3, "stride": 2, "padding": 1, **options})
+    x = torch.randn(2, 4, height, 9).contiguous(memory_format=torch.channels_last)
+    expected = layer(x)
+    use_fast_kernels(layer)
+    with mock.patch.object(F, "max_pool2d", wraps=F.max_pool2d) as pool:
+        assert torch.equal(layer(x), expected)
+    assert (pool.call_count > 1) == (not options)
