@@ -20,6 +20,7 @@ from detkit.utils import files
 log = logging.getLogger(__name__)
 
 _LEDGER = ".detkit-{}.jsonl"  # for each kind of job, a line with the name and hash of each file
+_DATA_SET_JOBS = ("convert", "add_masks")
 _LOCK_SECONDS = 5
 _CLOCK_SLACK_SECONDS = 2  # FAT rounds a file's time down by as much
 
@@ -210,5 +211,7 @@ def file_hash(path: Path) -> str:
 
 
 def recorded_files(folder: Path) -> set[Path]:
-    """Return the files that are on record in `folder` as the results of any job."""
-    return {file for ledger in folder.glob(_LEDGER.format("*")) for file, _ in _read_ledger(ledger)}
+    """Return the files that are on record in `folder` as results. A written data set is none."""
+    ledgers = {*folder.glob(_LEDGER.format("*"))}
+    ledgers -= {folder / _LEDGER.format(job) for job in _DATA_SET_JOBS}
+    return {file for ledger in ledgers for file, _ in _read_ledger(ledger)}

@@ -13,6 +13,7 @@ from detkit.data.loading import load_evaluation_data
 from detkit.errors import InputError
 from detkit.images.finding import find_images
 from detkit.utils.folders import walk
+from detkit.utils.outputs import OutputFolder
 from tests.coco_files import check, content, load, write, write_image
 
 
@@ -45,6 +46,14 @@ def test_a_link_to_its_own_folder_adds_no_input(tmp_path, pattern, messages):
     (tmp_path / "sub/loop").symlink_to("..")
     assert find_images(str(tmp_path / pattern))[1] == files
     assert "links back into the same tree" in messages()
+
+
+@pytest.mark.parametrize(("job", "count"), [("convert", 2), ("add_masks", 2), ("predict", 1)])
+def test_the_images_of_a_written_data_set_are_input_and_results_are_not(tmp_path, job, count):
+    photo = write_image(tmp_path / "a.png")
+    with OutputFolder(tmp_path / "out", job) as output, output.replacing("images/a.png") as path:
+        shutil.copy(photo, path)
+    assert len(find_images(str(tmp_path))[1]) == count
 
 
 def test_a_link_to_its_own_folder_adds_no_annotation_file(tmp_path):

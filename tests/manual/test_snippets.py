@@ -115,8 +115,9 @@ def test_the_guide_to_maps(folder, monkeypatch):
     )
     snippets.run_commands(MAP, monkeypatch)
     found = json.loads((folder / "mapped/geojson/town.geojson").read_text())["features"]
-    areas = [own["properties"]["physical_area"] for own in found]
-    assert len(found) == pytest.approx(20, abs=2) and np.median(areas) == pytest.approx(64, rel=0.2)
+    # Rows are sorted by score. A model this small adds a few slivers at the tiles' edges.
+    areas = [own["properties"]["physical_area"] for own in found[:20]]
+    assert areas == pytest.approx([64] * 20, rel=0.2)
 
 
 @pytest.mark.slow
@@ -151,8 +152,9 @@ def add_named_files(page, folder, trained):
         (folder / name).write_text(text)
     if page.name == "configuration.md":
         (folder / "my_settings.yaml").write_text(snippets.blocks(page, "yaml")[0])
-    for name in ("labels.json", "val.json", "my_data/test.json"):
+    for name in ("val.json", "my_data/test.json"):
         shutil.copy("my_data/val.json", name)
+    (folder / "labels.json").write_text((folder / "val.json").read_text().replace("val_", "gone_"))
     labels = json.loads((folder / "val.json").read_text())["annotations"]
     (folder / "results.json").write_text(json.dumps([own | {"score": 1} for own in labels]))
     fix = {"split": "train", "image": "train_001.jpg", "label": None}

@@ -27,11 +27,11 @@ class _Fused(nn.Module):
         return last(x, shortcut, relu=True)
 
 
-class FusedBasicBlock(_Fused, BasicBlock):  # type: ignore[misc]
+class FusedBasicBlock(_Fused, BasicBlock):
     """The block of ResNet-18 and ResNet-34."""
 
 
-class FusedBottleneck(_Fused, Bottleneck):  # type: ignore[misc]
+class FusedBottleneck(_Fused, Bottleneck):
     """The block of ResNet-50 and deeper."""
 
 
