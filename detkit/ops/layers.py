@@ -30,7 +30,8 @@ def conv2d(
 
     `geometry` is stride, padding, dilation and groups, in the form that `nn.Conv2d` stores them.
     """
-    if has_kernels(x, weight, bias, residual) and x.ndim == 4 and _fits(x.shape[1], weight, bias):
+    is_own = has_kernels(x, weight, bias, residual) and isinstance(geometry[0], tuple)
+    if is_own and x.ndim == 4 and _fits(x.shape[1], weight, bias):
         kernel: Any = None
         if geometry == _PLAIN and weight.shape[2:] == (3, 3) and _suits_winograd(weight):
             kernel, own = Conv3x3, x
@@ -75,12 +76,15 @@ def batched_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def has_kernels(x: Tensor, *others: Tensor | None) -> bool:
     """Return whether the CPU kernels take these tensors: they are fp32, and nothing traces them."""
-    if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if not (isinstance(x, Tensor) and x.is_cpu):  # torch.fx passes a proxy
         return False
     tensors = [own for own in (x, *others) if own is not None]
     return (
         all(type(own) in (Tensor, nn.Parameter) for own in tensors)
         and all(own.is_cpu and own.dtype == torch.float32 for own in tensors)
+        and all(own.layout == torch.strided and not own.is_nested for own in tensors)
         and not (torch.is_autocast_enabled("cpu") or torch_private.is_intercepted())
         and backends.choose(x.device).name == "native"
         and hasattr(library.load(), "detkit_matmul")  # Microsoft's compiler does not build them
@@ -130,7 +134,10 @@ class Linear(nn.Linear):
     """An `nn.Linear` that runs through `linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        if not torch.jit.is_scripting():
+            return linear(input, self.weight, self.bias)
+        # TorchScript compiles only the branch that it takes
+        return nn.functional.linear(input, self.weight, self.bias)
 
 
 class MaxPool2d(nn.MaxPool2d):

@@ -30,10 +30,17 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Return whether any hook watches the input, the output or the gradients of `module`."""
+def is_watched(module: nn.Module) -> bool:
+    """Return whether a hook watches `module`, or its `forward` has been replaced."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return any(getattr(module, kind) for kind in kinds)
+    return "forward" in vars(module) or any(
+        getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds
+    )
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Return whether `tensor` has memory of its own, which a sparse or a batched one has not."""
+    return torch._C._has_storage(tensor)
 
 
 def assume(condition: bool) -> None:

@@ -6,9 +6,11 @@ import pytest
 import torch
 from timm.layers import DropPath
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from detkit.config.schema import BackboneSettings
 from detkit.models.backbones.backbone import Backbone
+from detkit.models.backbones.gradient_checkpointing import checkpoint_blocks
 from detkit.models.backbones.residual_blocks import fuse_residual_block
 
 
@@ -67,3 +69,24 @@ def test_the_stems_map_is_freed_before_the_later_stages_run():
     with torch.no_grad():
         maps = backbone(torch.rand(1, 3, 64, 64))
     assert seen == [None] and [x.shape[1:3] for x in maps] == [(64 << n, 16 >> n) for n in range(4)]
+    assert len(backbone.body(torch.rand(1, 3, 64, 64))) == len(backbone.body.feature_info) == 5
+
+
+def test_a_global_hook_and_a_replaced_forward_take_effect():
+    (block, x), seen = make_block("resnet18"), {}
+    with register_module_forward_hook(lambda layer, _, y: seen.update({layer: y.min().item()})):
+        block(x)
+    assert seen[block.conv2] < 0 == seen[block.act2]
+    block.act2.forward = torch.sigmoid
+    assert "Sigmoid" in assert_as_in_timm(block, x)
+
+
+def test_a_checkpointed_block_is_recomputed_alike_and_more_than_once():
+    block, x = make_block("resnet18")
+    (expected,) = torch.autograd.grad(block(x).sum(), x)
+    assert checkpoint_blocks(nn.Sequential(block)) == 1
+    with block.conv1.register_forward_hook(lambda *_: None):
+        total = block(x).sum()
+    for _ in range(2):
+        (found,) = torch.autograd.grad(total, x, retain_graph=True)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

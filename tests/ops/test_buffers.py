@@ -87,3 +87,16 @@ def test_a_copy_of_a_model_shares_the_pool(pool):
 def test_running_out_of_addresses_is_a_memory_error(pool):
     with pytest.raises(MemoryError):
         buffers.empty([1 << 50])
+
+
+def test_ever_larger_tensors_leave_no_memory_behind(pool):
+    before = resident_bytes()
+    for size in (9, 17, 33, 65):
+        buffers.empty([size * MEGABYTE]).fill_(1)
+    assert resident_bytes() - before < 80 << 20
+
+
+def test_a_tensor_is_not_taken_back_while_the_process_exits(pool):
+    held = buffers.empty([MEGABYTE])
+    own = [f for f in weakref.finalize._registry if f.peek()[1] == pool._returned.append]
+    assert len(held) and [finaliser.atexit for finaliser in own] == [False]

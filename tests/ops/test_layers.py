@@ -1,5 +1,6 @@
 """The CPU's 3x3 and 1x1 convolutions and linear layers, against PyTorch's."""
 
+import copy
 import ctypes
 import os
 from unittest import mock
@@ -241,3 +242,67 @@ def test_a_max_pool_in_strips_is_the_whole_one(thin_strips, height, options):
     with mock.patch.object(F, "max_pool2d", wraps=F.max_pool2d) as pool:
         assert torch.equal(layer(x), expected)
     assert (pool.call_count > 1) == (not options)
+
+
+def fast_and_plain(side):
+    """A layer on the kernels and one on PyTorch's with the same weights, and an input."""
+    torch.manual_seed(0)
+    plain = nn.Conv2d(32, 64, side, padding=side // 2) if side else nn.Linear(6, 9)
+    use_fast_kernels(fast := copy.deepcopy(plain))
+    return fast, plain, torch.randn(2, 32, 5, 6, requires_grad=True)
+
+
+def penalty_gradient(layer, x):
+    (slope,) = torch.autograd.grad(layer(x).tanh().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()])
+
+
+def batched_gradient(layer, x):
+    y = layer(x)
+    grads = torch.linspace(-1, 1, 3 * y.numel()).reshape(3, *y.shape)
+    return torch.autograd.grad(y, [x, *layer.parameters()], grads, is_grads_batched=True)
+
+
+def gradient_without_memory(layer, x):
+    return [own + 1 for own in torch.autograd.grad(layer(x).sgn().sum(), [x, layer.weight])]
+
+
+def gradient_after_a_change_in_place(layer, x):
+    y = layer.requires_grad_(False)(z := x + 1)
+    z.mul_(2)
+    return torch.autograd.grad(y.sum(), x)
+
+
+@pytest.mark.parametrize("side", [None, 1, 3])
+@pytest.mark.parametrize("use", [penalty_gradient, batched_gradient, gradient_without_memory])
+def test_unusual_gradients_are_pytorchs(build, side, use):
+    fast, plain, x = fast_and_plain(side)
+    assert fast(x).grad_fn.name() in ("PointwiseBackward", "Conv3x3Backward")
+    assert_near(use(fast, x), [own.double() for own in use(plain, x)])
+
+
+def test_a_second_derivative_passes_through_the_relu(build):
+    fast, plain, x = fast_and_plain(None)
+    fast.forward = lambda x: linear(x, fast.weight, fast.bias, relu=True)
+    expected = penalty_gradient(nn.Sequential(plain, nn.ReLU()), x)
+    assert_near(penalty_gradient(fast, x), [own.double() for own in expected])
+
+
+def test_a_frozen_layer_does_not_keep_its_input(build):
+    fast, plain, x = fast_and_plain(None)
+    (expected,) = gradient_after_a_change_in_place(plain, x)
+    assert_near(gradient_after_a_change_in_place(fast, x), [expected.double()])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_tools_of_pytorch_take_the_layers(build):
+    fast, plain, x = fast_and_plain(None)
+    for converted in (torch.jit.script(fast), torch.fx.symbolic_trace(fast)):
+        assert torch.equal(converted(x), plain(x))
+    rows = x.detach()[0, 0]
+    assert torch.allclose(fast(torch.nested.nested_tensor([rows]))[0], plain(rows), atol=1e-6)
+    sparse = plain.weight.detach().to_sparse_csr()
+    assert torch.allclose(linear(rows, sparse, plain.bias), plain(rows), atol=1e-6)
+    fast, plain, x = fast_and_plain(1)
+    fast.stride = plain.stride = 2
+    assert torch.equal(fast(x), plain(x))

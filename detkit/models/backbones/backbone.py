@@ -74,7 +74,6 @@ class Backbone(nn.Module):
             self._enable_checkpointing()
         if channels != 3:
             self._take_channels(channels)
-        self._drop_unused_outputs()
         self.body.train()
 
     @property
@@ -160,14 +159,6 @@ class Backbone(nn.Module):
         if last.channels_last:
             return nn.Sequential(Permute([0, 2, 3, 1]), stage, Permute([0, 3, 1, 2]))
         return stage
-
-    def _drop_unused_outputs(self) -> None:
-        """The stem's map is as large as any, and would be kept until the last stage has run."""
-        if isinstance(self.body, FeatureListNet):
-            ends, levels = list(self.body.return_layers.items()), self.reader.levels
-            self.body.return_layers = dict(ends[level.output] for level in levels)
-            levels = [level._replace(output=index) for index, level in enumerate(levels)]
-            self.reader = self.reader._replace(levels=levels)
 
     def _take_channels(self, channels: int) -> None:
         adapt_stem(self.body, channels)

@@ -4,16 +4,20 @@ Its layout, padding and permitted input sizes are found by running it on small i
 family of networks is named here.
 """
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from timm.models import FeatureListNet
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detkit.errors import InputError, first_line
+from detkit.ops.layers import has_kernels
 from detkit.structures import FeatureSpec
+from detkit.utils import torch_private
 
 _FINEST_STRIDE = 4
 
@@ -54,7 +58,7 @@ class FeatureReader(NamedTuple):
         if self.in_tiles:
             images = images.unflatten(3, (columns, self.unit)).unflatten(2, (rows, self.unit))
             images = images.permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
-        outputs, maps = as_list(network(images)), []
+        outputs, maps = _outputs_from(self.levels[0].output, network, images), []
         for level in self.levels:
             x = outputs[level.output]
             x = x.permute(0, 3, 1, 2) if level.channels_last else x
@@ -68,6 +72,19 @@ class FeatureReader(NamedTuple):
                 x = F.pad(x, (before, level.missing - before) * 2)
             maps.append(x)
         return maps
+
+
+def _outputs_from(first: int, network: nn.Module, images: Tensor) -> list[Any]:
+    """Return the network's outputs. Those before the index `first` may be None.
+
+    The stem's map is as large as any, and timm would keep it until the last stage has run.
+    """
+    is_plain = has_kernels(images) and type(network) is FeatureListNet
+    if not (first and is_plain) or torch_private.is_watched(network):
+        return as_list(network(images))
+    trimmed: Any = copy.copy(network)
+    trimmed.return_layers = dict(list(trimmed.return_layers.items())[first:])
+    return [None] * first + trimmed(images)
 
 
 def as_list(outputs: Any) -> list[Tensor]:

@@ -54,19 +54,25 @@ def _checkpointed_forward(block: nn.Module, *arguments: Any, **keywords: Any) ->
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
     if not torch.compiler.is_compiling():
-        keywords["context_fn"] = lambda: (contextlib.nullcontext(), _frozen_statistics(block))
+        keywords["context_fn"] = lambda: (contextlib.nullcontext(), _FrozenStatistics(block))
     return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
-@contextlib.contextmanager
-def _frozen_statistics(block: nn.Module) -> Iterator[None]:
-    """Freeze BatchNorm's statistics while recomputing, so that a batch updates them once."""
-    kind = torch_private.BatchNormBase
-    momenta = {norm: norm.momentum for norm in block.modules() if isinstance(norm, kind)}
-    for norm in momenta:
-        norm.momentum = 0.0
-    try:
-        yield
-    finally:
-        for norm, momentum in momenta.items():
+class _FrozenStatistics(contextlib.AbstractContextManager[None]):
+    """Freezes BatchNorm's statistics while recomputing, so that a batch updates them once.
+
+    Each backward pass enters it anew.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        kind = torch_private.BatchNormBase
+        self._norms = [norm for norm in block.modules() if isinstance(norm, kind)]
+
+    def __enter__(self) -> None:
+        self._momenta = {norm: norm.momentum for norm in self._norms}
+        for norm in self._norms:
+            norm.momentum = 0.0
+
+    def __exit__(self, *_: object) -> None:
+        for norm, momentum in self._momenta.items():
             norm.momentum = momentum

@@ -44,11 +44,14 @@ def fuse_residual_block(module: nn.Module) -> None:
 
 
 def _is_fusable(block: nn.Module) -> bool:
-    """A user may wrap or hook a layer at any time, and must then see its true output."""
-    return all(
+    """A user may wrap or hook a layer at any time, and must then see its true output.
+
+    A checkpointed block has its own `forward`, and must run the same way both times.
+    """
+    return "forward" not in vars(block) and all(
         type(layer) is _KINDS.get(name.rstrip("123"), nn.Identity)
         and type(getattr(layer, "act", nn.Identity())) is nn.Identity
-        and not torch_private.has_hooks(layer)
+        and not torch_private.is_watched(layer)
         for name, layer in block.named_children()
         if name != "downsample"
     )

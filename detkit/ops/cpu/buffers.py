@@ -48,21 +48,26 @@ class BufferPool:
         with self._lock:
             self._merge_returned()
             if all(span.end - span.start < size for span in self._free):
-                self._add_segment(max(size, _SEGMENT_BYTES))
+                self._release_free()  # or ever larger images would each leave their memory behind
+                self._add_segment(max(1 << (size - 1).bit_length(), _SEGMENT_BYTES))
             row = next(row for row, own in enumerate(self._free) if own.end - own.start >= size)
             segment, start, end = self._free.pop(row)
             if start + size < end:
                 self._free.insert(row, _Span(segment, start + size, end))
         array = np.ndarray(shape, np.float32, self._segments[segment], start)
-        weakref.finalize(array, self._returned.append, _Span(segment, start, start + size))
+        lent = _Span(segment, start, start + size)
+        weakref.finalize(array, self._returned.append, lent).atexit = False  # it may be in use then
         return array
 
     def release(self) -> None:
         """Give the memory of all free spans back to the system."""
         with self._lock:
             self._merge_returned()
-            for segment, start, end in self._free:
-                self._segments[segment].madvise(mmap.MADV_DONTNEED, start, end - start)
+            self._release_free()
+
+    def _release_free(self) -> None:
+        for segment, start, end in self._free:
+            self._segments[segment].madvise(mmap.MADV_DONTNEED, start, end - start)
 
     def _add_segment(self, size: int) -> None:
         segment = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

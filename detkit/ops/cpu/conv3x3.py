@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from detkit.ops.cpu import buffers
 from detkit.ops.cpu.kernels import call, fields
-from detkit.ops.cpu.matmul import relu_backward
+from detkit.ops.cpu.matmul import is_plain_backward, relu_backward
 
 CHANNEL_STEP = 32  # channel counts must be multiples of this: kPanel in the widest build
 
@@ -51,24 +51,28 @@ class Conv3x3(torch.autograd.Function):
         residual: Tensor | None,
         relu: bool,
     ) -> Tensor:
-        x, weight = _packed(x), _packed(weight)
         y = buffers.empty((len(x), len(weight), *x.shape[2:]), channels_last=True)
         bias = None if bias is None else bias.contiguous()
         residual = None if residual is None else _packed(residual)
-        _run(_OUTPUT, x, weight, y, bias=bias, residual=residual, relu=relu)
-        ctx.save_for_backward(x, weight, y if relu else None)
+        _run(_OUTPUT, _packed(x), _packed(weight), y, bias=bias, residual=residual, relu=relu)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, y if relu else None)
+        ctx.shape = x.shape
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, y), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        grad = _packed(grad if y is None else relu_backward(grad, y))
-        grad_x = grad_weight = grad_bias = None
-        if wanted[0]:
-            _run(_INPUT_GRADIENT, grad_x := buffers.empty(x.shape, True), weight, grad)
-        if wanted[1]:
-            _run(_WEIGHT_GRADIENT, x, grad_weight := buffers.empty(weight.shape, True), grad)
-        if wanted[2]:
-            grad_bias = grad.permute(0, 2, 3, 1).flatten(0, 2).sum(0)
+        grad, grad_x, grad_weight = relu_backward(grad, y), None, None
+        if not is_plain_backward(grad):
+            grad_x = conv2d_input(ctx.shape, weight, grad, padding=1) if wanted[0] else None
+            grad_weight = conv2d_weight(x, weight.shape, grad, padding=1) if wanted[1] else None
+        else:
+            grad = _packed(grad)
+            if wanted[0]:
+                grad_x = buffers.empty(ctx.shape, channels_last=True)
+                _run(_INPUT_GRADIENT, grad_x, _packed(weight), grad)
+            if wanted[1]:
+                grad_weight = buffers.empty(weight.shape, channels_last=True)
+                _run(_WEIGHT_GRADIENT, _packed(x), grad_weight, grad)
+        grad_bias = grad.permute(0, 2, 3, 1).reshape(-1, len(weight)).sum(0) if wanted[2] else None
         return grad_x, grad_weight, grad_bias, grad if wanted[3] else None, None

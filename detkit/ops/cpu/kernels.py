@@ -80,7 +80,11 @@ def can_read(*tensors: Tensor) -> bool:
         torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.is_intercepted()
     )
     return not is_traced and all(
-        type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr()
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and torch_private.has_storage(tensor)
+        and not tensor.is_neg()
+        and tensor.data_ptr()
         for tensor in tensors
     )
 

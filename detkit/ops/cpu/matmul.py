@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from detkit.ops.cpu import buffers
-from detkit.ops.cpu.kernels import call, fields
+from detkit.ops.cpu.kernels import call, can_read, fields
 
 
 class _MatmulArgs(ctypes.Structure):
@@ -54,8 +53,17 @@ def matmul(
     return output
 
 
-def relu_backward(grad: Tensor, y: Tensor) -> Tensor:
-    """Return the gradient before a ReLU, from its output `y` and laid out like that."""
+def is_plain_backward(grad: Tensor) -> bool:
+    """Return whether a kernel may take `grad`, which it may not for a second derivative."""
+    return not torch.is_grad_enabled() and can_read(grad)
+
+
+def relu_backward(grad: Tensor, y: Tensor | None) -> Tensor:
+    """Return the gradient before a ReLU whose output is `y`, or `grad` if there was none."""
+    if y is None:
+        return grad
+    if not is_plain_backward(grad):
+        return grad * (y > 0)
     before = buffers.empty(y.shape, channels_last=not y.is_contiguous())
     return torch.ops.aten.threshold_backward.grad_input(grad, y, 0, grad_input=before)
 
@@ -81,19 +89,26 @@ class Pointwise(torch.autograd.Function):
         if residual is not None:
             residual = _as_rows(residual, is_map).contiguous()
         y = matmul(rows, weight.flatten(1).T, buffers.empty(shape, is_map), bias, residual, relu)
-        ctx.save_for_backward(rows, weight, y if relu else None)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, y if relu else None)
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, y), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        grad, is_map = grad if y is None else relu_backward(grad, y), weight.ndim == 4
+        grad, is_map = relu_backward(grad, y), weight.ndim == 4
         rows, grad_x, grad_weight = _as_rows(grad, is_map), None, None
+
+        def product(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
+            if is_plain_backward(grad):
+                return matmul(left, right, buffers.empty(shape, is_map))
+            if is_map:
+                return (left @ right).reshape(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
+            return (left @ right).reshape(shape)
+
         if wanted[0]:
-            grad_x = matmul(rows, weight.flatten(1), buffers.empty(ctx.shape, is_map))
+            grad_x = product(rows, weight.flatten(1), ctx.shape)
         if wanted[1]:
-            grad_weight = matmul(rows.T, x, buffers.empty(weight.shape, is_map))
+            grad_weight = product(rows.T, _as_rows(x, is_map), weight.shape)
         grad_bias = rows.sum(0) if wanted[2] else None
         return grad_x, grad_weight, grad_bias, grad if wanted[3] else None, None
 
