@@ -132,6 +132,10 @@ def _draw_names(
     """Draw each overlay's text beside its box, at the first position that is still free."""
     height = font_size + 4
     taken = np.zeros(size[::-1], bool)
+    for overlay in overlays if len(overlays) > _CROWD else ():
+        left, top, right, bottom = (max(0, int(value)) for value in overlay.box)
+        if max(right - left, bottom - top) < 4 * height:  # a name would hide much of it
+            taken[top:bottom, left:right] = True
     for overlay in overlays:
         x1, y1, x2, y2 = overlay.box
         if len(overlays) > _CROWD and 4 * max(x2 - x1, y2 - y1) < font_size:
@@ -141,7 +145,7 @@ def _draw_names(
         text, font = choose_font(text, overlay.label, font_size)
         width = int(draw.textlength(text, font)) + 5
         left = int(max(0, min(overlay.box[0], size[0] - width)))
-        # A name that would cover another is left out; the colour still tells the class.
+        # A name that would cover another, or a small object in a crowd, is left out.
         for y in (overlay.box[1] - height, overlay.box[1], overlay.box[3]):
             top = int(max(0, min(y, size[1] - height)))
             if text and not (area := taken[top : top + height, left : left + width]).any():
