@@ -10,8 +10,9 @@ from detkit.inference.tta import reflect_boxes
 
 @pytest.fixture(params=["trained", "trained_fine"])
 def model(request):
+    run = request.getfixturevalue(request.param)  # which may have to train first
     with torch.no_grad():
-        yield load_runner(str(request.getfixturevalue(request.param).best_checkpoint), {})
+        yield load_runner(str(run.best_checkpoint), {})
 
 
 @pytest.fixture
@@ -22,7 +23,11 @@ def image(shapes):
 def test_a_probe_finds_and_draws_what_the_runner_does(model, image):
     expected, probe = model.runner(image), Probe(model.runner, model.settings, image)
     found, proposals = probe.detect()
+    order = torch.cdist(found.boxes, expected.boxes).argmin(1)  # mask scoring reorders them
+    assert sorted(order.tolist()) == list(range(len(expected.boxes)))
+    expected = expected.select(order)
     torch.testing.assert_close(found.boxes, expected.boxes)
+    assert found.labels.equal(expected.labels)
     assert len(found.boxes) > 1 and proposals.probabilities.max() == found.scores[0]
     drawn = probe.segment(found.boxes.flip(0), found.labels.flip(0))
     ours, theirs = (make_prediction(own, model.classes, (150, 200)) for own in (drawn, expected))
