@@ -1,5 +1,6 @@
 """A `predict` job in batches, stopped and resumed, and shared among processes."""
 
+import gc
 import shutil
 import signal
 import tracemalloc
@@ -139,8 +140,14 @@ def test_processes_write_one_result(trained, shapes, tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_a_video(trained, tmp_path, monkeypatch):
+def test_memory_does_not_grow_with_a_video(trained, tmp_path, monkeypatch, request):
     find_colours(monkeypatch)
+    # The ranking holds a fixed number of frames, which both lengths must exceed.
+    monkeypatch.setattr("detkit.inference.active_learning._CANDIDATES", 10)
+    # Python keeps thousands of freed tuples until a collection, and tracemalloc counts them.
+    monkeypatch.setattr(Progress, "update", lambda *_: gc.collect())
+    gc.freeze()  # which makes those collections quick
+    request.addfinalizer(gc.unfreeze)
     frame, peaks = np.zeros((32, 32, 3), np.uint8), []
     frame[::16, ::16] = 255
     for count in (20, 20, 120):
