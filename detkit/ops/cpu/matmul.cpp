@@ -22,6 +22,7 @@ constexpr int64_t kRun = 256;
 constexpr int64_t kRunStride = kRun + 16;  // or the rows would compete for one set of the cache
 constexpr int64_t kBlockRows = 144, kBlockColumns = 256;  // together they stay in the core's cache
 constexpr int64_t kPackedValues = 1 << 20;  // of the right operand at a time, if its width allows
+constexpr float kNoBias[kPanel]{};
 
 thread_local Buffer<float> packed_left, packed_right;
 
@@ -136,8 +137,8 @@ class Matmul {
         if (earlier) __builtin_prefetch(earlier + row * stride + at);
       }
     }
-    float bias[kPanel]{};
-    if (args_.bias && !tile.start) copy<kPanel>(args_.bias + column, width, bias);
+    // Not a local copy: that would stay in registers, and push two of AVX2's sums out of them.
+    const float* bias = args_.bias && !tile.start ? args_.bias + column : kNoBias;
     NoFetch none[2];
     if (tile.rows == kRows && width == kPanel) {
       return multiply_rows<kRows>(left, right, none, [&](int row, Vec low, Vec high) {
