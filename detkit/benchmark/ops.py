@@ -1,13 +1,15 @@
-"""The `ops` suite: the public RoIAlign and NMS, at the sizes of an 800 x 1088 batch of two."""
+"""The `ops` suite: RoIAlign, NMS and the CPU's layers, sized for an 800 x 1088 batch of two."""
 
+import copy
 from collections.abc import Callable, Iterator
 
 import torch
 import torchvision
-from torch import Tensor
+from torch import Tensor, nn
 
 from detkit import ops
 from detkit.benchmark.timing import Case, compare
+from detkit.ops import layers
 
 _SIZE = (800, 1088)
 _STRIDES = (4, 8, 16, 32)
@@ -86,8 +88,27 @@ def _suppression(name: str, function: str, *arguments: Tensor | float) -> Case:
     return case | {"kept": len(ours(*arguments))}
 
 
+def _layer(name: str, plain: nn.Module, x: Tensor) -> Case:
+    """Time the forward pass of a layer on detkit's kernel against PyTorch's own."""
+    fast = copy.deepcopy(plain.requires_grad_(False))
+    layers.use_fast_kernels(fast)
+    torch.testing.assert_close(fast(x), plain(x), rtol=0, atol=5e-4)
+    return compare(name, lambda: fast(x), {"torch": lambda: plain(x)}, x.device, _ROUNDS)
+
+
+def _cpu_layers(device: torch.device) -> Iterator[Case]:
+    x = _maps((16,), torch.channels_last, device)[0].detach()
+    for name, layer in {
+        "conv3x3": nn.Conv2d(256, 256, 3, padding=1),
+        "conv1x1": nn.Conv2d(256, 1024, 1),
+    }.items():
+        layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+        yield _layer(name, layer, x)
+    yield _layer("linear", nn.Linear(256 * 7 * 7, 1024), torch.randn(1024, 256 * 7 * 7))
+
+
 def run_ops(device: torch.device) -> Iterator[Case]:
-    """Time each operator against torchvision's, after checking that their results agree."""
+    """Time each operator against torchvision's or torch's, once their results agree."""
     yield from _one_level("roi_align_{}", torch.channels_last, device)
     yield from _one_level("roi_align_{}_channels_first", torch.contiguous_format, device)
     yield from _pyramid(device)
@@ -100,3 +121,5 @@ def run_ops(device: torch.device) -> Iterator[Case]:
     candidates = scored(clustered_boxes(10_000, 100).clamp(min=0).round())
     levels = torch.arange(10_000, device=device) % 5
     yield _suppression("batched_nms_rpn", "batched_nms", *candidates, levels, 0.7)
+    if device.type == "cpu":
+        yield from _cpu_layers(device)

@@ -78,6 +78,15 @@ def test_a_wrong_answer_is_not_timed(monkeypatch):
         )
 
 
+def test_the_ops_suite_times_the_cpus_layers_against_torchs(monkeypatch):
+    plain, x = torch.nn.Linear(256, 128), torch.randn(128, 256)
+    case = ops_suite._layer("linear", plain, x)
+    assert (case["name"], case["peer"]) == ("linear", "torch")
+    monkeypatch.setattr(ops_suite.layers, "linear", lambda x, weight, bias: x @ weight.T)
+    with pytest.raises(AssertionError, match="not close"):
+        ops_suite._layer("linear", plain, x)
+
+
 def test_both_readers_see_the_generated_file_alike(tmp_path):
     case = data._annotations_case(data.write_like_coco(tmp_path / "labels.json", 118), 118)
     assert case["objects"] == 860
