@@ -2,13 +2,13 @@
 
 import json
 
-import numpy as np
 from PIL import Image
 
 from detkit.config.schema import DataSettings
 from detkit.data.checks.problems import Problems
 from detkit.data.formats.coco import read_annotations
 from detkit.data.loading import load_training_data, read_splits
+from tests.noise import noise
 
 
 def square(x, y, side):
@@ -55,8 +55,7 @@ def write(path, data, images=None):
 
 def write_image(path, size=(60, 80), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(list(str(path).encode()))
-    Image.fromarray(rng.integers(256, size=(*size, 3), dtype=np.uint8)).save(path, **options)
+    Image.fromarray(noise(path, (*size, 3))).save(path, **options)
     return path
 
 

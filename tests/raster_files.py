@@ -8,6 +8,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from detkit.data.rasterizing import encode
+from tests.noise import noise
 
 EAST, NORTH, PIXEL = 500_000.0, 4_000_000.0, 0.5  # the default raster's corner and pixel, in metres
 
@@ -19,10 +20,6 @@ def save(path, pixels, **options):
     else:
         Image.fromarray(pixels).save(path, **options)
     return path
-
-
-def noise(path, size=(40, 60)):
-    return np.random.default_rng(list(str(path).encode())).integers(256, size=size, dtype=np.uint8)
 
 
 def geotiff(path, size=(100, 200), corner=(EAST, NORTH), epsg=32616, pixel=PIXEL, **changes):

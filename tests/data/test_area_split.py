@@ -14,7 +14,8 @@ from detkit.data.pipeline.dataset import BatchStyle, TrainingSet
 from detkit.errors import InputError
 from detkit.images.parts import ImagePart
 from tests.coco_files import annotation, check, content, load, read, write
-from tests.raster_files import building, geojson, geotiff, masks_of, noise, save
+from tests.noise import noise
+from tests.raster_files import building, geojson, geotiff, masks_of, save
 from tests.tiny import TINY
 
 SIZE = (300, 400)

@@ -5,7 +5,8 @@ import pytest
 
 from detkit.errors import InputError
 from detkit.images.georeference import crs_name, read_georeference
-from tests.raster_files import EAST, NORTH, geotiff, noise, save
+from tests.noise import noise
+from tests.raster_files import EAST, NORTH, geotiff, save
 
 PIXELS = np.array([[0, 0], [10.5, 20], [200, 100]])
 

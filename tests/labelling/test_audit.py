@@ -264,5 +264,6 @@ def test_what_cannot_be_audited_is_refused(trained, tmp_path, messages):
     assert main([*words, "checkpoint=model.onnx"]) == 2 and "needs its checkpoint" in messages()
     words.append(f"checkpoint={trained.best_checkpoint}")
     assert main(words) == 2 and "knows none of the classes" in messages()
-    write(labels, content(names=NAMES))
+    # Slender, as the model often takes a square of noise for a shape.
+    write(labels, content([annotation(n, n, box=(5, 10, 70, 4)) for n in (1, 2)], names=NAMES))
     assert main(words) == 0 and "its audit says little" in messages()

@@ -11,6 +11,7 @@ from detkit.data.loading import read_splits
 from detkit.errors import InputError
 from detkit.images import georeference
 from tests.coco_files import check
+from tests.noise import noise
 from tests.raster_files import (
     EAST,
     NORTH,
@@ -21,7 +22,6 @@ from tests.raster_files import (
     geotiff,
     masks_of,
     metres,
-    noise,
     ring,
     save,
 )

@@ -12,7 +12,8 @@ from detkit.data.formats.label_pixels import Runs
 from detkit.data.loading import read_splits
 from detkit.errors import InputError
 from tests.coco_files import check, counts
-from tests.raster_files import boxes_of, masks_of, noise, save
+from tests.noise import noise
+from tests.raster_files import boxes_of, masks_of, save
 
 # Two objects that touch, a ring, and one that spans the image's height.
 LABELS = np.zeros((40, 60), np.uint8)
