@@ -90,7 +90,7 @@ def _suppression(name: str, function: str, *arguments: Tensor | float) -> Case:
 
 def _layer(name: str, plain: nn.Module, x: Tensor) -> Case:
     """Time the forward pass of a layer on detkit's kernel against PyTorch's own."""
-    fast = copy.deepcopy(plain.requires_grad_(False))
+    fast = copy.deepcopy(plain.requires_grad_(False).to(memory_format=torch.channels_last))
     layers.use_fast_kernels(fast)
     torch.testing.assert_close(fast(x), plain(x), rtol=0, atol=5e-4)
     return compare(name, lambda: fast(x), {"torch": lambda: plain(x)}, x.device, _ROUNDS)
@@ -98,12 +98,8 @@ def _layer(name: str, plain: nn.Module, x: Tensor) -> Case:
 
 def _cpu_layers(device: torch.device) -> Iterator[Case]:
     x = _maps((16,), torch.channels_last, device)[0].detach()
-    for name, layer in {
-        "conv3x3": nn.Conv2d(256, 256, 3, padding=1),
-        "conv1x1": nn.Conv2d(256, 1024, 1),
-    }.items():
-        layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
-        yield _layer(name, layer, x)
+    yield _layer("conv3x3", nn.Conv2d(256, 256, 3, padding=1), x)
+    yield _layer("conv1x1", nn.Conv2d(256, 1024, 1), x)
     yield _layer("linear", nn.Linear(256 * 7 * 7, 1024), torch.randn(1024, 256 * 7 * 7))
 
 
